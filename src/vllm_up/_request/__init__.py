@@ -1,0 +1,1 @@
+"""Reads a command line, its YAML config and our options; writes the command back."""

@@ -1,0 +1,142 @@
+"""As much of vLLM's command-line grammar as the launcher needs.
+
+The source is `FlexibleArgumentParser` in vLLM's `utils/argparse_utils.py`. Whatever is not
+understood here is left for vLLM to accept or refuse.
+"""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+UTILIZATION = "--gpu-memory-utilization"
+MAX_MODEL_LEN = "--max-model-len"
+KV_CACHE_BYTES = "--kv-cache-memory-bytes"
+MAX_NUM_SEQS = "--max-num-seqs"
+ENFORCE_EAGER = "--enforce-eager"
+MAX_GRAPH_SIZE = "--max-cudagraph-capture-size"
+GRAPH_SIZES = "--cuda-graph-sizes"
+
+# Flags that take no value.
+_SWITCHES = (
+    ENFORCE_EAGER,
+    "--async-scheduling",
+    "--enable-elastic-ep",
+    "--enable-extensible-kv-cache",
+    "--grpc",
+    "--headless",
+    "--help",
+)
+_VALUED = (
+    UTILIZATION,
+    MAX_MODEL_LEN,
+    KV_CACHE_BYTES,
+    MAX_NUM_SEQS,
+    MAX_GRAPH_SIZE,
+    GRAPH_SIZES,
+    "--api-key",
+    "--compilation-config",
+    "--cudagraph-capture-sizes",
+    "--data-parallel-rank",
+    "--data-parallel-size",
+    "--data-parallel-size-local",
+    "--device",
+    "--device-ids",
+    "--distributed-executor-backend",
+    "--hf-token",
+    "--host",
+    "--logging-config",
+    "--model",
+    "--nnodes",
+    "--num-gpu-blocks-override",
+    "--pipeline-parallel-size",
+    "--port",
+    "--prefill-context-parallel-size",
+    "--ssl-cert-reqs",
+    "--ssl-certfile",
+    "--tensor-parallel-size",
+    "--uds",
+)
+_SHORT = {
+    "-cc": "--compilation-config",
+    "-dp": "--data-parallel-size",
+    "-dpl": "--data-parallel-size-local",
+    "-dpn": "--data-parallel-rank",
+    "-h": "--help",
+    "-n": "--nnodes",
+    "-pcp": "--prefill-context-parallel-size",
+    "-pp": "--pipeline-parallel-size",
+    "-tp": "--tensor-parallel-size",
+}
+# Every long spelling, with the flag it sets and whether it switches that flag off.
+_LONG = {
+    **{flag: (flag, False) for flag in _SWITCHES + _VALUED},
+    **{"--no-" + flag[2:]: (flag, True) for flag in _SWITCHES},
+    "--device-memory-utilization": (UTILIZATION, False),
+    "--disable-elastic-ep": ("--enable-elastic-ep", True),
+    "--disable-extensible-kv-cache": ("--enable-extensible-kv-cache", True),
+    "--no-disable-extensible-kv-cache": ("--enable-extensible-kv-cache", False),
+}
+
+
+@dataclass(frozen=True)
+class Use:
+    """One use of a flag that we know, at `args[start:end]`."""
+
+    flag: str
+    values: tuple[str, ...]
+    on: bool = True
+    start: int = 0
+    end: int = 0
+
+
+def scan(args: Sequence[str]) -> Iterator[Use]:
+    """Find the flags that we know, under any of their spellings, in order."""
+    for start, word in enumerate(args):
+        if word == "--":
+            return
+        spelling, equals, attached = word.partition("=")
+        if not (found := resolve(spelling)):
+            continue
+        flag, negated = found
+        end = start + 1
+        if equals:
+            yield Use(flag, (attached,), not negated, start, end)
+            continue
+        if flag not in _SWITCHES:
+            limit = len(args) if flag == "--api-key" else min(len(args), end + 1)
+            while end < limit and _is_value(args[end]):
+                end += 1
+        yield Use(flag, tuple(args[start + 1 : end]), not negated, start, end)
+
+
+def resolve(spelling: str) -> tuple[str, bool] | None:
+    """The flag that a spelling sets and whether it is negated, if it is one that we know."""
+    name = spelling.partition(".")[0]
+    if name in _SHORT:
+        return _SHORT[name], False
+    # `-O` was short for `--compilation-config` up to 0.11. A bare level sets no graph sizes.
+    if name.startswith("-O") and not re.fullmatch(r"-O\d", spelling):
+        return "--compilation-config", False
+    if not name.startswith("--") or name == "--":
+        return None
+    name = name.replace("_", "-")
+    if name in _LONG:
+        return _LONG[name]
+    # vLLM has more flags than these. A prefix that is ambiguous only there ends in its own error.
+    matches = {meaning for long, meaning in _LONG.items() if long.startswith(name)}
+    return matches.pop() if len(matches) == 1 else None
+
+
+def parse_count(text: str) -> int:
+    """vLLM's sizes: `32k` is 32000, `32K` is 32768, and only lower case takes decimals."""
+    match = re.fullmatch(r"(\d{1,20}(?:\.\d+)?)([kmgtKMGT])", text.strip())
+    if not match:
+        return int(text)
+    power = "kmgt".index(match[2].lower()) + 1
+    if match[2].islower():
+        return int(float(match[1]) * 1000**power)
+    return int(match[1]) << 10 * power
+
+
+def _is_value(word: str) -> bool:
+    return not word.startswith("-") or re.fullmatch(r"-\d*\.?\d+", word) is not None

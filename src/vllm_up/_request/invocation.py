@@ -1,0 +1,56 @@
+"""What a line asks for: vLLM's server, in one of its spellings, or another program."""
+
+import re
+import shutil
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import PurePath
+
+SERVER_MODULE = "vllm.entrypoints.openai.api_server"
+_CLI_MODULE = "vllm.entrypoints.cli.main"
+
+
+@dataclass(frozen=True)
+class Invocation:
+    """A start of vLLM's server: `program`, then `args`."""
+
+    # The words up to `serve` or the server module. Empty when the launcher is to find vLLM.
+    program: tuple[str, ...]
+    args: tuple[str, ...]
+
+
+def is_python(program: str) -> bool:
+    return re.fullmatch(r"python[\d.]*t?", PurePath(program).name) is not None
+
+
+def read_invocation(words: Sequence[str]) -> Invocation | None:
+    """The server start that `words` ask for, or None if they name another program."""
+    first = words[0] if words else ""
+    if first == "serve":
+        return _serve((), words[1:])
+    if PurePath(first).name == "vllm" and words[1:2] == ("serve",):
+        return _serve(() if first == "vllm" else (first, "serve"), words[2:])
+    if is_python(first):
+        return _module(words)
+    # On volumes from Windows every file is executable, models too.
+    if first == "vllm" or (shutil.which(first) and not first.lower().endswith(".gguf")):
+        return None
+    return Invocation((), tuple(words))
+
+
+def _serve(program: tuple[str, ...], args: Sequence[str]) -> Invocation:
+    # Model cards put `vllm serve` after images whose entrypoint already says it.
+    if tuple(args[:2]) == ("vllm", "serve"):
+        args = args[2:]
+    return Invocation(program, tuple(args))
+
+
+def _module(words: Sequence[str]) -> Invocation | None:
+    index = 1
+    while index < len(words) and re.fullmatch(r"-(?:[bBdEIOPqsSuv]+|[WX].*)", words[index]):
+        index += 2 if words[index] in ("-W", "-X") else 1
+    for entry in (("-m", SERVER_MODULE), ("-m", _CLI_MODULE, "serve")):
+        end = index + len(entry)
+        if tuple(words[index:end]) == entry:
+            return Invocation(tuple(words[:end]), tuple(words[end:]))
+    return None

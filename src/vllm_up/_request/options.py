@@ -1,0 +1,180 @@
+"""Our own `--up-` options and their `VLLMUP_` variables."""
+
+import difflib
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from vllm_up._errors import UsageError
+from vllm_up._request.grammar import parse_count
+
+LEVERS = ("context", "graphs", "concurrency", "utilization", "shm")
+DEFAULT_ATTEMPTS = 6
+MAX_ATTEMPTS = 100
+_PREFIXES = ("--up-", "--up_")
+
+
+@dataclass(frozen=True)
+class Options:
+    keep: frozenset[str] = frozenset()
+    min_context: int | None = None
+    reserve_bytes: int | None = None
+    attempts: int = DEFAULT_ATTEMPTS
+    log_format: str = "text"
+
+
+def _levers(text: str) -> frozenset[str]:
+    names = frozenset(name.strip() for name in text.lower().split(",")) - {""}
+    if not names or not names <= set(LEVERS):
+        raise ValueError
+    return names
+
+
+def _tokens(text: str) -> int:
+    if (count := parse_count(text)) < 1:
+        raise ValueError
+    return count
+
+
+def _size(text: str) -> int:
+    if text == "0":
+        return 0
+    match = re.fullmatch(r"(\d{1,9}(?:\.\d+)?) *([kmgt])(?:i?b|i)?", text.lower())
+    if not match:
+        raise ValueError
+    return int(float(match[1]) * (1 << 10 * ("kmgt".index(match[2]) + 1)))
+
+
+def _attempts(text: str) -> int:
+    if not 1 <= (count := int(text)) <= MAX_ATTEMPTS:
+        raise ValueError
+    return count
+
+
+def _log_format(text: str) -> str:
+    if text.lower() not in ("text", "json"):
+        raise ValueError
+    return text.lower()
+
+
+@dataclass(frozen=True)
+class Option:
+    flag: str
+    field: str
+    metavar: str
+    parse: Callable[[str], Any]
+    expects: str
+    help: str
+
+    @property
+    def variable(self) -> str:
+        return "VLLMUP_" + self.flag.removeprefix("--up-").replace("-", "_").upper()
+
+
+OPTIONS = (
+    Option(
+        "--up-keep",
+        "keep",
+        "LEVER,...",
+        _levers,
+        f"a comma-separated list of {', '.join(LEVERS)}",
+        f"Never change these: {', '.join(LEVERS)}.",
+    ),
+    Option(
+        "--up-min-context",
+        "min_context",
+        "N",
+        _tokens,
+        "a number of tokens, such as 8192 or 32k",
+        "Stop rather than go below N tokens of context. Default 4096, or what was asked if less.",
+    ),
+    Option(
+        "--up-reserve",
+        "reserve_bytes",
+        "SIZE",
+        _size,
+        "a size with a unit, such as 4G or 512MiB",
+        "Memory to leave for others. Default: 10% of RAM on unified memory, else none.",
+    ),
+    Option(
+        "--up-attempts",
+        "attempts",
+        "N",
+        _attempts,
+        f"a whole number from 1 to {MAX_ATTEMPTS}",
+        f"Start vLLM at most N times. Default {DEFAULT_ATTEMPTS}.",
+    ),
+    Option(
+        "--up-log-format",
+        "log_format",
+        "text|json",
+        _log_format,
+        "text or json",
+        "The format of the launcher's own events, on stderr. Default text.",
+    ),
+)
+
+GivenOptions = tuple[tuple[str, str | None], ...]
+
+
+def split_options(
+    args: Sequence[str], *, leading_only: bool = False
+) -> tuple[GivenOptions, tuple[str, ...]]:
+    """Take our options out of `args`, unchecked, and return them with the other words."""
+    given: list[tuple[str, str | None]] = []
+    rest: list[str] = []
+    index = 0
+    while index < len(args):
+        word = args[index]
+        index += 1
+        if not word.startswith(_PREFIXES) or (leading_only and rest):
+            rest.append(word)
+            continue
+        flag, equals, value = word.partition("=")
+        flag = flag.replace("_", "-")
+        if equals:
+            given.append((flag, value))
+        elif index < len(args) and not args[index].startswith("--"):
+            given.append((flag, args[index]))
+            index += 1
+        else:
+            given.append((flag, None))
+    return tuple(given), tuple(rest)
+
+
+def read_options(given: GivenOptions, env: Mapping[str, str]) -> Options:
+    """Check our options. A flag beats its variable; `--up-keep` flags add up."""
+    known = {option.flag: option for option in OPTIONS}
+    values: dict[str, Any] = {}
+    for flag, text in given:
+        if flag not in known:
+            close = difflib.get_close_matches(flag, known, n=1, cutoff=0.8)
+            hint = f"did you mean {close[0]}?" if close else f"the options are {', '.join(known)}"
+            raise UsageError(f"unknown option {flag!r}; {hint}")
+        option = known[flag]
+        if text is None:
+            raise UsageError(f"{flag} needs a value: {option.expects}")
+        value = _parse(option, flag, text)
+        if option.field == "keep":
+            value |= values.get("keep", frozenset())
+        values[option.field] = value
+    for option in OPTIONS:
+        # Compose and Helm templates leave a variable empty to mean "not set".
+        if option.field not in values and env.get(option.variable, "").strip():
+            values[option.field] = _parse(option, option.variable, env[option.variable])
+    return Options(**values)
+
+
+def is_disabled(env: Mapping[str, str]) -> bool:
+    text = env.get("VLLMUP_DISABLE", "").strip().lower()
+    if text not in ("1", "true", "yes", "on", "", "0", "false", "no", "off"):
+        raise UsageError(f"VLLMUP_DISABLE must be 1 or 0, not {text!r}")
+    return text in ("1", "true", "yes", "on")
+
+
+def _parse(option: Option, source: str, text: str) -> Any:
+    try:
+        return option.parse(text.strip())
+    except ValueError:
+        raise UsageError(f"{source} must be {option.expects}, not {text!r}") from None

@@ -1,0 +1,97 @@
+"""The user's wishes, read from vLLM's flags, its config file and the environment."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TypeVar
+
+from vllm_up._request import grammar
+from vllm_up._request.config_file import read_config
+from vllm_up._request.grammar import Use
+from vllm_up._request.options import Options
+
+T = TypeVar("T")
+
+DEFAULT_PORT = 8000
+
+
+@dataclass(frozen=True)
+class Request:
+    """Each reading is None where the user gave nothing, or a value that vLLM will refuse."""
+
+    options: Options
+    env: Mapping[str, str] = field(repr=False)
+    # The config file's flags come first: the last use wins, as in vLLM.
+    uses: tuple[Use, ...] = field(default=(), repr=False)
+    model: str | None = None
+
+    def has(self, flag: str) -> bool:
+        return any(use.flag == flag for use in self.uses)
+
+    def switch(self, flag: str) -> bool | None:
+        return next((use.on for use in reversed(self.uses) if use.flag == flag), None)
+
+    def text(self, flag: str) -> str | None:
+        values = next((use.values for use in reversed(self.uses) if use.flag == flag), ())
+        return values[0] if values else None
+
+    def count(self, flag: str) -> int | None:
+        count = self._parsed(flag, grammar.parse_count)
+        return count if count is not None and 0 < count < 1 << 63 else None
+
+    def keeps(self, lever: str) -> bool:
+        return lever in self.options.keep
+
+    @property
+    def utilization(self) -> float | None:
+        fraction = self._parsed(grammar.UTILIZATION, float)
+        return fraction if fraction is not None and 0 < fraction <= 1 else None
+
+    @property
+    def port(self) -> int | None:
+        port = self._parsed("--port", int) if self.has("--port") else DEFAULT_PORT
+        return port if port is not None and 0 < port < 1 << 16 else None
+
+    @property
+    def workers(self) -> int:
+        """How many ranks, and so GPUs, this line starts on this machine."""
+        replicas = self.count("--data-parallel-size") or 1
+        ranks = self.ranks_per_replica * (self.count("--data-parallel-size-local") or replicas)
+        if self.has("--data-parallel-rank"):
+            ranks = self.ranks_per_replica
+        return max(1, ranks // (self.count("--nnodes") or 1))
+
+    @property
+    def ranks_per_replica(self) -> int:
+        ranks = 1
+        for kind in ("tensor", "pipeline", "prefill-context"):
+            ranks *= self.count(f"--{kind}-parallel-size") or 1
+        return ranks
+
+    @property
+    def executor(self) -> str | None:
+        return self.text("--distributed-executor-backend")
+
+    @property
+    def names_other_nodes(self) -> bool:
+        replicas = self.count("--data-parallel-size") or 1
+        local = self._parsed("--data-parallel-size-local", int)
+        return (
+            (self.count("--nnodes") or 1) > 1
+            or bool(self.switch("--headless"))
+            or self.has("--data-parallel-rank")
+            or (local is not None and local < replicas)
+            or self.executor == "external_launcher"
+        )
+
+    def _parsed(self, flag: str, parse: Callable[[str], T]) -> T | None:
+        text = self.text(flag)
+        try:
+            return None if text is None else parse(text)
+        except ValueError:
+            return None
+
+
+def read_request(args: Sequence[str], options: Options, env: Mapping[str, str]) -> Request:
+    request = Request(options, env, (*read_config(args), *grammar.scan(args)))
+    positional = bool(args) and not args[0].startswith("-")
+    return replace(request, model=args[0] if positional else request.text("--model"))
