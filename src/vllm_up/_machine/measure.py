@@ -1,0 +1,43 @@
+"""Runs every probe. A probe that fails becomes a warning."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from vllm_up._errors import ProbeError
+from vllm_up._helper import ask, module_command
+from vllm_up._machine import host
+from vllm_up._machine.cgroup import read_cgroup
+from vllm_up._machine.gpus import Visible, visible_gpus
+from vllm_up._machine.readings import Machine
+
+# Without persistence mode the driver sets up each GPU anew, which can take a second or two apiece.
+DRIVER_TIMEOUT_S = 20.0
+
+
+def measure(
+    env: Mapping[str, str], *, gpus: bool, device_ids: str | None = None, root: Path = Path("/")
+) -> Machine:
+    wsl = host.is_wsl(root)
+    visible = _read_gpus(env, device_ids, root, wsl=wsl) if gpus else Visible(())
+    ram = host.read_ram(root)
+    warnings = visible.warnings
+    if ram is None and (not gpus or any(gpu.integrated for gpu in visible.gpus)):
+        warnings += ("/proc/meminfo cannot be read, so no memory is measured",)
+    return Machine(
+        gpus=visible.gpus,
+        ram=ram,
+        nodes=host.read_nodes(root, env.get("CPU_VISIBLE_MEMORY_NODES", "")),
+        cgroup=read_cgroup(root),
+        shm=host.read_shm(root),
+        wsl=wsl,
+        peer_access=visible.peer_access,
+        warnings=warnings,
+    )
+
+
+def _read_gpus(env: Mapping[str, str], device_ids: str | None, root: Path, *, wsl: bool) -> Visible:
+    try:
+        answer = ask(module_command("vllm_up._machine.driver"), timeout_s=DRIVER_TIMEOUT_S)
+    except ProbeError as error:
+        answer = {"nvml": [], "cuda": None, "problem": f"the driver probe {error}"}
+    return visible_gpus(answer, env, device_ids, jetson=host.is_jetson(root), wsl=wsl)

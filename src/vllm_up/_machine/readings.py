@@ -1,0 +1,59 @@
+"""What the probes found. An unknown reading is None, never zero."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Gpu:
+    """A GPU or MIG slice. An integrated one has no memory of its own: see `Machine.ram`."""
+
+    name: str
+    # The total that CUDA reports and that vLLM multiplies its fraction by.
+    total_bytes: int | None = None
+    free_bytes: int | None = None
+    integrated: bool = False
+    capability: tuple[int, int] | None = None
+
+
+@dataclass(frozen=True)
+class Ram:
+    total_bytes: int
+    # MemFree, which counts the page cache as used, and MemAvailable, which does not.
+    free_bytes: int
+    available_bytes: int
+
+
+@dataclass(frozen=True)
+class Cgroup:
+    """The tightest memory limit above this process."""
+
+    limit_bytes: int
+    used_bytes: int
+    reclaimable_bytes: int
+    # vLLM reads only the top of /sys/fs/cgroup, which is where a container finds its own limit.
+    at_top: bool
+
+    @property
+    def headroom_bytes(self) -> int:
+        return max(0, self.limit_bytes - self.used_bytes + self.reclaimable_bytes)
+
+
+@dataclass(frozen=True)
+class Shm:
+    total_bytes: int
+    free_bytes: int
+
+
+@dataclass(frozen=True)
+class Machine:
+    # The GPUs that CUDA shows to vLLM, in CUDA's order.
+    gpus: tuple[Gpu, ...] = ()
+    ram: Ram | None = None
+    # The NUMA nodes that this process may allocate from.
+    nodes: tuple[Ram, ...] = ()
+    cgroup: Cgroup | None = None
+    shm: Shm | None = None
+    wsl: bool = False
+    # Whether the driver lets the first two GPUs read each other's memory.
+    peer_access: bool | None = None
+    warnings: tuple[str, ...] = ()
