@@ -1,0 +1,1 @@
+"""Pure decisions: the first plan, and the next one after a failure."""

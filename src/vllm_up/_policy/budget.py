@@ -1,0 +1,207 @@
+"""From free bytes to the fractions that vLLM may be given."""
+
+import math
+from dataclasses import dataclass
+
+from vllm_up._engine.release import Regime
+from vllm_up._machine.gpus import ORIN
+from vllm_up._machine.readings import Gpu, Ram
+from vllm_up._policy.situation import Situation
+from vllm_up._request.grammar import ENFORCE_EAGER
+from vllm_up._units import GIB, MIB
+
+MIN_FRACTION = 0.01
+UNIFIED_RESERVE_SHARE = 0.10
+# Serving allocates beyond the profiled peak, so a fraction of our choosing stops here.
+_HIGHEST_RAISE = 0.98
+# From 0.34 vLLM itself leaves at least this much free.
+_ENGINE_MARGIN_BYTES = GIB
+# vLLM puts graphs at 1-3 GiB. Where they need more than this, a retry finds the room.
+_GRAPH_BYTES = GIB
+# On a small GPU a full allowance would leave nothing to run in.
+_MAX_ALLOWANCE_SHARE = 0.25
+
+
+@dataclass(frozen=True)
+class Allowance:
+    """What vLLM takes outside its fraction. These are estimates, so there are three."""
+
+    # No start needs less: a line that leaves this much may work as it is.
+    least: float
+    # Enough for most starts: used rather than lose something of the user's.
+    tight: float
+    # Enough for nearly all: used for a first attempt that has to be capped anyway.
+    usual: float
+
+    def plus(self, least: float, tight: float, usual: float) -> "Allowance":
+        return Allowance(self.least + least, self.tight + tight, self.usual + usual)
+
+
+# A CUDA context takes 0.47 GiB with lazy loading on an A100, and 0.92 without.
+_ONE_GPU = Allowance(0.5 * GIB, 0.625 * GIB, GIB)
+# NCCL adds 1-2 GiB on each GPU.
+_SEVERAL_GPUS = Allowance(1.5 * GIB, 2 * GIB, 2.5 * GIB)
+# On an idle GPU only a fraction that leaves no room for the smallest context is touched.
+_IDLE_LEAST_BYTES = 0.25 * GIB
+_IDLE_USED_BYTES = 128 * MIB
+# Under WSL2, 1.7 GiB was missing at every start, and allocations failed with 2 GB shown free.
+_WSL_EXTRA = (1.25 * GIB, 1.75 * GIB, 2.5 * GIB)
+# Beside its fraction, 0.35.0 took 1.04 GiB. Before 0.33 the check also bills the worker's imports.
+_CPU = Allowance(GIB, 1.75 * GIB, 2.25 * GIB)
+
+
+@dataclass(frozen=True)
+class Pool:
+    """The memory behind one worker's fraction."""
+
+    name: str
+    total_bytes: int
+    # What vLLM's own check can be expected to see, before it has taken anything.
+    free_bytes: int
+    # What can be taken, counting the page cache. The reserve comes out of this.
+    spare_bytes: int
+    # Workers that each take the fraction from this same memory.
+    sharers: int = 1
+
+
+@dataclass(frozen=True)
+class Budget:
+    tightest: Pool
+    reserve_bytes: int
+    # The user's line may well work as it is.
+    plain_fits: bool
+    # The first attempt's fraction, and the highest with every margin intact.
+    start: float
+    roomy: float
+    # The highest once our own margins are given up. Neither is above a fraction the user gave.
+    ceiling: float
+
+
+def round_down(fraction: float) -> float:
+    return math.floor(fraction * 1000 + 1e-9) / 1000
+
+
+def reserve_bytes(situation: Situation) -> tuple[int, int]:
+    """The memory to leave for others, and the part of it that is never given up."""
+    if (given := situation.request.options.reserve_bytes) is not None:
+        return given, given
+    if situation.unified and situation.machine.ram:
+        default = int(situation.machine.ram.total_bytes * UNIFIED_RESERVE_SHARE)
+        return default, default // 2
+    return 0, 0
+
+
+def graph_bytes(situation: Situation) -> int:
+    """Room for CUDA graphs, where they come on top of the fraction."""
+    eager = situation.on_cpu or situation.request.switch(ENFORCE_EAGER)
+    return _GRAPH_BYTES if situation.regime.graphs_on_top and not eager else 0
+
+
+def read_budget(situation: Situation) -> Budget | None:
+    """None where no memory could be measured."""
+    if not (memory := pools(situation)):
+        return None
+    reserve, kept = reserve_bytes(situation)
+    allowance = _allowance(situation, memory, reserve)
+    # This regime takes other processes' use out of the fraction itself. A cap would count it twice.
+    whole = situation.regime is Regime.SUBTRACTS and not situation.on_cpu
+
+    def share(pool: Pool, outside: float, reserved: int) -> float:
+        room = pool.total_bytes - reserved if whole else _room(pool, reserved)
+        return (room - outside) / pool.sharers / pool.total_bytes
+
+    def fraction(outside: float, reserved: int) -> float:
+        return round_down(min(share(pool, outside, reserved) for pool in memory))
+
+    asked = situation.asked_fraction
+    plain_fits = asked <= fraction(allowance.least, kept)
+    most = situation.request.utilization or max(asked, _HIGHEST_RAISE)
+    roomy = min(most, fraction(allowance.usual, reserve))
+    ceiling = min(most, max(fraction(allowance.tight, kept), asked if plain_fits else 0))
+    start = min(asked, roomy)
+    if not situation.unified and (plain_fits or _sizes_itself(situation, reserve)):
+        start = asked
+    elif start < MIN_FRACTION:
+        # With no room at all, vLLM's own check is the quickest and safest way to fail.
+        no_room = asked if situation.regime.checks else MIN_FRACTION
+        start = min(asked, ceiling) if ceiling >= MIN_FRACTION else no_room
+    tightest = min(memory, key=lambda pool: _room(pool, reserve) / pool.total_bytes)
+    return Budget(tightest, reserve, plain_fits, start, roomy, ceiling)
+
+
+def pools(situation: Situation) -> tuple[Pool, ...]:
+    if situation.on_cpu:
+        return _cpu_pools(situation)
+    found = (_gpu_pool(situation, index, gpu) for index, gpu in enumerate(situation.gpus))
+    return tuple(pool for pool in found if pool and pool.total_bytes > 0)
+
+
+def _room(pool: Pool, reserved: int) -> int:
+    return min(pool.free_bytes, pool.spare_bytes - reserved)
+
+
+def _sizes_itself(situation: Situation, reserve: int) -> bool:
+    return situation.regime is Regime.MEASURES and reserve <= _ENGINE_MARGIN_BYTES
+
+
+def _gpu_pool(situation: Situation, index: int, gpu: Gpu) -> Pool | None:
+    if not gpu.integrated:
+        if gpu.total_bytes is None or gpu.free_bytes is None:
+            return None
+        return Pool(f"GPU {index} ({gpu.name})", gpu.total_bytes, gpu.free_bytes, gpu.free_bytes)
+    ram, cgroup = situation.machine.ram, situation.machine.cgroup
+    if ram is None:
+        return None
+    # Up to 0.11.0 the check reads CUDA's figure, which is MemFree.
+    reads_mem_free = situation.regime.checks and situation.engine.release <= (0, 11, 0)
+    free = ram.free_bytes if reads_mem_free else ram.available_bytes
+    # Orin's driver can charge GPU memory to the cgroup. Thor's and Spark's do not.
+    if cgroup and gpu.capability in (ORIN, None):
+        free = min(free, cgroup.headroom_bytes)
+    return Pool(f"unified memory ({gpu.name})", ram.total_bytes, free, ram.available_bytes)
+
+
+def _cpu_pools(situation: Situation) -> tuple[Pool, ...]:
+    machine, workers = situation.machine, situation.request.workers
+    nodes = machine.nodes[:workers] or tuple(filter(None, [machine.ram]))
+    return tuple(_cpu_pool(situation, node, math.ceil(workers / len(nodes))) for node in nodes)
+
+
+def _cpu_pool(situation: Situation, node: Ram, sharers: int) -> Pool:
+    cgroup, ram = situation.machine.cgroup, situation.machine.ram
+    total = node.total_bytes
+    free = min(node.available_bytes, (ram or node).available_bytes)
+    if cgroup is None:
+        return Pool("host RAM", total, free, free, sharers)
+    headroom = cgroup.headroom_bytes
+    if cgroup.at_top and cgroup.limit_bytes < total and situation.engine.release >= (0, 24):
+        # vLLM then takes the limit for its total, and counts the page cache as used.
+        total, headroom = cgroup.limit_bytes, max(0, cgroup.limit_bytes - cgroup.used_bytes)
+    workers = situation.request.workers
+    if headroom / workers < free / sharers:
+        return Pool("host RAM (cgroup limit)", total, headroom, headroom, workers)
+    return Pool("host RAM", total, free, free, sharers)
+
+
+def _allowance(situation: Situation, memory: tuple[Pool, ...], reserve: int) -> Allowance:
+    if situation.on_cpu:
+        return _CPU
+    graphs = graph_bytes(situation)
+    if situation.regime is Regime.SUBTRACTS:
+        return Allowance(0, graphs, graphs)
+    if _sizes_itself(situation, reserve):
+        return Allowance(0, 0, 0)
+    if situation.unified:
+        # vLLM's processes live in the same RAM: "a few GiB", and less on a small board, where
+        # models and so graphs are small too.
+        total = memory[0].total_bytes
+        processes, graphs = min(4 * GIB, total // 5), min(2 * graphs, total // 50)
+        return Allowance(processes / 2, processes * 0.75, processes + graphs)
+    base = _SEVERAL_GPUS if situation.request.workers > 1 else _ONE_GPU
+    if situation.machine.wsl:
+        base = base.plus(*_WSL_EXTRA)
+    least = base.least
+    if all(pool.total_bytes - pool.free_bytes <= _IDLE_USED_BYTES for pool in memory):
+        least = _IDLE_LEAST_BYTES
+    most = max(base.tight, min(pool.free_bytes for pool in memory) * _MAX_ALLOWANCE_SHARE)
+    return Allowance(least, min(base.tight + graphs, most), min(base.usual + graphs, most))

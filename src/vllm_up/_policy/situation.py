@@ -1,0 +1,100 @@
+"""A request, a machine and an engine together, and what follows from the three."""
+
+from dataclasses import dataclass
+
+from vllm_up._engine.release import Engine, Regime
+from vllm_up._machine.readings import Gpu, Machine
+from vllm_up._request import grammar
+from vllm_up._request.request import Request
+
+DEFAULT_MIN_CONTEXT = 4096
+
+
+def runs_on_cpu(request: Request, engine: Engine) -> bool:
+    return (
+        engine.cpu_build
+        or request.env.get("VLLM_TARGET_DEVICE", "").lower() == "cpu"
+        or request.text("--device") == "cpu"
+    )
+
+
+@dataclass(frozen=True)
+class Situation:
+    request: Request
+    machine: Machine
+    engine: Engine
+    # An attempt's log showed the old engine, which 0.8 to 0.10.2 fall back to unasked.
+    seen_v0: bool = False
+
+    @property
+    def on_cpu(self) -> bool:
+        return runs_on_cpu(self.request, self.engine)
+
+    @property
+    def gpus(self) -> tuple[Gpu, ...]:
+        """The GPUs that vLLM will use: the first visible ones."""
+        return self.machine.gpus[: self.request.workers]
+
+    @property
+    def unified(self) -> bool:
+        return any(gpu.integrated for gpu in self.gpus)
+
+    @property
+    def one_of_several_nodes(self) -> bool:
+        request = self.request
+        on_ray = request.executor == "ray" or "RAY_ADDRESS" in request.env
+        return request.names_other_nodes or (on_ray and request.workers > len(self.machine.gpus))
+
+    @property
+    def uses_v0(self) -> bool:
+        release = self.engine.release
+        chosen = self.request.env.get("VLLM_USE_V1", "").strip()
+        if release >= (0, 11) or (chosen == "1" and release >= (0, 6, 4)):
+            return False
+        before_ampere = any(gpu.capability and gpu.capability < (8, 0) for gpu in self.gpus)
+        return release < (0, 8) or chosen == "0" or before_ampere or self.seen_v0
+
+    @property
+    def regime(self) -> Regime:
+        release = self.engine.release
+        if self.uses_v0:
+            return Regime.BLIND
+        if release < (0, 9, 1):
+            return Regime.SUBTRACTS
+        if release < (0, 20):
+            return Regime.CHECKS
+        if release < (0, 34) or self.on_cpu or self._cache_is_not_extensible:
+            return Regime.CHECKS_WITH_GRAPHS
+        return Regime.MEASURES
+
+    @property
+    def asked_fraction(self) -> float:
+        return self.request.utilization or self.regime.default_fraction
+
+    @property
+    def cache_is_fixed(self) -> bool:
+        """The user gave the cache's size, so the fraction no longer decides it."""
+        return (
+            self.request.has(grammar.KV_CACHE_BYTES)
+            or self.request.has("--num-gpu-blocks-override")
+            or (self.on_cpu and "VLLM_CPU_KVCACHE_SPACE" in self.request.env)
+        )
+
+    @property
+    def min_context(self) -> int:
+        request = self.request
+        if request.options.min_context is not None:
+            return request.options.min_context
+        asked = request.count(grammar.MAX_MODEL_LEN)
+        # Replicas behind one Service must not differ silently.
+        if asked and "KUBERNETES_SERVICE_HOST" in request.env:
+            return asked
+        return min(asked or DEFAULT_MIN_CONTEXT, DEFAULT_MIN_CONTEXT)
+
+    @property
+    def _cache_is_not_extensible(self) -> bool:
+        return (
+            self.cache_is_fixed
+            or self.request.switch("--enable-extensible-kv-cache") is False
+            or bool(self.request.switch("--enable-elastic-ep"))
+        )
