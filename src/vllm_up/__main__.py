@@ -1,0 +1,19 @@
+"""The process entry point."""
+
+import signal
+import sys
+
+
+def entrypoint() -> None:
+    # PID 1 has no default signal actions, so a stop during the imports below would be lost.
+    signal.signal(signal.SIGTERM, lambda number, _frame: sys.exit(128 + number))
+    try:
+        from vllm_up._cli.main import main
+
+        sys.exit(main(sys.argv[1:]))
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
+
+
+if __name__ == "__main__":
+    entrypoint()

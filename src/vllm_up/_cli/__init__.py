@@ -1,0 +1,1 @@
+"""The commands: wiring, and the one error boundary."""

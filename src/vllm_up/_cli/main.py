@@ -1,0 +1,84 @@
+"""Decides what a command line is, and turns every expected failure into one line and a code."""
+
+import os
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from vllm_up._cli.handover import hand_over
+from vllm_up._engine.locate import find_program
+from vllm_up._errors import LauncherError, StoppedError, UsageError
+from vllm_up._report import events
+from vllm_up._report.output import Outputs
+from vllm_up._report.reporter import Reporter
+from vllm_up._report.secrets import find_secrets
+from vllm_up._request.command import place_model
+from vllm_up._request.grammar import scan
+from vllm_up._request.invocation import read_invocation
+from vllm_up._request.options import GivenOptions, is_disabled, read_options, split_options
+
+# Never taken for a model or a program, so that adding them breaks no line.
+_RESERVED = ("plan", "doctor", "explain", "docker")
+
+
+def main(args: Sequence[str]) -> int:
+    env, outputs = _own_environment(), Outputs()
+    reporter = Reporter(outputs.stderr, env)
+    reporter.secrets = find_secrets(scan(args), env)
+    try:
+        return _dispatch(args, env, outputs, reporter)
+    except StoppedError as stop:
+        reporter.emit(events.stopped(stop.exit_code))
+        return stop.exit_code
+    except LauncherError as error:
+        reporter.emit(events.error(error))
+        return error.exit_code
+    finally:
+        reporter.flush()
+
+
+def _dispatch(
+    args: Sequence[str], env: Mapping[str, str], outputs: Outputs, reporter: Reporter
+) -> int:
+    leading, words = split_options(args, leading_only=True)
+    reporter.log_format = _log_format(leading, env)
+    # tini's habit: `vllm-up -- CMD`.
+    words = words[1:] if words[:1] == ("--",) else words
+    first = words[0] if words else ""
+    if first in _RESERVED:
+        raise UsageError(f"`{first}` is a reserved word, and not a command of this release")
+    if first in ("status", "run") or words in (("--help",), ("-h",), ("--version",)):
+        from vllm_up._cli.commands import Context, invoke
+
+        return invoke(words, Context(leading, env, outputs, reporter))
+    if (invocation := read_invocation(words)) is None:
+        hand_over(words, env)
+    among, vllm_args = split_options(invocation.args)
+    reporter.log_format = _log_format(leading + among, env)
+    wants_help = any(use.flag == "--help" for use in scan(vllm_args))
+    if is_disabled(env) or wants_help or sys.platform != "linux":
+        program = invocation.program or find_program(env)
+        hand_over((*program, *place_model(program, vllm_args, serve_takes_model_flag=True)), env)
+    options = read_options(leading + among, env)
+    from vllm_up._cli.serve import serve
+
+    return serve(invocation.program, vllm_args, options, env, outputs, reporter)
+
+
+def _log_format(given: GivenOptions, env: Mapping[str, str]) -> str:
+    """Known before the other options are checked, so that their mistakes are reported in it."""
+    chosen = [value for flag, value in given if flag == "--up-log-format"]
+    value = chosen[-1] if chosen else env.get("VLLMUP_LOG_FORMAT")
+    return "json" if (value or "").strip().lower() == "json" else "text"
+
+
+def _own_environment() -> dict[str, str]:
+    """The environment that we were given: in the C locale, Python adds LC_CTYPE of its own."""
+    env = dict(os.environ)
+    try:
+        given = Path("/proc/self/environ").read_bytes().split(b"\0")
+    except OSError:
+        return env
+    if not any(entry.startswith(b"LC_CTYPE=") for entry in given):
+        env.pop("LC_CTYPE", None)
+    return env

@@ -1,0 +1,106 @@
+"""Writes events to stderr. One event has two renderings, and both are masked."""
+
+import os
+import queue
+import re
+import threading
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import structlog
+from structlog.typing import EventDict, Processor
+
+from vllm_up._report.output import Output
+from vllm_up._report.secrets import mask
+
+_MAX_QUOTE_CHARS = 300
+# How long one event may wait for a reader of our stderr.
+_WRITE_TIMEOUT_S = 0.5
+_CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028\u2029]")
+_COLOURS = {"info": "36", "warning": "33", "error": "31"}
+# Fields whose values are our own fixed words, which programs compare against.
+_FIXED = ("event", "level", "cause", "setting")
+
+
+@dataclass(frozen=True)
+class Event:
+    name: str
+    message: str
+    fields: Mapping[str, Any] = field(default_factory=dict)
+    level: str = "info"
+
+
+class Reporter:
+    def __init__(self, output: Output, env: Mapping[str, str]) -> None:
+        self.log_format = "text"
+        self.secrets: set[str] = set()
+        self._output = output
+        self._colour = not env.get("NO_COLOR") and bool(
+            env.get("FORCE_COLOR") or os.isatty(output.fd)
+        )
+        self._queue: queue.SimpleQueue[tuple[str, threading.Event]] = queue.SimpleQueue()
+        self._last: threading.Event | None = None
+
+    def emit(self, event: Event) -> None:
+        processors: list[Processor] = [structlog.processors.add_log_level, self._mask]
+        if self.log_format == "json":
+            processors += [
+                structlog.processors.TimeStamper(fmt="iso", utc=True),
+                structlog.processors.JSONRenderer(),
+            ]
+        else:
+            processors.append(self._render_text)
+        log = structlog.wrap_logger(structlog.ReturnLogger(), processors, structlog.BoundLogger)
+        self._write(getattr(log, event.level)(event.name, message=event.message, **event.fields))
+
+    def warn(self, message: str) -> None:
+        self.emit(Event("warning", message, level="warning"))
+
+    def quote(self, line: str) -> str:
+        """A line of vLLM's, fit to stand in ours. Masked before it is cut, or half would show."""
+        line = mask(line, self.secrets)
+        return line if len(line) <= _MAX_QUOTE_CHARS else line[:_MAX_QUOTE_CHARS] + "..."
+
+    def masked(self, value: Any) -> Any:
+        if isinstance(value, str):
+            return mask(value, self.secrets)
+        if isinstance(value, Mapping):
+            return {
+                key: item if key in _FIXED else self.masked(item) for key, item in value.items()
+            }
+        if isinstance(value, list | tuple):
+            return [self.masked(item) for item in value]
+        return value
+
+    def _mask(self, _logger: object, _method: str, event: EventDict) -> EventDict:
+        masked: EventDict = self.masked(event)
+        return {"event": masked["event"], "level": masked["level"], **masked}
+
+    def _render_text(self, _logger: object, _method: str, event: EventDict) -> str:
+        level = event["level"]
+        prefix = f"\x1b[1;{_COLOURS[level]}mvllm-up:\x1b[0m" if self._colour else "vllm-up:"
+        message = _CONTROL.sub(" ", event["message"])
+        if event["event"] in ("warning", "error"):
+            message = f"{level}: {message}"
+        return "\n".join(f"{prefix} {line}" for line in message.split("\n"))
+
+    def _write(self, text: str) -> None:
+        """Write on another thread: a stalled reader must not keep the caller from a signal."""
+        if self._last is None:
+            threading.Thread(target=self._write_queued, daemon=True).start()
+        stalled = self._last is not None and not self._last.is_set()
+        self._last = threading.Event()
+        self._queue.put((text, self._last))
+        if not stalled:
+            self._last.wait(_WRITE_TIMEOUT_S)
+
+    def flush(self) -> None:
+        if self._last:
+            self._last.wait(_WRITE_TIMEOUT_S)
+
+    def _write_queued(self) -> None:
+        while True:
+            text, written = self._queue.get()
+            self._output.write_lines(text)
+            written.set()

@@ -1,0 +1,1 @@
+"""What the launcher keeps outside its own process."""

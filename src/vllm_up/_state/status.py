@@ -1,0 +1,117 @@
+"""Live status: one small file for each launcher, in the temporary directory."""
+
+import contextlib
+import json
+import os
+import stat
+import time
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass, field, fields, replace
+from pathlib import Path
+from typing import Any
+
+from vllm_up._supervisor.tree import stat_fields
+
+HANDED_OVER = "handed-over"
+_MAX_BYTES = 1 << 20
+
+
+@dataclass(frozen=True)
+class Status:
+    state: str = "starting"
+    phase: str = "measure"
+    attempt: int = 0
+    changes: list[dict[str, Any]] = field(default_factory=list)
+    endpoint: dict[str, Any] | None = None
+    pid: int = 0
+    # The process's start time, which tells it from a later one with the same id.
+    born: str = ""
+    began: float = 0.0
+
+    @property
+    def alive(self) -> bool:
+        return _born(self.pid) == self.born
+
+
+class StatusFile:
+    """This launcher's status. With nowhere to write it, the launch goes on."""
+
+    def __init__(self, env: Mapping[str, str]) -> None:
+        pid = os.getpid()
+        self._path = _folder(env) / f"{_prefix()}{pid}.json"
+        self._status = Status(pid=pid, born=_born(pid) or "", began=time.time())
+        self._remove_the_dead(env)
+
+    def update(self, **changes: Any) -> bool:
+        """False if the file could not be written."""
+        self._status = replace(self._status, **changes)
+        scratch = self._path.with_suffix(f".{os.urandom(4).hex()}")
+        try:
+            with scratch.open("x") as file:
+                json.dump(asdict(self._status), file)
+            scratch.replace(self._path)
+        except OSError:
+            with contextlib.suppress(OSError):
+                scratch.unlink()
+            return False
+        return True
+
+    @staticmethod
+    def _remove_the_dead(env: Mapping[str, str]) -> None:
+        for path, status in _read_all(env):
+            if not status.alive:
+                with contextlib.suppress(OSError):
+                    path.unlink()
+
+
+def read_status(env: Mapping[str, str]) -> Status | None:
+    """The launcher that matters most: a living one, then a server, then the newest."""
+    status = max(
+        (status for _path, status in _read_all(env)),
+        key=lambda status: (status.alive, status.phase != HANDED_OVER, status.began),
+        default=None,
+    )
+    if status and not status.alive and status.state in ("starting", "ready"):
+        return replace(status, state="stopped")
+    return status
+
+
+def _folder(env: Mapping[str, str]) -> Path:
+    return Path(env.get("TMPDIR") or "/tmp")
+
+
+def _prefix() -> str:
+    # Containers may share a temporary directory, and each has a PID 1.
+    try:
+        return f"vllm-up.{Path('/proc/self/ns/pid').stat().st_ino}."
+    except OSError:
+        return "vllm-up.0."
+
+
+def _born(pid: int) -> str | None:
+    found = stat_fields(pid)
+    return found[19].decode() if len(found) > 19 and found[0] != b"Z" else None
+
+
+def _read_all(env: Mapping[str, str]) -> Iterator[tuple[Path, Status]]:
+    with contextlib.suppress(OSError):
+        for path in _folder(env).glob(f"{_prefix()}*.json"):
+            if status := _read(path):
+                yield path, status
+
+
+def _read(path: Path) -> Status | None:
+    try:
+        # Anyone can write here. Root may look at any user's launcher; others trust only root.
+        info = path.lstat()
+        trusted = os.geteuid() in (0, info.st_uid) or info.st_uid == 0
+        if not (trusted and stat.S_ISREG(info.st_mode) and info.st_size < _MAX_BYTES):
+            return None
+        data = json.loads(path.read_bytes())
+        status = Status(**{item.name: data[item.name] for item in fields(Status)})
+    except (OSError, ValueError, TypeError, KeyError, RecursionError):
+        return None
+    blank = Status()
+    names = (item.name for item in fields(Status) if item.name != "endpoint")
+    well_typed = all(type(getattr(status, name)) is type(getattr(blank, name)) for name in names)
+    return status if well_typed else None

@@ -1,0 +1,210 @@
+"""One run of the engine, from its spawn until nothing of it is left."""
+
+import math
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from vllm_up._engine.log import Lines, LogReader, Reading, Sign
+from vllm_up._report.output import Outputs
+from vllm_up._supervisor import tree
+from vllm_up._supervisor.endpoint import Endpoint, accepts, answers, is_held_by
+from vllm_up._supervisor.leftovers import Leftovers
+from vllm_up._supervisor.streams import Streams
+from vllm_up._supervisor.supervisor import STOP_SIGNALS, Supervisor
+
+# A loading engine may ignore SIGTERM. With the two waits after it, and a last report, a stop
+# ends inside Docker's 10 s.
+STOP_GRACE_S = 4.0
+_KILL_TIMEOUT_S = 2.5
+_HURRIED_DRAIN_S = 1.0
+_DRAIN_S = 30.0
+# After a fatal line: time for the other ranks to give their figures, or for the cause to appear.
+_NAMED_GRACE_S = 1.0
+_UNNAMED_GRACE_S = 10.0
+# After a clean stop, vLLM's helpers need a moment to tidy up.
+_TIDY_S = 1.0
+_TICK_S = 0.1
+_TICKS_PER_LOOK = 5
+
+
+@dataclass(frozen=True)
+class Job:
+    command: Sequence[str]
+    env: Mapping[str, str]
+    signs: Iterable[Sign]
+    # None: the log is all that can show readiness.
+    endpoint: Endpoint | None = None
+    # False for the user's own program, which has no readiness and is stopped only by itself.
+    is_server: bool = True
+    # Whether a start has failed although vLLM would go on.
+    rejects: Callable[[Reading], bool] = lambda _reading: False
+    on_phase: Callable[[str], object] = lambda _phase: None
+    on_ready: Callable[[Reading], None] = lambda _reading: None
+
+
+@dataclass(frozen=True)
+class Outcome:
+    reading: Reading
+    # As a shell would give it, or None if the launcher had to kill the engine.
+    exit_code: int | None
+    was_ready: bool
+    stopped_by: int | None
+
+
+class Attempt:
+    def __init__(self, supervisor: Supervisor, outputs: Outputs, job: Job) -> None:
+        self._supervisor, self._job = supervisor, job
+        self._reader, self._reader_lock = LogReader(job.signs), threading.Lock()
+        self._leftovers = Leftovers(job.endpoint)
+        self._streams = Streams(outputs, self._see)
+        self._answered, self._over = threading.Event(), threading.Event()
+        self._pid = 0
+        self._phase = Reading.phase
+        self._ready = False
+        self._failed_at: float | None = None
+        self._kill_at = math.inf
+        self._stopped_by: int | None = None
+        self._forwarded: set[int] = set()
+
+    def run(self) -> Outcome:
+        streams = self._streams
+        try:
+            process = self._supervisor.spawn(
+                self._job.command, self._job.env, streams.stdout, streams.stderr
+            )
+        finally:
+            streams.close_child_ends()
+        self._pid = process.pid
+        # The supervisor reaps it, with every other child.
+        process.returncode = 0
+        if self._job.is_server:
+            threading.Thread(target=self._watch, daemon=True).start()
+        try:
+            exit_code = self._wait()
+            if self._ready and self._stopped_by:
+                self._let_helpers_finish()
+        finally:
+            self._clear()
+        if exit_code is not None and exit_code - 128 in self._forwarded:
+            self._stopped_by = self._stopped_by or exit_code - 128
+        return Outcome(self._reading(), exit_code, self._ready, self._stopped_by)
+
+    @property
+    def _starting(self) -> bool:
+        return self._job.is_server and not self._ready
+
+    def _wait(self) -> int | None:
+        while time.monotonic() < self._kill_at:
+            for number in self._supervisor.signals.wait(_TICK_S if self._starting else None):
+                self._forward(number)
+            ended = self._supervisor.reap()
+            if self._starting and not self._stopped_by:
+                self._follow_start()
+            if self._pid in ended:
+                return ended[self._pid]
+        return None
+
+    def _follow_start(self) -> None:
+        reading = self._reading()
+        if reading.phase != self._phase:
+            self._phase = reading.phase
+            self._job.on_phase(reading.phase)
+        if self._job.rejects(reading):
+            self._kill_at = 0
+        elif self._answered.is_set() or self._log_shows_ready(reading):
+            self._ready, self._kill_at = True, math.inf
+            self._job.on_ready(reading)
+        elif reading.fatal:
+            self._failed_at = self._failed_at or time.monotonic()
+            grace_s = _NAMED_GRACE_S if reading.sightings else _UNNAMED_GRACE_S
+            self._kill_at = self._failed_at + grace_s
+
+    def _log_shows_ready(self, reading: Reading) -> bool:
+        return self._job.endpoint is None and reading.phase in ("server", "listening")
+
+    def _forward(self, number: int) -> None:
+        if number == signal.SIGTSTP:
+            # A session without a terminal ignores SIGTSTP. The second call returns on SIGCONT.
+            tree.send(-self._pid, signal.SIGSTOP)
+            os.kill(os.getpid(), signal.SIGSTOP)
+            tree.send(-self._pid, signal.SIGCONT)
+        elif number == signal.SIGWINCH:
+            self._streams.resize()
+            tree.send(-self._pid, number)
+        elif self._starting and number in STOP_SIGNALS:
+            # Asking twice means now.
+            self._kill_at = 0 if self._stopped_by else time.monotonic() + STOP_GRACE_S
+            self._stopped_by = self._stopped_by or number
+            tree.send(-self._pid, number)
+        else:
+            # Only the top process: the engine core has to live on while requests drain.
+            if number in (signal.SIGTERM, signal.SIGINT):
+                self._stopped_by = self._stopped_by or number
+            self._forwarded.add(number)
+            tree.send(self._pid, number)
+
+    def _watch(self) -> None:
+        """Probes readiness on its own thread, where a slow answer holds nothing up."""
+        endpoint, ticks = self._job.endpoint, 0
+        while not self._over.wait(_TICK_S) and not self._ready:
+            if (ticks := ticks + 1) % _TICKS_PER_LOOK == 0:
+                self._leftovers.look(self._members)
+            if (
+                endpoint
+                and accepts(endpoint)
+                # Where the kernel does not tell, the port was at least free at the start.
+                and is_held_by(endpoint, self._members()) is not False
+                and answers(endpoint)
+            ):
+                self._answered.set()
+                self._supervisor.signals.wake()
+                self._leftovers.look(self._members)
+                return
+
+    def _see(self, lines: Lines, data: bytes) -> None:
+        # A server that is up is never diagnosed, so its log costs only the copy.
+        if not self._ready:
+            with self._reader_lock:
+                for line in lines.feed(data):
+                    self._reader.see(line)
+
+    def _reading(self) -> Reading:
+        with self._reader_lock:
+            return self._reader.reading()
+
+    def _members(self) -> set[int]:
+        return tree.members(self._pid, self._streams.names)
+
+    def _let_helpers_finish(self) -> None:
+        deadline = time.monotonic() + _TIDY_S
+        while self._members() and time.monotonic() < deadline:
+            time.sleep(_TICK_S / 2)
+
+    def _clear(self) -> None:
+        self._over.set()
+        self._leftovers.look(self._members)
+        if stuck := tree.kill_all(self._pid, self._streams.names, _KILL_TIMEOUT_S):
+            self._supervisor.warn(f"{len(stuck)} of vLLM's processes are slow to die of SIGKILL")
+        self._supervisor.guard(0)
+        self._supervisor.reap()
+        self._leftovers.remove()
+        self._drain()
+
+    def _drain(self) -> None:
+        self._streams.finish()
+        began = time.monotonic()
+        while not self._streams.drained(_TICK_S):
+            self._note_stop()
+            if time.monotonic() - began > (_HURRIED_DRAIN_S if self._stopped_by else _DRAIN_S):
+                return
+        self._note_stop()
+
+    def _note_stop(self) -> None:
+        stops = [number for number in self._supervisor.signals.wait(0) if number in STOP_SIGNALS]
+        # A stop that comes after a serving engine has died does not make its death wanted.
+        if stops and not self._ready:
+            self._stopped_by = self._stopped_by or stops[0]

@@ -1,0 +1,170 @@
+"""The address that vLLM listens on: whether it is free, whose it is, and whether it answers."""
+
+import errno
+import os
+import socket
+import struct
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from vllm_up._errors import AddressTakenError
+from vllm_up._request.request import Request
+from vllm_up._supervisor.tree import open_files
+
+_TIMEOUT_S = 3.0
+_TCP_LISTEN = "0A"
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    host: str = ""
+    port: int = 0
+    uds: str | None = None
+    # "http", "https", or "opaque" where all that we can see is that it accepts connections.
+    protocol: str = "http"
+
+    def __str__(self) -> str:
+        if self.uds:
+            return f"unix:{self.uds}"
+        host = f"[{self.host}]" if ":" in self.host else self.host or "0.0.0.0"
+        return f"{host}:{self.port}"
+
+
+def read_endpoint(request: Request) -> Endpoint | None:
+    """None where vLLM will serve on no address that we can know."""
+    if request.switch("--headless"):
+        return None
+    protocol = "https" if request.has("--ssl-certfile") else "http"
+    if request.switch("--grpc") or request.text("--ssl-cert-reqs") == "2":
+        protocol = "opaque"
+    if uds := request.text("--uds"):
+        return Endpoint(uds=str(Path(uds).absolute()), protocol=protocol)
+    if request.port is None:
+        return None
+    return Endpoint(request.text("--host") or "", request.port, protocol=protocol)
+
+
+def require_free(endpoint: Endpoint) -> None:
+    """Some releases would share a taken port without a word; the rest fail after loading."""
+    if endpoint.uds:
+        if os.path.lexists(endpoint.uds):
+            raise AddressTakenError(
+                f"{endpoint.uds} exists already; stop the server behind it, remove the file, "
+                "or pass another --uds"
+            )
+    elif _port_is_taken(endpoint):
+        raise AddressTakenError(
+            f"port {endpoint.port} is already in use; stop the other server, or pass another --port"
+        )
+
+
+def accepts(endpoint: Endpoint) -> bool:
+    try:
+        _connect(endpoint).close()
+    except (OSError, UnicodeError):
+        return False
+    return True
+
+
+def is_held_by(endpoint: Endpoint, pids: Collection[int]) -> bool | None:
+    """Whether one of `pids` listens there. None where the kernel does not tell."""
+    if not pids:
+        return None
+    if endpoint.uds:
+        try:
+            with _connect(endpoint) as sock:
+                peer = sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+        except OSError:
+            return False
+        return struct.unpack("3i", peer)[0] in pids
+    listeners = {name for state, name in _sockets_on(endpoint.port) if state == _TCP_LISTEN}
+    held = [open_files(pid) for pid in pids]
+    if any(files and files & listeners for files in held):
+        return True
+    return None if not listeners or None in held else False
+
+
+def answers(endpoint: Endpoint) -> bool:
+    """Whether /health is well. A refusal by the user's own middleware still shows a server."""
+    import http.client
+
+    if endpoint.protocol == "opaque":
+        return accepts(endpoint)
+    connection = http.client.HTTPConnection(
+        "localhost" if endpoint.uds else _peer(endpoint), endpoint.port or None
+    )
+    try:
+        connection.sock = _connect(endpoint)
+        if endpoint.protocol == "https":
+            connection.sock = _with_tls(connection.sock)
+        connection.request("GET", "/health", headers={"Connection": "close"})
+        with connection.getresponse() as response:
+            return response.status < 500
+    except (OSError, UnicodeError, http.client.HTTPException):
+        return False
+    finally:
+        connection.close()
+
+
+def _with_tls(sock: socket.socket) -> socket.socket:
+    import ssl
+
+    # The certificate is for the server's public name. Nothing secret is sent.
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+    return context.wrap_socket(sock)
+
+
+def _peer(endpoint: Endpoint) -> str:
+    return {"": "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "::1"}.get(endpoint.host, endpoint.host)
+
+
+def _connect(endpoint: Endpoint) -> socket.socket:
+    if not endpoint.uds:
+        return socket.create_connection((_peer(endpoint), endpoint.port), _TIMEOUT_S)
+    sock = socket.socket(socket.AF_UNIX)
+    try:
+        sock.settimeout(_TIMEOUT_S)
+        sock.connect(endpoint.uds)
+    except OSError:
+        sock.close()
+        raise
+    return sock
+
+
+def _port_is_taken(endpoint: Endpoint) -> bool:
+    if not _bind_is_refused(endpoint, reuse=False):
+        return False
+    if _bind_is_refused(endpoint, reuse=True):
+        return True
+    # What is left is the closed connections of an earlier server, which /proc lists, or a vLLM
+    # that is still loading: it has bound the port, does not listen yet, and is not listed.
+    unlisted = os.access("/proc/net/tcp", os.R_OK) and not any(_sockets_on(endpoint.port))
+    return unlisted and _bind_is_refused(endpoint, reuse=False)
+
+
+def _bind_is_refused(endpoint: Endpoint, *, reuse: bool) -> bool:
+    try:
+        with socket.socket(socket.AF_INET6 if ":" in endpoint.host else socket.AF_INET) as sock:
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, reuse)
+            sock.bind((endpoint.host, endpoint.port))
+    except OSError as error:
+        return error.errno == errno.EADDRINUSE
+    except (TypeError, UnicodeError):
+        # A host that cannot be encoded, which vLLM will report.
+        return False
+    return False
+
+
+def _sockets_on(port: int) -> Iterator[tuple[str, str]]:
+    """The state and /proc name of each TCP socket with this local port."""
+    for table in ("tcp", "tcp6"):
+        try:
+            rows = Path("/proc/net", table).read_text().splitlines()[1:]
+        except OSError:
+            continue
+        # "0: 0100007F:1F40 00000000:0000 0A 00000000:00000000 00:00000000 00000000 0 0 51234 ..."
+        for fields in map(str.split, rows):
+            if len(fields) > 9 and fields[1].endswith(f":{port:04X}"):
+                yield fields[3], f"socket:[{fields[9]}]"

@@ -1,0 +1,20 @@
+"""A tiny process that ends the engine if the launcher is killed.
+
+The kernel's parent-death signal would reach only vLLM's top process, and nothing ties the engine
+core, which holds the GPU, to that one.
+"""
+
+import sys
+
+from vllm_up._supervisor.tree import kill_all
+
+_TIMEOUT_S = 5.0
+
+
+def main() -> None:
+    """Each line of input is the session to guard, or 0 for none. Its end is the launcher's."""
+    session = 0
+    for line in sys.stdin.buffer:
+        session = int(line)
+    if session:
+        kill_all(session, frozenset(), _TIMEOUT_S)

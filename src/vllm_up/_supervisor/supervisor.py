@@ -1,0 +1,133 @@
+"""What lasts across attempts: signals, the reaping of orphans, and the keeper."""
+
+import contextlib
+import ctypes
+import os
+import signal
+import subprocess
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from types import TracebackType
+from typing import TypeVar
+
+from vllm_up._errors import SpawnError, StoppedError
+from vllm_up._helper import module_command
+from vllm_up._supervisor.signals import Signals
+
+T = TypeVar("T")
+
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGQUIT, signal.SIGHUP)
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+class Supervisor:
+    def __init__(self, warn: Callable[[str], None]) -> None:
+        self.signals = Signals()
+        self.warn = warn
+        self._keeper: subprocess.Popen[bytes] | None = None
+        # The kernel gives PID 1 every orphan, and ends every process when it dies.
+        if os.getpid() != 1:
+            self._adopt_orphans()
+            self._start_keeper()
+
+    def __enter__(self) -> "Supervisor":
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, _error: object, _trace: TracebackType | None
+    ) -> None:
+        if self._keeper and self._keeper.stdin:
+            # If an engine is still running, as after a bug in the launcher, this ends it.
+            self._keeper.stdin.close()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._keeper.wait(1)
+
+    def perform(self, work: Callable[[], T]) -> T:
+        """Do something that may block while no engine runs, and still obey a stop at once."""
+        results: list[T] = []
+        errors: list[Exception] = []
+
+        def run() -> None:
+            try:
+                results.append(work())
+            except Exception as error:  # noqa: BLE001 - raised again on the main thread
+                errors.append(error)
+            self.signals.wake()
+
+        threading.Thread(target=run, daemon=True).start()
+        while not results and not errors:
+            self._obey_stop(None)
+        if errors:
+            raise errors[0]
+        return results[0]
+
+    def sleep(self, duration_s: float) -> None:
+        """Wait while no engine runs. A stop that has already arrived is obeyed even at zero."""
+        deadline = time.monotonic() + duration_s
+        self._obey_stop(0)
+        while (left_s := deadline - time.monotonic()) > 0:
+            self._obey_stop(left_s)
+        self.reap()
+
+    def spawn(
+        self, command: Sequence[str], env: Mapping[str, str], stdout: int, stderr: int
+    ) -> "subprocess.Popen[bytes]":
+        """Start a session, so that the terminal's Ctrl-C reaches vLLM once, through us."""
+        try:
+            return subprocess.Popen(
+                command,
+                env=env,
+                stdout=stdout,
+                stderr=stderr,
+                start_new_session=True,
+                # Ours are all close-on-exec. Those that we inherited are meant for vLLM.
+                close_fds=False,
+                # The child reports itself, so there is no moment at which it is unguarded.
+                preexec_fn=lambda: self.guard(os.getpid()),
+            )
+        except OSError as error:
+            self.guard(0)
+            raise SpawnError(command[0], error) from None
+
+    def guard(self, session: int) -> None:
+        """Tell the keeper which session to end if we are killed, or with 0 that there is none."""
+        if self._keeper and self._keeper.stdin:
+            # In the child SIGPIPE is fatal again by now, and the keeper may have been killed.
+            before = signal.signal(signal.SIGPIPE, signal.SIG_IGN)
+            with contextlib.suppress(OSError):
+                os.write(self._keeper.stdin.fileno(), b"%d\n" % session)
+            signal.signal(signal.SIGPIPE, signal.SIG_DFL if session else before)
+
+    def reap(self) -> dict[int, int]:
+        """Collect every child that has ended, with its exit code as a shell would give it."""
+        ended = {}
+        with contextlib.suppress(ChildProcessError):
+            while (child := os.waitpid(-1, os.WNOHANG))[0]:
+                code = os.waitstatus_to_exitcode(child[1])
+                ended[child[0]] = code if code >= 0 else 128 - code
+        return ended
+
+    def _obey_stop(self, timeout_s: float | None) -> None:
+        for number in self.signals.wait(timeout_s):
+            if number in STOP_SIGNALS:
+                raise StoppedError(number)
+            if number == signal.SIGTSTP:
+                os.kill(os.getpid(), signal.SIGSTOP)
+
+    def _adopt_orphans(self) -> None:
+        libc = ctypes.CDLL(None, use_errno=True)
+        if libc.prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0))):
+            self.warn(f"orphans will not be reaped (prctl: {os.strerror(ctypes.get_errno())})")
+
+    def _start_keeper(self) -> None:
+        try:
+            self._keeper = subprocess.Popen(
+                module_command("vllm_up._supervisor.keeper"),
+                stdin=subprocess.PIPE,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                start_new_session=True,
+            )
+        except OSError as error:
+            self.warn(f"vLLM will outlive a killed launcher (keeper: {error.strerror})")

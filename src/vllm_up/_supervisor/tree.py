@@ -1,0 +1,97 @@
+"""Finds and ends the processes of one attempt, through /proc.
+
+The keeper imports this too, so it stays small and uses only `os`.
+"""
+
+import os
+import time
+
+_SIGKILL = 9
+_POLL_S = 0.02
+
+
+def stat_fields(pid: int) -> list[bytes]:
+    """The fields of /proc/PID/stat from the state on, or none if the process is gone."""
+    try:
+        # The name before them may hold spaces and brackets.
+        with open(f"/proc/{pid}/stat", "rb") as file:
+            return file.read().rpartition(b")")[2].split()
+    except OSError:
+        return []
+
+
+def open_files(pid: int) -> set[str] | None:
+    """What a process has open, such as `socket:[123]`, or None if it may not be looked at."""
+    try:
+        names = os.listdir(f"/proc/{pid}/fd")
+    except PermissionError:
+        return None
+    except OSError:
+        return set()
+    return {link for name in names if (link := _link(pid, name))}
+
+
+def members(session: int, outputs: frozenset[str] = frozenset()) -> set[int]:
+    """The living processes of a session, and all that descend from them.
+
+    An orphan that left the session counts if this process adopted it and it still writes to one
+    of `outputs`. Other children are not ours to end: PID 1 also inherits what the entrypoint
+    script started, and the orphans of `docker exec`.
+    """
+    children: dict[int, list[int]] = {}
+    found = []
+    for pid in _pids():
+        fields = stat_fields(pid)
+        # A zombie with threads left is still letting go of its memory and sockets.
+        if len(fields) < 18 or (fields[0] == b"Z" and fields[17] == b"1"):
+            continue
+        parent = int(fields[1])
+        children.setdefault(parent, []).append(pid)
+        if int(fields[3]) == session or (
+            parent == os.getpid() and outputs & {_link(pid, "1"), _link(pid, "2")}
+        ):
+            found.append(pid)
+    for pid in found:
+        found.extend(child for child in children.pop(pid, ()))
+    return set(found)
+
+
+def send(pid: int, number: int) -> None:
+    """Signal a process, or a group by its negative id, unless it is gone or not ours to signal."""
+    try:
+        os.kill(pid, number)
+    except (ProcessLookupError, PermissionError):
+        return
+
+
+def kill_all(session: int, outputs: frozenset[str], timeout_s: float) -> set[int]:
+    """Kill until none is left, since any may fork meanwhile. Returns those that would not die."""
+    deadline = time.monotonic() + timeout_s
+    # Listed before any dies: a parent's death cuts the only link to a child in another session.
+    living = members(session, outputs)
+    send(-session, _SIGKILL)
+    while living and time.monotonic() < deadline:
+        for pid in living:
+            send(pid, _SIGKILL)
+        time.sleep(_POLL_S)
+        living = members(session, outputs)
+    return living
+
+
+def proc_is_ours() -> bool:
+    """False where /proc is missing or belongs to another PID namespace: its ids are not ours."""
+    try:
+        return os.readlink("/proc/self") == str(os.getpid())
+    except OSError:
+        return False
+
+
+def _pids() -> list[int]:
+    return [int(name) for name in os.listdir("/proc") if name.isdigit()] if proc_is_ours() else []
+
+
+def _link(pid: int, fd: str) -> str | None:
+    try:
+        return os.readlink(f"/proc/{pid}/fd/{fd}")
+    except OSError:
+        return None
