@@ -18,7 +18,8 @@ _PROCESS = re.compile(r"\([^()]{1,80} pid=\d+[^()]{0,40}\)|\[rank\d+\]")
 _FRAME = re.compile(r", line \d+, in (\w+)")
 # Healthy starts quote errors in their advice and warnings.
 _HARMLESS = re.compile(r'\b(?:DEBUG|INFO|WARNING) \d\d-\d\d |"level\w*": ?"(?:DEBUG|INFO|WARNING)"')
-_EXCEPTION = re.compile(r"\b(?:[A-Z]\w{0,60}(?:Error|Exception)|Exception|error): \S.*")
+# pydantic gives its reason, "Value error, ...", on the line after the exception's name.
+_EXCEPTION = re.compile(r"\b(?:(?:[A-Z]\w{0,60})?(?:Error|Exception):|error:|Value error,) \S.*")
 
 # The lines that open each phase, from 0.3.2 on.
 _PHASES = {
@@ -148,6 +149,9 @@ class LogReader:
     def _see_progress(self, line: str) -> None:
         if (match := _PHASE.search(line)) and match.lastindex:
             self._phase = list(_PHASES)[match.lastindex - 1]
+            # Healthy starts print tracebacks too, and this start has gone on since.
+            if not self._fatal:
+                self._exception = None
         for pattern in _FIGURES:
             if match := pattern.search(line):
                 self._figures.update(_figures(match))

@@ -1,0 +1,46 @@
+import functools
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from tests.rigs.installs import install
+from tests.rigs.simulation import SIM, Simulation
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, max_examples=300
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def libraries(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("driver")
+    for name, file, flags in (("nvml", "libnvidia-ml", ()), ("cuda", "libcuda", ("-DCUDA",))):
+        (folder / name).mkdir()
+        output = folder / name / f"{file}.so.1"
+        subprocess.run(
+            ["cc", "-shared", "-fPIC", *flags, "-o", output, SIM / "driver.c"], check=True
+        )
+    return folder
+
+
+@pytest.fixture(scope="session")
+def installed(tmp_path_factory):
+    """Gives the path of a `vllm-up` that was installed from a "wheel" or from "git"."""
+    return functools.cache(lambda kind: install(kind, tmp_path_factory.mktemp(kind)))
+
+
+@pytest.fixture
+def launcher():
+    return str(Path(sys.executable).with_name("vllm-up"))
+
+
+@pytest.fixture
+def sim(tmp_path, libraries, launcher):
+    simulation = Simulation(tmp_path, libraries, launcher)
+    yield simulation
+    for running in simulation.running:
+        running.end()

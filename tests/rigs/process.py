@@ -1,0 +1,109 @@
+"""Starting a command as a user would, and watching it."""
+
+import http.client
+import json
+import os
+import signal
+import socket
+import subprocess
+import time
+from pathlib import Path
+
+import pytest
+
+
+def free_port():
+    with socket.socket() as sock:
+        sock.bind(("127.0.0.1", 0))
+        return sock.getsockname()[1]
+
+
+def wait_for(condition, timeout_s=30):
+    deadline = time.monotonic() + timeout_s
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"not within {timeout_s} s"
+        time.sleep(0.02)
+    return result
+
+
+def state_of(pid):
+    """The kernel's letter for a process, or None if it is gone."""
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0]
+    except OSError:
+        return None
+
+
+def is_running(pid):
+    return state_of(pid) not in (None, "Z")
+
+
+def unavailable(what):
+    """Skip for lack of something, except in CI, where that would hide a whole suite."""
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(what)
+
+
+def unshare(*flags):
+    command = ["unshare", *(() if os.geteuid() == 0 else ("-Ur",)), *flags]
+    if subprocess.run([*command, "true"], capture_output=True).returncode:
+        unavailable("needs the right to make namespaces")
+    return command
+
+
+def fetch(port, path, body=None):
+    connection = http.client.HTTPConnection("127.0.0.1", port, timeout=120)
+    try:
+        headers = {"Content-Type": "application/json"}
+        connection.request("POST" if body else "GET", path, body and json.dumps(body), headers)
+        with connection.getresponse() as response:
+            assert response.status == 200, response.read()
+            return json.load(response)
+    finally:
+        connection.close()
+
+
+class Running:
+    """A command whose output goes to files."""
+
+    def __init__(self, command, env, stem, **popen):
+        self._out, self._err = stem.with_suffix(".out"), stem.with_suffix(".err")
+        with self._out.open("wb") as out, self._err.open("wb") as err:
+            popen = {"stdin": subprocess.DEVNULL, "stdout": out, "stderr": err, **popen}
+            self.process = subprocess.Popen(command, env=env, cwd=stem.parent, **popen)
+        self.pid = self.process.pid
+
+    @property
+    def stdout(self):
+        return self._out.read_bytes().decode(errors="surrogateescape")
+
+    @property
+    def stderr(self):
+        return self._err.read_bytes().decode(errors="surrogateescape")
+
+    @property
+    def output(self):
+        return self.stdout + self.stderr
+
+    def events(self, name=None):
+        lines = self.stderr.split("\n")[:-1]
+        events = [json.loads(line) for line in lines if line.startswith('{"event"')]
+        return [event for event in events if name in (None, event["event"])]
+
+    def ready(self, timeout_s=30):
+        wait_for(lambda: self.events("ready") or self.process.poll() is not None, timeout_s)
+        assert self.events("ready"), self.output[-6000:]
+        return self.events("ready")[0]
+
+    def wait(self, timeout_s=30):
+        return self.process.wait(timeout_s)
+
+    def send(self, number):
+        self.process.send_signal(number)
+
+    def end(self):
+        for number in (signal.SIGTERM, signal.SIGKILL):
+            self.send(number)
+            try:
+                self.wait(15)
+            except subprocess.TimeoutExpired:
+                continue

@@ -1,0 +1,140 @@
+"""A simulated machine with a simulated vLLM installed on it."""
+
+import json
+import os
+import sys
+import uuid
+from pathlib import Path
+
+from tests.rigs.hardware import GIB, KIB, L4, SMALL
+from tests.rigs.process import Running, free_port, unshare
+
+SIM = Path(__file__).parents[1] / "sim"
+SERVE = """\
+import sys
+from vllm.arguments import parse
+from vllm.server import serve
+serve(parse(sys.argv[2:], serve=True))
+"""
+BEHAVIOUR = {
+    "crash_unless_eager": False,
+    "drain_s": 0,
+    "falls_back_to_v0": False,
+    "graph_estimate": 1,
+    "ignores_sigterm_while_loading": False,
+    "late_neighbour": 0,
+    "linger_s": 0,
+    "load_s": 0,
+    "nccl_gpu": 1.45 * GIB,
+    "wind_down_s": 0,
+}
+
+
+def uuid_of(index, prefix="GPU"):
+    return f"{prefix}-{uuid.uuid5(uuid.NAMESPACE_OID, str(index))}"
+
+
+class Simulation:
+    def __init__(self, folder, libraries, launcher):
+        self.folder, self.libraries, self.launcher = folder, libraries, launcher
+        self.port = free_port()
+        self.running = []
+        self._mounts = []
+        for name in ("bin", "site", "tmp"):
+            (folder / name).mkdir()
+        (folder / "site/vllm").symlink_to(SIM / "vllm")
+        self.env = {
+            "PATH": f"{folder}/bin:{Path(sys.executable).parent}:{os.defpath}",
+            "PYTHONPATH": str(folder / "site"),
+            "PYTHONUNBUFFERED": "1",
+            "LANG": "C.UTF-8",
+            "SIM_DIR": str(folder),
+            "TMPDIR": str(folder / "tmp"),
+            "VLLM_NO_USAGE_STATS": "1",
+            "VLLMUP_LOG_FORMAT": "json",
+        }
+        self.plug([L4])
+
+    def plug(self, cards, drivers=("nvml", "cuda")):
+        rows = [
+            f"{uuid_of(index, 'MIG' if card.kind == 'slice' else 'GPU')}|{card.name}|{card.kind}|"
+            f"{card.total_mib << 20}|{card.reserved_mib << 20}|{int(card.used_gib * GIB)}|"
+            f"{card.capability[0]}|{card.capability[1]}|{card.parent}\n"
+            for index, card in enumerate(cards)
+        ]
+        (self.folder / "gpus").write_text("".join(rows))
+        self.env["LD_LIBRARY_PATH"] = ":".join(str(self.libraries / name) for name in drivers)
+        memory = [(card.total, card.free) for card in cards]
+        self._hardware = {"memory": memory, "outside": 0.47 * GIB, "page_cache": 0}
+
+    def be(self, board, drivers=("nvml", "cuda")):
+        self.plug([board.card], drivers)
+        total, available, cache = (
+            int(gib * GIB) for gib in (board.total_gib, board.available_gib, board.page_cache_gib)
+        )
+        sizes = {"MemTotal": total, "MemFree": available - cache, "MemAvailable": available}
+        if "Orin" in board.name:
+            sizes["NvMapMemUsed"] = 0
+        text = "".join(f"{name}: {size // KIB} kB\n" for name, size in sizes.items())
+        (self.folder / "meminfo").write_text(text)
+        self._mounts.append('mount --bind "$SIM_DIR/meminfo" /proc/meminfo')
+        outside = board.outside_gib * GIB
+        self._hardware = {"memory": [(total, available)], "outside": outside, "page_cache": cache}
+
+    def limit_shm(self, size):
+        self._mounts.append(f"mount -t tmpfs -o size={size} tmpfs /dev/shm")
+
+    def install(self, version="0.19.0", model=SMALL, nccl="2.27.5", **behaviour):
+        assert set(behaviour) <= set(BEHAVIOUR)
+        for name, number in (("vllm", version), ("nvidia_nccl_cu12", nccl)):
+            info = self.folder / f"site/{name}-{number}.dist-info"
+            info.mkdir(exist_ok=True)
+            (info / "METADATA").write_text(f"Name: {name}\nVersion: {number}\n")
+        world = {**BEHAVIOUR, **behaviour, **self._hardware, "model": model}
+        (self.folder / "world.json").write_text(json.dumps(world))
+        if not version.startswith("0.3."):
+            self.script("vllm", SERVE)
+
+    def script(self, name, code):
+        path = self.folder / "bin" / name
+        path.write_text(f"#!{sys.executable}\n{code}")
+        path.chmod(0o755)
+        return str(path)
+
+    def start(self, *command, env=None, **popen):
+        if self._mounts:
+            script = " && ".join([*self._mounts, 'exec "$@"'])
+            command = (*unshare("-m"), "sh", "-c", script, "-", *command)
+        stem = self.folder / f"run{len(self.running)}"
+        self.running.append(Running(command, {**self.env, **(env or {})}, stem, **popen))
+        return self.running[-1]
+
+    def launch(self, *words, **how):
+        return self.start(self.launcher, *words, **how)
+
+    def serve(self, *flags, **how):
+        return self.launch(*self.line(*flags), **how)
+
+    def line(self, *flags):
+        return ("vllm", "serve", "org/model", "--port", str(self.port), *flags)
+
+    def fails_plainly(self, *command):
+        """The output of a start without the launcher, which is then forgotten."""
+        plain = self.start(*command)
+        assert plain.wait() != 0
+        self.forget()
+        return plain.output
+
+    def forget(self):
+        for path in (*self.folder.glob("*.jsonl"), self.folder / "held"):
+            path.unlink(missing_ok=True)
+
+    def records(self, name):
+        path = self.folder / f"{name}.jsonl"
+        lines = path.read_text().split("\n")[:-1] if path.exists() else []
+        return [json.loads(line) for line in lines]
+
+    @property
+    def served(self):
+        """What the engine that became ready says of itself."""
+        return self.records("ready")[-1]

@@ -1,0 +1,91 @@
+"""The API server: binds first, listens only when its core is up, and exits 0 if the core dies."""
+
+import json
+import os
+import signal
+import socket
+import ssl
+import sys
+import threading
+import time
+import traceback
+from http.server import BaseHTTPRequestHandler
+
+from vllm.core import Core
+from vllm.world import RELEASE, WORLD, log, record
+
+
+def serve(args):
+    listener = _bind(args)
+    if WORLD["ignores_sigterm_while_loading"]:
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    # The oldest releases are one process.
+    core, facts = (None, Core(args).start()) if RELEASE < (0, 6) else _start_core(args)
+    record("ready", **facts, pid=os.getpid(), core=core)
+    stopping = threading.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda *_: stopping.set())
+    listener.listen()
+    threading.Thread(target=_accept, args=(listener, args, facts), daemon=True).start()
+    print("INFO:     Application startup complete.", file=sys.stderr, flush=True)
+    while not stopping.wait(0.05):
+        if core and os.waitpid(core, os.WNOHANG)[0]:
+            log("EngineDeadError: EngineCore encountered an issue.", "ERROR")
+            return
+    time.sleep(WORLD["drain_s"])
+    record("drained", core_alive=bool(core) and not os.waitpid(core, os.WNOHANG)[0])
+    if core:
+        os.kill(core, signal.SIGKILL)
+
+
+def _bind(args):
+    listener = socket.socket(socket.AF_UNIX if args.uds else socket.AF_INET)
+    if not args.uds:
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, (0, 7, 3) <= RELEASE < (0, 25))
+    listener.bind(args.uds or ("127.0.0.1", args.port))
+    return listener
+
+
+def _start_core(args):
+    """Nothing ties the core to this process, as in vLLM."""
+    read_fd, write_fd = os.pipe()
+    if (core := os.fork()) == 0:
+        record("cores", pid=os.getpid())
+        try:
+            os.write(write_fd, json.dumps(Core(args).start()).encode())
+        except Exception:  # noqa: BLE001
+            for line in ["EngineCore failed to start.", *traceback.format_exc().splitlines()]:
+                log(line, "ERROR")
+            time.sleep(WORLD["wind_down_s"])
+            os._exit(1)
+        while True:
+            time.sleep(60)
+    os.close(write_fd)
+    if not (facts := os.read(read_fd, 4096)):
+        raise RuntimeError("Engine core initialization failed. See root cause above.")
+    return core, json.loads(facts)
+
+
+def _accept(listener, args, facts):
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(200)
+            self.end_headers()
+            if self.path == "/v1/models":
+                self.wfile.write(json.dumps({"data": [facts]}).encode())
+
+        def log_message(self, *_):
+            pass
+
+    if args.ssl_certfile:
+        tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        tls.load_cert_chain(args.ssl_certfile, args.ssl_keyfile)
+        listener = tls.wrap_socket(listener, server_side=True)
+    while True:
+        try:
+            connection, _ = listener.accept()
+            with connection:
+                Handler(connection, ("", 0), None)
+        except OSError:
+            continue
