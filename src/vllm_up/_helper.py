@@ -1,6 +1,7 @@
 """Short-lived helper processes, so that a driver's crash or hang cannot take the launcher down."""
 
 import atexit
+import contextlib
 import json
 import subprocess
 import sys
@@ -13,7 +14,7 @@ from vllm_up._errors import ProbeError
 def module_command(module: str) -> list[str]:
     """A command that runs `main()` of one of our modules, on this process's import path."""
     code = f"import sys; sys.path[:] = sys.argv[1:]; from {module} import main; main()"
-    return [sys.executable, "-I", "-S", "-c", code, *sys.path]
+    return [sys.executable, "-S", "-c", code, *sys.path]
 
 
 def ask(command: Sequence[str], *, timeout_s: float) -> Any:
@@ -29,8 +30,10 @@ def ask(command: Sequence[str], *, timeout_s: float) -> Any:
     try:
         output, _ = process.communicate(timeout=timeout_s)
     except subprocess.TimeoutExpired:
-        # Not waited for: a process that is stuck in a driver may never die.
         process.kill()
+        # A process that is stuck in a driver may never die.
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.communicate(timeout=1)
         raise ProbeError(f"gave no answer in {timeout_s:g} s") from None
     finally:
         atexit.unregister(process.kill)

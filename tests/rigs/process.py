@@ -38,6 +38,23 @@ def is_running(pid):
     return state_of(pid) not in (None, "Z")
 
 
+def children_of(pid):
+    tasks = Path(f"/proc/{pid}/task").iterdir()
+    return [int(child) for task in tasks for child in read_proc(task / "children").split()]
+
+
+def titled(pids, title):
+    return [pid for pid in pids if title in read_proc(Path(f"/proc/{pid}/cmdline"))]
+
+
+def read_proc(path):
+    """A process or thread may end at any moment."""
+    try:
+        return path.read_bytes()
+    except OSError:
+        return b""
+
+
 def unavailable(what):
     """Skip for lack of something, except in CI, where that would hide a whole suite."""
     (pytest.fail if os.environ.get("CI") else pytest.skip)(what)

@@ -168,4 +168,5 @@ class LogReader:
 
 
 def _figures(match: re.Match[str]) -> dict[str, float]:
-    return {name: float(text.replace(",", "")) for name, text in match.groupdict().items() if text}
+    texts = {name: text.replace(",", "") for name, text in match.groupdict().items() if text}
+    return {name: float(text) if "." in text else int(text) for name, text in texts.items()}

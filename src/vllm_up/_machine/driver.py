@@ -43,12 +43,13 @@ def main() -> None:
         device.get("total") and not device["slices"] for device in devices
     )
     cuda = None if plain else _cuda_devices()
-    print(json.dumps({"nvml": devices, "cuda": cuda, "problem": problem}))
+    # A driver may have printed half a line of its own.
+    print("\n" + json.dumps({"nvml": devices, "cuda": cuda, "problem": problem}))
 
 
 def _ask(call: Callable[..., Any], *args: Any) -> Any:
     """The answer to one query, or None: vGPUs, MIG parents and Jetsons each refuse some."""
-    with contextlib.suppress(*_NVML_ERRORS):
+    with contextlib.suppress(*_NVML_ERRORS, UnicodeDecodeError):
         return call(*args)
     return None
 

@@ -68,6 +68,7 @@ class Pool:
 class Budget:
     tightest: Pool
     reserve_bytes: int
+    allowance_bytes: float
     # The user's line may well work as it is.
     plain_fits: bool
     # The first attempt's fraction, and the highest with every margin intact.
@@ -126,7 +127,7 @@ def read_budget(situation: Situation) -> Budget | None:
         no_room = asked if situation.regime.checks else MIN_FRACTION
         start = min(asked, ceiling) if ceiling >= MIN_FRACTION else no_room
     tightest = min(memory, key=lambda pool: _room(pool, reserve) / pool.total_bytes)
-    return Budget(tightest, reserve, plain_fits, start, roomy, ceiling)
+    return Budget(tightest, reserve, allowance.usual, plain_fits, start, roomy, ceiling)
 
 
 def pools(situation: Situation) -> tuple[Pool, ...]:

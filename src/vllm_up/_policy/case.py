@@ -47,7 +47,7 @@ class Case:
     def total_bytes(self) -> float | None:
         if budget := self.budget:
             return budget.tightest.total_bytes
-        return self.figure_bytes("total_gib")
+        return self.figure_bytes("total_gib") or None
 
     @property
     def eager(self) -> bool:

@@ -37,8 +37,10 @@ def context_floor(situation: Situation, plan: Plan) -> int:
 def _cap(situation: Situation, budget: Budget, plan: Plan) -> Plan:
     pool = budget.tightest
     reason = f"{pool.name} has {show_bytes(pool.free_bytes)} of {show_bytes(pool.total_bytes)} free"
+    if budget.allowance_bytes:
+        reason += f"; vLLM takes about {show_bytes(budget.allowance_bytes)} outside its fraction"
     if budget.reserve_bytes:
-        reason += f", and {show_bytes(budget.reserve_bytes)} is kept for others"
+        reason += f"; {show_bytes(budget.reserve_bytes)} is kept for others"
     if situation.on_cpu and situation.engine.release < (0, 20):
         return _cap_cpu_cache(situation, budget, plan, reason)
     if budget.start >= situation.asked_fraction:

@@ -4,15 +4,14 @@ import os
 import queue
 import re
 import threading
-from collections.abc import Mapping
+from collections.abc import Mapping, MutableMapping
 from dataclasses import dataclass, field
 from typing import Any
 
-import structlog
-from structlog.typing import EventDict, Processor
-
 from vllm_up._report.output import Output
 from vllm_up._report.secrets import mask
+
+EventDict = MutableMapping[str, Any]
 
 _MAX_QUOTE_CHARS = 300
 # How long one event may wait for a reader of our stderr.
@@ -43,7 +42,13 @@ class Reporter:
         self._last: threading.Event | None = None
 
     def emit(self, event: Event) -> None:
-        processors: list[Processor] = [structlog.processors.add_log_level, self._mask]
+        # Not at the top: a hand-over and a health check print no event.
+        import structlog
+
+        processors: list[structlog.typing.Processor] = [
+            structlog.processors.add_log_level,
+            self._mask,
+        ]
         if self.log_format == "json":
             processors += [
                 structlog.processors.TimeStamper(fmt="iso", utc=True),

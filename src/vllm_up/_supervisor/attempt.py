@@ -11,14 +11,15 @@ from dataclasses import dataclass
 from vllm_up._engine.log import Lines, LogReader, Reading, Sign
 from vllm_up._report.output import Outputs
 from vllm_up._supervisor import tree
-from vllm_up._supervisor.endpoint import Endpoint, accepts, answers, is_held_by
+from vllm_up._supervisor.endpoint import Endpoint
 from vllm_up._supervisor.leftovers import Leftovers
+from vllm_up._supervisor.readiness import Readiness
 from vllm_up._supervisor.streams import Streams
 from vllm_up._supervisor.supervisor import STOP_SIGNALS, Supervisor
 
 # A loading engine may ignore SIGTERM. With the two waits after it, and a last report, a stop
 # ends inside Docker's 10 s.
-STOP_GRACE_S = 4.0
+STOP_GRACE_S = 3.5
 _KILL_TIMEOUT_S = 2.5
 _HURRIED_DRAIN_S = 1.0
 _DRAIN_S = 30.0
@@ -28,7 +29,7 @@ _UNNAMED_GRACE_S = 10.0
 # After a clean stop, vLLM's helpers need a moment to tidy up.
 _TIDY_S = 1.0
 _TICK_S = 0.1
-_TICKS_PER_LOOK = 5
+_LOOK_EVERY_S = 0.5
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,8 @@ class Attempt:
         self._reader, self._reader_lock = LogReader(job.signs), threading.Lock()
         self._leftovers = Leftovers(job.endpoint)
         self._streams = Streams(outputs, self._see)
-        self._answered, self._over = threading.Event(), threading.Event()
+        self._readiness = Readiness(job.endpoint, self._members, supervisor.signals.wake)
+        self._next_look = 0.0
         self._pid = 0
         self._phase = Reading.phase
         self._ready = False
@@ -82,7 +84,7 @@ class Attempt:
         # The supervisor reaps it, with every other child.
         process.returncode = 0
         if self._job.is_server:
-            threading.Thread(target=self._watch, daemon=True).start()
+            self._readiness.start()
         try:
             exit_code = self._wait()
             if self._ready and self._stopped_by:
@@ -91,7 +93,11 @@ class Attempt:
             self._clear()
         if exit_code is not None and exit_code - 128 in self._forwarded:
             self._stopped_by = self._stopped_by or exit_code - 128
-        return Outcome(self._reading(), exit_code, self._ready, self._stopped_by)
+        reading = self._reading()
+        # A server can come up and die between two probes. That is no failure to start either.
+        came_up = reading.phase == "listening" and not reading.sightings
+        was_ready = self._ready or (came_up and exit_code is not None and not self._stopped_by)
+        return Outcome(reading, exit_code, was_ready, self._stopped_by)
 
     @property
     def _starting(self) -> bool:
@@ -113,9 +119,12 @@ class Attempt:
         if reading.phase != self._phase:
             self._phase = reading.phase
             self._job.on_phase(reading.phase)
+        if time.monotonic() >= self._next_look or self._readiness.answered:
+            self._leftovers.look(self._members)
+            self._next_look = time.monotonic() + _LOOK_EVERY_S
         if self._job.rejects(reading):
             self._kill_at = 0
-        elif self._answered.is_set() or self._log_shows_ready(reading):
+        elif self._readiness.answered or self._log_shows_ready(reading):
             self._ready, self._kill_at = True, math.inf
             self._job.on_ready(reading)
         elif reading.fatal:
@@ -127,6 +136,10 @@ class Attempt:
         return self._job.endpoint is None and reading.phase in ("server", "listening")
 
     def _forward(self, number: int) -> None:
+        if self._starting and number in STOP_SIGNALS and not self._stopped_by:
+            # Clients may have found the server before we did, and their requests are to drain.
+            self._readiness.refresh()
+            self._follow_start()
         if number == signal.SIGTSTP:
             # A session without a terminal ignores SIGTSTP. The second call returns on SIGCONT.
             tree.send(-self._pid, signal.SIGSTOP)
@@ -141,29 +154,13 @@ class Attempt:
             self._stopped_by = self._stopped_by or number
             tree.send(-self._pid, number)
         else:
-            # Only the top process: the engine core has to live on while requests drain.
             if number in (signal.SIGTERM, signal.SIGINT):
                 self._stopped_by = self._stopped_by or number
             self._forwarded.add(number)
-            tree.send(self._pid, number)
-
-    def _watch(self) -> None:
-        """Probes readiness on its own thread, where a slow answer holds nothing up."""
-        endpoint, ticks = self._job.endpoint, 0
-        while not self._over.wait(_TICK_S) and not self._ready:
-            if (ticks := ticks + 1) % _TICKS_PER_LOOK == 0:
-                self._leftovers.look(self._members)
-            if (
-                endpoint
-                and accepts(endpoint)
-                # Where the kernel does not tell, the port was at least free at the start.
-                and is_held_by(endpoint, self._members()) is not False
-                and answers(endpoint)
-            ):
-                self._answered.set()
-                self._supervisor.signals.wake()
-                self._leftovers.look(self._members)
-                return
+            # A server's core has to live on while requests drain, so only its top process is told.
+            # A program gets Ctrl-C as from a terminal: a shell script alone would ignore it.
+            everyone = not self._job.is_server and number in (signal.SIGINT, signal.SIGQUIT)
+            tree.send(-self._pid if everyone else self._pid, number)
 
     def _see(self, lines: Lines, data: bytes) -> None:
         # A server that is up is never diagnosed, so its log costs only the copy.
@@ -185,7 +182,7 @@ class Attempt:
             time.sleep(_TICK_S / 2)
 
     def _clear(self) -> None:
-        self._over.set()
+        self._readiness.cancel()
         self._leftovers.look(self._members)
         if stuck := tree.kill_all(self._pid, self._streams.names, _KILL_TIMEOUT_S):
             self._supervisor.warn(f"{len(stuck)} of vLLM's processes are slow to die of SIGKILL")

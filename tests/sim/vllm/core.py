@@ -55,8 +55,9 @@ class Core:
         if self.regime in "CD" and seen < self.total * self.fraction:
             raise ValueError(
                 f"Free memory on device {'cuda:0 ' * (RELEASE >= (0, 14))}"
-                f"({seen / GIB:.2f}/{self.total / GIB:.2f} GiB) on startup is less than desired GPU "
-                f"memory utilization ({self.fraction}, {self.total * self.fraction / GIB:.2f} GiB)."
+                f"({seen / GIB:.2f}/{self.total / GIB:.2f} GiB) on startup is less than desired "
+                f"GPU memory utilization ({self.fraction}, "
+                f"{self.total * self.fraction / GIB:.2f} GiB)."
             )
 
     def load_model(self):
@@ -107,9 +108,10 @@ class Core:
                 f"The model's max seq len ({self.length}) is larger than the maximum number of "
                 f"tokens that can be stored in KV cache ({tokens})."
             )
+        needed = self.length * self.token_bytes
         return (
-            f"To serve at least one request with the model{'s' * (RELEASE < (0, 22))}'s max seq len "
-            f"({self.length}), ({self.length * self.token_bytes / GIB:.2f} GiB KV cache is needed, "
+            f"To serve at least one request with the model{'s' * (RELEASE < (0, 22))}'s max seq "
+            f"len ({self.length}), ({needed / GIB:.2f} GiB KV cache is needed, "
             f"which is larger than the available KV cache memory ({cache / GIB:.2f} GiB). Based on "
             f"the available memory, the estimated maximum model length is {tokens}."
         )

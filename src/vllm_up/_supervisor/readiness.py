@@ -1,0 +1,49 @@
+"""Finds out when our own server answers, on a thread where a slow answer holds nothing up."""
+
+import threading
+from collections.abc import Callable
+
+from vllm_up._supervisor.endpoint import Endpoint, accepts, answers, is_held_by
+
+_POLL_S = 0.05
+# A server that listens but is not well logs every question.
+_UNWELL_POLL_S = 0.25
+_REFRESH_TIMEOUT_S = 0.5
+
+
+class Readiness:
+    def __init__(
+        self, endpoint: Endpoint | None, members: Callable[[], set[int]], wake: Callable[[], None]
+    ) -> None:
+        self.answered = False
+        self._endpoint, self._members, self._wake = endpoint, members, wake
+        self._cancelled = threading.Event()
+
+    def start(self) -> None:
+        if self._endpoint:
+            threading.Thread(target=self._poll, daemon=True).start()
+
+    def refresh(self) -> None:
+        """Ask now, and wait a moment for the answer."""
+        probe = threading.Thread(target=self._probe, daemon=True)
+        probe.start()
+        probe.join(_REFRESH_TIMEOUT_S)
+
+    def cancel(self) -> None:
+        self._cancelled.set()
+
+    def _poll(self) -> None:
+        while not self.answered:
+            if self._cancelled.wait(_UNWELL_POLL_S if self._probe() else _POLL_S):
+                return
+
+    def _probe(self) -> bool:
+        """Returns whether anything listens at all."""
+        endpoint = self._endpoint
+        if endpoint is None or not accepts(endpoint):
+            return False
+        # Where the kernel does not tell whose socket it is, the port was at least free at first.
+        if is_held_by(endpoint, self._members()) is not False and answers(endpoint):
+            self.answered = True
+            self._wake()
+        return True
