@@ -115,6 +115,13 @@ def test_an_unnamed_failure_quotes_its_own_error_and_no_harmless_one(name, core_
     assert evidence in failure.evidence[0]
 
 
+def test_the_evidence_is_the_message_and_not_the_source_that_raises_it():
+    message = "No available memory for the cache blocks. Try more."
+    log = f'    raise ValueError("{message[:-9]}"\nValueError: {message}'
+
+    assert diagnose(read(log), 1).evidence == (message,)
+
+
 def test_a_silent_death_is_told_by_its_signal():
     assert diagnose(read(""), 135).cause == "shm"
     assert diagnose(read("KeyError: harmless"), 137).evidence == ("vLLM was ended by SIGKILL",)

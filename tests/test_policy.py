@@ -12,6 +12,7 @@ from vllm_up._policy.causes import BY_NAME
 from vllm_up._policy.decide import Verdict, decide
 from vllm_up._policy.first import first_plan
 from vllm_up._policy.plan import Plan
+from vllm_up._report.events import gave_up
 from vllm_up._request.options import LEVERS
 
 U, LEN = "--gpu-memory-utilization", "--max-model-len"
@@ -134,12 +135,38 @@ def test_a_floor_just_under_the_estimate_is_used_as_it_is():
 
 
 def test_half_the_default_reserve_is_given_up_to_avoid_a_loss_but_none_of_a_given_one():
-    figures = {**SHORT, "needed_gib": 8}
+    figures = {**SHORT, "needed_gib": 6}
     default = after(situation(f"{U} 0.8 {LEN} 32K", **on(THOR)), "kv_too_small", **figures)
     given = situation(f"{U} 0.8 {LEN} 32K --up-reserve 12G", **on(THOR))
 
-    assert default.flags == {U: 0.587}
+    assert default.flags == {U: 0.571}
     assert LEN in after(given, "kv_too_small", **figures).flags
+
+
+def test_half_the_reserve_stays_even_when_that_ends_the_launch():
+    case = situation(f"{U} 0.8", **on(THOR))
+
+    raised = after(case, "no_kv_memory")
+
+    assert raised.flags[U] == 0.579
+    assert isinstance(after(case, "no_kv_memory", raised), Verdict)
+
+
+def test_page_cache_that_an_old_vllm_counts_as_used_is_named_in_the_fix():
+    old, new = (situation(version=version, **on(THOR)) for version in ("0.11.0", "0.19.0"))
+
+    assert "50.00 GiB of page cache" in after(old, "oom_weights").fix
+    assert "page cache" not in after(new, "oom_weights").fix
+
+
+def test_the_last_words_stay_under_15_lines_after_many_attempts():
+    case = situation(f"{U} 0.3", "0.11.0", **on(THOR))
+    verdict = after(case, "kv_too_small", attempts_left=0, **SHORT)
+
+    event = gave_up(verdict, [(Plan(), verdict.failure)] * 100)
+
+    assert len(event.message.splitlines()) == 14
+    assert len(event.fields["tried"]) == 100
 
 
 def test_a_shorter_context_that_changes_answers_says_so():

@@ -113,8 +113,9 @@ def test_a_protected_context_ends_the_launch_with_the_fix(sim, flags):
     last_words = run.stderr[run.stderr.index("vllm-up: giving up") :].splitlines()
     assert len(last_words) < 15
     assert "kv_too_small" in last_words[0]
-    assert "--max-model-len=31488" in last_words[-1]
-    assert flags[0] in last_words[-1]
+    (fix,) = [line for line in last_words if " fix: " in line]
+    assert "--max-model-len=31488" in fix
+    assert flags[0] in fix
     assert len(sim.records("starts")) == 1
 
 
@@ -192,6 +193,15 @@ def test_weights_that_do_not_fit_are_loaded_only_once(sim):
     (verdict,) = run.events("gave_up")
     assert (verdict["cause"], len(verdict["tried"])) == ("oom_weights", 1)
     assert "12.00 GiB in use" in verdict["fix"]
+
+
+def test_the_room_kept_for_graphs_is_given_up_before_the_launch_is(sim):
+    sim.plug([L4.using(4.5)])
+    sim.install(model=LLAMA_8B)
+
+    sim.serve().ready()
+
+    assert sim.served["max_model_len"] >= 4096
 
 
 def test_a_retry_waits_for_memory_that_comes_back_late(sim):

@@ -16,6 +16,8 @@ N = r"-?\d{1,18}(?:\.\d{1,18})?"
 _COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 _PROCESS = re.compile(r"\([^()]{1,80} pid=\d+[^()]{0,40}\)|\[rank\d+\]")
 _FRAME = re.compile(r", line \d+, in (\w+)")
+# As in `raise ValueError("`, where a JSON log has escaped the quote or not.
+_OPENS_LITERAL = re.compile(r'\(f?\\?"$')
 # Healthy starts quote errors in their advice and warnings.
 _HARMLESS = re.compile(r'\b(?:DEBUG|INFO|WARNING) \d\d-\d\d |"level\w*": ?"(?:DEBUG|INFO|WARNING)"')
 # pydantic gives its reason, "Value error, ...", on the line after the exception's name.
@@ -140,7 +142,7 @@ class LogReader:
             # The first exception after a fatal line is its cause. Otherwise the last is likeliest.
             self._exception, self._exception_is_root = exception[0], self._fatal
         for sign, pattern in self._signs:
-            if len(self._sightings) < _MAX_SIGHTINGS and (match := pattern.search(line)):
+            if len(self._sightings) < _MAX_SIGHTINGS and (match := _message(pattern, line)):
                 text = line[match.start() :].strip()
                 sighting = Sighting(sign, text, _figures(match), frozenset(frames), self._phase)
                 self._sightings.append(sighting)
@@ -165,6 +167,14 @@ class LogReader:
             frames.clear()
         frames.extend(_FRAME.findall(line))
         return frames
+
+
+def _message(pattern: re.Pattern[str], line: str) -> re.Match[str] | None:
+    """The first match that is not a traceback's quote of the source that raises it."""
+    for match in pattern.finditer(line):
+        if not _OPENS_LITERAL.search(line, max(0, match.start() - 4), match.start()):
+            return match
+    return None
 
 
 def _figures(match: re.Match[str]) -> dict[str, float]:

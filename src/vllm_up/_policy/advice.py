@@ -2,7 +2,7 @@
 
 from vllm_up._policy.case import Case
 from vllm_up._policy.shm import advised_gib
-from vllm_up._units import show_bytes
+from vllm_up._units import GIB, show_bytes
 
 
 def free_the_memory(case: Case) -> str:
@@ -18,21 +18,21 @@ def make_room_for_context(case: Case) -> str:
     situation, longest = case.situation, case.longest_context
     more = "give the cache more memory" if situation.cache_is_fixed else _more_memory(case)
     if not longest:
-        return f"pass a shorter --max-model-len, or {more}"
+        return f"pass a shorter --max-model-len\nor {more}"
     shorter = f"pass --max-model-len={longest:.0f}"
     if situation.request.keeps("context"):
         shorter += " (--up-keep forbids us to)"
     elif longest < situation.min_context:
         shorter += f" (we go no lower than {situation.min_context}; see --up-min-context)"
-    return f"{shorter}, or {more}"
+    return f"{shorter}\nor {more}"
 
 
 def make_room_for_model(case: Case) -> str:
-    return f"{_more_memory(case)}, or use a smaller or quantized model"
+    return f"{_more_memory(case)}\nor use a smaller or quantized model"
 
 
 def make_room_for_batches(case: Case) -> str:
-    return f"lower --max-num-batched-tokens and --max-num-seqs, or {_more_memory(case)}"
+    return f"lower --max-num-batched-tokens and --max-num-seqs\nor {_more_memory(case)}"
 
 
 def make_room_beside_cache(case: Case) -> str:
@@ -57,15 +57,22 @@ def _more_memory(case: Case) -> str:
     ways = []
     if budget and budget.plain_fits and situation.request.utilization == budget.ceiling < 0.9:
         ways.append(f"raise your --gpu-memory-utilization of {budget.ceiling}")
-    if budget and budget.tightest.free_bytes < 0.9 * budget.tightest.total_bytes:
+    if budget and budget.tightest.spare_bytes < 0.9 * budget.tightest.total_bytes:
         pool = budget.tightest
-        held = show_bytes(pool.total_bytes - pool.free_bytes)
-        ways.append(f"free some of the {held} in use on {pool.name} ({_who_holds(case)})")
+        held = show_bytes(pool.total_bytes - pool.spare_bytes)
+        ways.append(f"free some of the {held} in use on {pool.name}: {_who_holds(case)}")
+    ram = situation.machine.ram
+    if situation.reads_mem_free and ram and ram.available_bytes - ram.free_bytes > GIB:
+        cache = show_bytes(ram.available_bytes - ram.free_bytes)
+        ways.append(
+            f"drop the {cache} of page cache that this vLLM counts as used, "
+            "by `sudo sysctl -w vm.drop_caches=3` on the host"
+        )
     if budget and budget.reserve_bytes:
         ways.append(f"lower --up-reserve from {show_bytes(budget.reserve_bytes)}")
     if not situation.on_cpu and not situation.unified:
         ways.append("use more GPUs with --tensor-parallel-size")
-    return ", or ".join(ways) or "add memory"
+    return "\nor ".join(ways) or "add memory"
 
 
 def _who_holds(case: Case) -> str:

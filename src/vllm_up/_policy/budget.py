@@ -74,8 +74,10 @@ class Budget:
     # The first attempt's fraction, and the highest with every margin intact.
     start: float
     roomy: float
-    # The highest once our own margins are given up. Neither is above a fraction the user gave.
+    # The highest once our own margins are given up. None is above a fraction the user gave.
     ceiling: float
+    # The same with no room left for graphs: the last resort before giving up.
+    utmost: float
 
 
 def round_down(fraction: float) -> float:
@@ -103,7 +105,7 @@ def read_budget(situation: Situation) -> Budget | None:
     if not (memory := pools(situation)):
         return None
     reserve, kept = reserve_bytes(situation)
-    allowance = _allowance(situation, memory, reserve)
+    allowance = _allowance(situation, memory, reserve, graph_bytes(situation))
     # This regime takes other processes' use out of the fraction itself. A cap would count it twice.
     whole = situation.regime is Regime.SUBTRACTS and not situation.on_cpu
 
@@ -119,6 +121,9 @@ def read_budget(situation: Situation) -> Budget | None:
     most = situation.request.utilization or max(asked, _HIGHEST_RAISE)
     roomy = min(most, fraction(allowance.usual, reserve))
     ceiling = min(most, max(fraction(allowance.tight, kept), asked if plain_fits else 0))
+    # On unified memory, graphs without room would not fail: they would eat the host's reserve.
+    bare = allowance if situation.unified else _allowance(situation, memory, reserve, graphs=0)
+    utmost = max(ceiling, min(most, fraction(bare.tight, kept)))
     start = min(asked, roomy)
     if not situation.unified and (plain_fits or _sizes_itself(situation, reserve)):
         start = asked
@@ -127,7 +132,7 @@ def read_budget(situation: Situation) -> Budget | None:
         no_room = asked if situation.regime.checks else MIN_FRACTION
         start = min(asked, ceiling) if ceiling >= MIN_FRACTION else no_room
     tightest = min(memory, key=lambda pool: _room(pool, reserve) / pool.total_bytes)
-    return Budget(tightest, reserve, allowance.usual, plain_fits, start, roomy, ceiling)
+    return Budget(tightest, reserve, allowance.usual, plain_fits, start, roomy, ceiling, utmost)
 
 
 def pools(situation: Situation) -> tuple[Pool, ...]:
@@ -153,9 +158,7 @@ def _gpu_pool(situation: Situation, index: int, gpu: Gpu) -> Pool | None:
     ram, cgroup = situation.machine.ram, situation.machine.cgroup
     if ram is None:
         return None
-    # Up to 0.11.0 the check reads CUDA's figure, which is MemFree.
-    reads_mem_free = situation.regime.checks and situation.engine.release <= (0, 11, 0)
-    free = ram.free_bytes if reads_mem_free else ram.available_bytes
+    free = ram.free_bytes if situation.reads_mem_free else ram.available_bytes
     # Orin's driver can charge GPU memory to the cgroup. Thor's and Spark's do not.
     if cgroup and gpu.capability in (ORIN, None):
         free = min(free, cgroup.headroom_bytes)
@@ -184,10 +187,11 @@ def _cpu_pool(situation: Situation, node: Ram, sharers: int) -> Pool:
     return Pool("host RAM", total, free, free, sharers)
 
 
-def _allowance(situation: Situation, memory: tuple[Pool, ...], reserve: int) -> Allowance:
+def _allowance(
+    situation: Situation, memory: tuple[Pool, ...], reserve: int, graphs: int
+) -> Allowance:
     if situation.on_cpu:
         return _CPU
-    graphs = graph_bytes(situation)
     if situation.regime is Regime.SUBTRACTS:
         return Allowance(0, graphs, graphs)
     if _sizes_itself(situation, reserve):
@@ -197,7 +201,7 @@ def _allowance(situation: Situation, memory: tuple[Pool, ...], reserve: int) -> 
         # models and so graphs are small too.
         total = memory[0].total_bytes
         processes, graphs = min(4 * GIB, total // 5), min(2 * graphs, total // 50)
-        return Allowance(processes / 2, processes * 0.75, processes + graphs)
+        return Allowance(processes / 2, processes + graphs, processes + graphs)
     base = _SEVERAL_GPUS if situation.request.workers > 1 else _ONE_GPU
     if situation.machine.wsl:
         base = base.plus(*_WSL_EXTRA)

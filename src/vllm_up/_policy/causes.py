@@ -94,7 +94,11 @@ CAUSES = (
             Sign(rf"The worker already uses {N} GiB", "0.33+, CPU"),
         ),
         advice.make_room_for_model,
-        (remedies.trade_graphs_for_cache, remedies.raise_to_ceiling, remedies.go_eager_for_cache),
+        (
+            remedies.trade_graphs_for_cache,
+            remedies.raise_for_any_cache,
+            remedies.go_eager_for_cache,
+        ),
     ),
     Cause(
         "oom_weights",

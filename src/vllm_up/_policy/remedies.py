@@ -71,15 +71,13 @@ def raise_by_shortfall(case: Case) -> Plan | None:
     return case.plan.with_flag(UTILIZATION, case.fraction, fraction, reason)
 
 
-def raise_to_ceiling(case: Case) -> Plan | None:
-    ceiling, total = _ceiling(case), case.total_bytes
-    if ceiling is None or total is None:
-        return None
+def raise_for_any_cache(case: Case) -> Plan | None:
     deficit = -min(case.figure_bytes("available_gib") or 0, 0)
-    if (ceiling - case.fraction) * total <= deficit:
-        return None
-    reason = "no memory was left for the cache, and more is free"
-    return case.plan.with_flag(UTILIZATION, case.fraction, ceiling, reason)
+    for fraction in (_ceiling(case), _ceiling(case, utmost=True)):
+        if fraction and (fraction - case.fraction) * (case.total_bytes or 0) > deficit:
+            reason = "no memory was left for the cache, and more is free"
+            return case.plan.with_flag(UTILIZATION, case.fraction, fraction, reason)
+    return None
 
 
 def trade_graphs_for_cache(case: Case) -> Plan | None:
@@ -179,14 +177,14 @@ def _eager(case: Case, reason: str) -> Plan | None:
     return case.plan.with_flag(grammar.ENFORCE_EAGER, False, True, reason)
 
 
-def _ceiling(case: Case) -> float | None:
+def _ceiling(case: Case, *, utmost: bool = False) -> float | None:
     """How far the fraction may be raised, if it may at all and that would enlarge the cache."""
     situation, budget = case.situation, case.budget
     if budget is None or situation.cache_is_fixed or situation.request.keeps("utilization"):
         return None
     if situation.on_cpu and situation.engine.release < (0, 20):
         return None
-    ceiling = min(budget.ceiling, case.plan.fraction_limit)
+    ceiling = min(budget.utmost if utmost else budget.ceiling, case.plan.fraction_limit)
     return ceiling if ceiling > case.fraction else None
 
 
@@ -202,17 +200,19 @@ def _shortfall_bytes(case: Case) -> float | None:
 
 def _cache_options(case: Case, longest: float) -> list[tuple[float, float]]:
     """Fractions to run with, most wanted first, each with the context that would then fit."""
-    have, ceiling, budget = case.figure_bytes("available_gib"), _ceiling(case), case.budget
-    if case.last or not have or have < 0 or ceiling is None or budget is None:
+    have, budget = case.figure_bytes("available_gib"), case.budget
+    utmost = _ceiling(case, utmost=True)
+    if case.last or not have or have < 0 or utmost is None or budget is None:
         return [(case.fraction, longest)]
-    # For a loss that comes anyway, margins are given up only to stay above the floor.
-    roomy = max(case.fraction, min(budget.roomy, ceiling))
     total = budget.tightest.total_bytes
 
-    def fits(fraction: float) -> float:
-        return longest * (1 + max(0, (fraction - case.fraction) * total - _JITTER_BYTES) / have)
+    def option(highest: float) -> tuple[float, float]:
+        fraction = max(case.fraction, min(highest, utmost))
+        gained = max(0, (fraction - case.fraction) * total - _JITTER_BYTES)
+        return fraction, longest * (1 + gained / have)
 
-    return [(roomy, fits(roomy)), (ceiling, fits(ceiling))]
+    # For a loss that comes anyway, margins are given up only to stay above the floor.
+    return [option(budget.roomy), option(budget.ceiling), option(utmost)]
 
 
 def context_warning(situation: Situation) -> str:

@@ -68,6 +68,11 @@ class Situation:
         return Regime.MEASURES
 
     @property
+    def reads_mem_free(self) -> bool:
+        """Up to 0.11.0 the check reads CUDA's figure, which on unified memory is MemFree."""
+        return self.unified and self.regime.checks and self.engine.release <= (0, 11, 0)
+
+    @property
     def asked_fraction(self) -> float:
         return self.request.utilization or self.regime.default_fraction
 

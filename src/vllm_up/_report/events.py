@@ -14,8 +14,7 @@ from vllm_up._report.reporter import Event
 from vllm_up._request.command import Value, flag_words
 from vllm_up._units import show_bytes
 
-# With the cause, the evidence and the fix, the last words stay under 15 lines.
-_MAX_TRIED_LINES = 6
+_MAX_LAST_LINES = 14
 
 
 def measured(situation: Situation) -> Event:
@@ -91,7 +90,8 @@ def gave_up(verdict: Verdict, tried: Sequence[tuple[Plan, Failure]]) -> Event:
     lines = [
         f"giving up: {_cause(verdict.failure)}",
         *(f"  evidence: {line}" for line in verdict.failure.evidence),
-        *tries[-_MAX_TRIED_LINES:],
+        # The earliest attempts make way: each later one includes their cures.
+        *tries[-(_MAX_LAST_LINES - 2 - len(verdict.failure.evidence) - len(more)) :],
         f"  fix: {first}",
         *(f"       {line}" for line in more),
     ]
