@@ -192,16 +192,15 @@ class Attempt:
         self._drain()
 
     def _drain(self) -> None:
+        """Wait for a slow reader to take vLLM's last output, but not for long after a stop."""
         self._streams.finish()
-        began = time.monotonic()
-        while not self._streams.drained(_TICK_S):
-            self._note_stop()
-            if time.monotonic() - began > (_HURRIED_DRAIN_S if self._stopped_by else _DRAIN_S):
+        began, hurried = time.monotonic(), self._stopped_by is not None
+        while True:
+            drained = self._streams.drained(_TICK_S)
+            for number in self._supervisor.signals.wait(0):
+                hurried |= number in STOP_SIGNALS
+                # A stop that comes after a serving engine has died does not make its death wanted.
+                if number in STOP_SIGNALS and not self._ready:
+                    self._stopped_by = self._stopped_by or number
+            if drained or time.monotonic() - began > (_HURRIED_DRAIN_S if hurried else _DRAIN_S):
                 return
-        self._note_stop()
-
-    def _note_stop(self) -> None:
-        stops = [number for number in self._supervisor.signals.wait(0) if number in STOP_SIGNALS]
-        # A stop that comes after a serving engine has died does not make its death wanted.
-        if stops and not self._ready:
-            self._stopped_by = self._stopped_by or stops[0]
