@@ -137,8 +137,9 @@ def test_with_too_small_a_cache_the_second_attempt_serves_a_shorter_context(benc
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL], ids=["stop", "kill"])
 def test_nothing_of_a_loading_vllm_outlasts_the_launcher(bench, installed, number):
+    before = segments()
     run = bench.serve(installed("wheel"), flags=SMALL_CACHE)
-    wait_for(lambda: "Initializing a V1 LLM engine" in run.stdout, START_TIMEOUT_S)
+    wait_for(lambda: "Loading model from scratch" in run.stdout, START_TIMEOUT_S)
     pids = descendants(run.pid)
     assert titled(pids, b"VLLM::EngineCore")
 
@@ -147,3 +148,4 @@ def test_nothing_of_a_loading_vllm_outlasts_the_launcher(bench, installed, numbe
     wait_for(lambda: not any(map(is_running, [run.pid, *pids])), 10)
     assert run.wait() == (143 if number == signal.SIGTERM else -number)
     assert len(run.events("attempt")) == 1
+    assert segments() <= before

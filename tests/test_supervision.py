@@ -418,25 +418,34 @@ def test_readiness_is_seen_through_tls(sim):
     assert sim.launch("status", "--check").wait() == 0
 
 
-def test_our_segments_are_removed_and_a_neighbours_are_not(sim):
+@pytest.mark.parametrize(
+    "ending",
+    [
+        "print('EngineCore failed to start.\\nNo available memory for the cache blocks')",
+        "os.kill(os.getppid(), 9)",
+    ],
+    ids=["failed", "launcher killed"],
+)
+def test_our_segments_are_removed_and_a_neighbours_are_not(sim, ending):
     sim.limit_shm("64m")
     engine(
         sim,
-        """
+        f"""
 import mmap
 open("/dev/shm/psm_neighbour", "w").close()
 with open("/dev/shm/psm_ours", "w+b") as file:
     file.truncate(4096)
     mapping = mmap.mmap(file.fileno(), 4096)
-print("ERROR EngineCore failed to start.\\nERROR No available memory for the cache blocks.")
+{ending}
 time.sleep(60)
 """,
     )
 
-    run = sim.start("sh", "-c", '"$@" >&2; ls /dev/shm', "-", sim.launcher, *sim.line())
+    script = '"$@"; touch ended; exec sleep 60'
+    run = sim.start("sh", "-c", script, "-", sim.launcher, *sim.line())
 
-    run.wait()
-    assert run.stdout.split() == ["psm_neighbour"]
+    wait_for((sim.folder / "ended").exists)
+    wait_for(lambda: os.listdir(f"/proc/{run.pid}/root/dev/shm") == ["psm_neighbour"])  # noqa: PTH208
 
 
 def test_run_passes_on_stdin_signals_and_the_exit_code_without_comment(sim):

@@ -6,7 +6,7 @@ core, which holds the GPU, to that one.
 
 import sys
 
-from vllm_up._supervisor.tree import kill_all
+from vllm_up._supervisor.tree import kill_all, members
 
 _TIMEOUT_S = 5.0
 
@@ -16,5 +16,14 @@ def main() -> None:
     session = 0
     for line in sys.stdin.buffer:
         session = int(line)
-    if session:
+    if not session:
+        return
+    try:
+        # Imported only now, so that the keeper is small for as long as it waits.
+        from vllm_up._supervisor.leftovers import Leftovers
+
+        leftovers = Leftovers(None, late=True)
+        leftovers.look(lambda: members(session))
+    finally:
         kill_all(session, frozenset(), _TIMEOUT_S)
+    leftovers.remove()

@@ -18,9 +18,10 @@ _MAPPING = re.compile(rb" (\d+) +/dev/shm/")
 class Leftovers:
     """Under `--ipc=host` a new segment may be a neighbour's: ours are those we saw ours map."""
 
-    def __init__(self, endpoint: Endpoint | None) -> None:
+    def __init__(self, endpoint: Endpoint | None, *, late: bool = False) -> None:
+        """Unless it is `late`, the attempt has not begun, and no segment so far can be its own."""
         self._endpoint = endpoint
-        self._before = _segments()
+        self._before = set() if late else _segments()
         self._ours: set[tuple[str, int]] = set()
 
     def look(self, members: Callable[[], set[int]]) -> None:
