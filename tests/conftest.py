@@ -1,4 +1,5 @@
 import functools
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -13,6 +14,10 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=300
 )
 settings.load_profile("seeded")
+
+# A runner may have left these ignored, and the launcher would respect that.
+for number in (signal.SIGHUP, signal.SIGTSTP):
+    signal.signal(number, signal.SIG_DFL)
 
 
 @pytest.fixture(scope="session")
