@@ -7,9 +7,8 @@ from vllm_up._units import GIB, show_bytes
 
 def free_the_memory(case: Case) -> str:
     free, total = case.figure_bytes("free_gib"), case.figure_bytes("total_gib")
-    situation = case.situation
     seen = f"only {show_bytes(free)} of {show_bytes(total)} is free; " if free and total else ""
-    if situation.on_cpu and "VLLM_CPU_KVCACHE_SPACE" in situation.request.env:
+    if case.situation.cache_is_in_variable:
         return f"{seen}lower VLLM_CPU_KVCACHE_SPACE or unset it"
     return f"{seen}stop what holds the memory ({_who_holds(case)}), or lower the fraction"
 

@@ -84,6 +84,10 @@ def round_down(fraction: float) -> float:
     return math.floor(fraction * 1000 + 1e-9) / 1000
 
 
+def round_up(fraction: float) -> float:
+    return math.ceil(fraction * 1000) / 1000
+
+
 def reserve_bytes(situation: Situation) -> tuple[int, int]:
     """The memory to leave for others, and the part of it that is never given up."""
     if (given := situation.request.options.reserve_bytes) is not None:

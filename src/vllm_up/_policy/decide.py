@@ -7,7 +7,6 @@ from vllm_up._policy.case import Case, Failure
 from vllm_up._policy.causes import BY_NAME
 from vllm_up._policy.plan import Plan
 from vllm_up._policy.situation import Situation
-from vllm_up._request.command import flag_words
 
 
 @dataclass(frozen=True)
@@ -27,7 +26,7 @@ def decide(
     final_code = cause.exit_code or exit_code or EXIT_FAILURE
     if (remedy := next_plan(case)) is None:
         return Verdict(failure, fix, final_code)
-    untried = " ".join(flag_words({**remedy.env, **remedy.flags}))
+    untried = " ".join(remedy.words)
     if situation.one_of_several_nodes:
         return Verdict(failure, f"nodes must match, so try on every node: {untried}", final_code)
     if attempts_left == 0:

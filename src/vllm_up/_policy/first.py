@@ -41,7 +41,7 @@ def _cap(situation: Situation, budget: Budget, plan: Plan) -> Plan:
         reason += f"; vLLM takes about {show_bytes(budget.allowance_bytes)} outside its fraction"
     if budget.reserve_bytes:
         reason += f"; {show_bytes(budget.reserve_bytes)} is kept for others"
-    if situation.on_cpu and situation.engine.release < (0, 20):
+    if situation.ignores_fraction:
         return _cap_cpu_cache(situation, budget, plan, reason)
     if budget.start >= situation.asked_fraction:
         return plan

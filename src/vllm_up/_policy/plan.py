@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
-from vllm_up._request.command import Value
+from vllm_up._request.command import Value, flag_words
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,11 @@ class Plan:
     fraction_limit: float = 1.0
     # The fraction before spare cache was first given up to make room for graphs.
     fraction_before_graphs: float | None = None
+
+    @property
+    def words(self) -> list[str]:
+        """The variables and flags as a user would type them."""
+        return flag_words({**self.env, **self.flags})
 
     def with_flag(self, flag: str, old: Value | None, new: Value, reason: str) -> "Plan":
         changes = (*self.changes, Change(flag, old, new, reason))

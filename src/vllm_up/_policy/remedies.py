@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from vllm_up._engine.release import Regime
-from vllm_up._policy.budget import MIN_FRACTION, graph_bytes, reserve_bytes, round_down
+from vllm_up._policy.budget import MIN_FRACTION, graph_bytes, reserve_bytes, round_down, round_up
 from vllm_up._policy.case import Case
 from vllm_up._policy.plan import Plan
 from vllm_up._policy.shm import relieve_shm
@@ -64,9 +64,7 @@ def raise_by_shortfall(case: Case) -> Plan | None:
         return case.plan.with_flag(UTILIZATION, case.fraction, fraction, reason)
     if case.fraction + shortfall / total > ceiling:
         return None
-    fraction = min(
-        ceiling, math.ceil((case.fraction + (shortfall + _JITTER_BYTES) / total) * 1000) / 1000
-    )
+    fraction = min(ceiling, round_up(case.fraction + (shortfall + _JITTER_BYTES) / total))
     reason = f"the cache lacks {show_bytes(shortfall)} for the full context, and that much is free"
     return case.plan.with_flag(UTILIZATION, case.fraction, fraction, reason)
 
@@ -182,7 +180,7 @@ def _ceiling(case: Case, *, utmost: bool = False) -> float | None:
     situation, budget = case.situation, case.budget
     if budget is None or situation.cache_is_fixed or situation.request.keeps("utilization"):
         return None
-    if situation.on_cpu and situation.engine.release < (0, 20):
+    if situation.ignores_fraction:
         return None
     ceiling = min(budget.utmost if utmost else budget.ceiling, case.plan.fraction_limit)
     return ceiling if ceiling > case.fraction else None
@@ -243,7 +241,7 @@ def _shrink_cache(case: Case, *, spare_only: bool) -> Plan | None:
         return _resize_cache(case, (fixed or 0) - step, reason)
     if total is None:
         return None
-    fraction = math.ceil((case.fraction - step / total) * 1000) / 1000
+    fraction = round_up(case.fraction - step / total)
     if budget := case.budget:
         # The engine may have turned out to be one that ignores its neighbours.
         fraction = min(fraction, budget.start)
@@ -261,10 +259,9 @@ def _spare_bytes(case: Case, fixed: int | None) -> float:
 
 
 def _resize_cache(case: Case, size: float, reason: str) -> Plan | None:
-    fixed, request = case.count(KV_CACHE_BYTES), case.situation.request
+    fixed = case.count(KV_CACHE_BYTES)
     # The variable beats the flag, and is the user's.
-    overruled = case.situation.on_cpu and "VLLM_CPU_KVCACHE_SPACE" in request.env
-    if fixed is None or overruled or not MIB <= size < fixed:
+    if fixed is None or case.situation.cache_is_in_variable or not MIB <= size < fixed:
         return None
     return case.plan.with_flag(KV_CACHE_BYTES, fixed, int(size) // MIB * MIB, reason)
 

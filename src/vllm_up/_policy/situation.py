@@ -77,12 +77,21 @@ class Situation:
         return self.request.utilization or self.regime.default_fraction
 
     @property
+    def ignores_fraction(self) -> bool:
+        """Before 0.20 the CPU backend sizes its cache by a variable alone."""
+        return self.on_cpu and self.engine.release < (0, 20)
+
+    @property
+    def cache_is_in_variable(self) -> bool:
+        return self.on_cpu and "VLLM_CPU_KVCACHE_SPACE" in self.request.env
+
+    @property
     def cache_is_fixed(self) -> bool:
         """The user gave the cache's size, so the fraction no longer decides it."""
         return (
             self.request.has(grammar.KV_CACHE_BYTES)
             or self.request.has("--num-gpu-blocks-override")
-            or (self.on_cpu and "VLLM_CPU_KVCACHE_SPACE" in self.request.env)
+            or self.cache_is_in_variable
         )
 
     @property

@@ -82,8 +82,7 @@ def gave_up(verdict: Verdict, tried: Sequence[tuple[Plan, Failure]]) -> Event:
         for plan, failure in tried
     ]
     tries = [
-        f"  tried {number}: "
-        f"{shlex.join(flag_words({**plan.env, **plan.flags})) or 'your line'} -> {failure.cause}"
+        f"  tried {number}: {shlex.join(plan.words) or 'your line'} -> {failure.cause}"
         for number, (plan, failure) in enumerate(tried, 1)
     ]
     first, *more = verdict.fix.split("\n")
