@@ -88,9 +88,12 @@ class Reading:
     sightings: tuple[Sighting, ...] = ()
     # vLLM has said that this start failed.
     fatal: bool = False
-    core_began: bool = False
     # The exception that best explains a failure which no sign names.
     exception: str | None = None
+
+    @property
+    def core_began(self) -> bool:
+        return self.fatal or self.phase != Reading.phase
 
 
 class Lines:
@@ -110,7 +113,7 @@ class LogReader:
     """Takes the lines of one attempt, in bounded memory."""
 
     def __init__(self, signs: Iterable[Sign]) -> None:
-        self._signs = [(sign, re.compile(sign.pattern)) for sign in dict.fromkeys(signs)]
+        self._signs = [(sign, re.compile(sign.pattern)) for sign in signs]
         self._phase = Reading.phase
         self._figures: dict[str, float] = {}
         self._sightings: list[Sighting] = []
@@ -126,7 +129,6 @@ class LogReader:
             figures=dict(self._figures),
             sightings=tuple(self._sightings),
             fatal=self._fatal,
-            core_began=self._fatal or self._phase != Reading.phase,
             exception=self._exception,
         )
 

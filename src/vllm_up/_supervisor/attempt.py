@@ -83,8 +83,7 @@ class Attempt:
         self._pid = process.pid
         # The supervisor reaps it, with every other child.
         process.returncode = 0
-        if self._job.is_server:
-            self._readiness.start()
+        self._readiness.start()
         try:
             exit_code = self._wait()
             if self._ready and self._stopped_by:
@@ -186,7 +185,7 @@ class Attempt:
         self._leftovers.look(self._members)
         if stuck := tree.kill_all(self._pid, self._streams.names, _KILL_TIMEOUT_S):
             self._supervisor.warn(f"{len(stuck)} of vLLM's processes are slow to die of SIGKILL")
-        self._supervisor.guard(0)
+        self._supervisor.unguard()
         self._supervisor.reap()
         self._leftovers.remove()
         self._drain()

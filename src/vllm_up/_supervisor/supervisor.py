@@ -84,20 +84,15 @@ class Supervisor:
                 # Ours are all close-on-exec. Those that we inherited are meant for vLLM.
                 close_fds=False,
                 # The child reports itself, so there is no moment at which it is unguarded.
-                preexec_fn=lambda: self.guard(os.getpid()),
+                preexec_fn=self._guard_from_child,
             )
         except OSError as error:
-            self.guard(0)
+            self.unguard()
             raise SpawnError(command[0], error) from None
 
-    def guard(self, session: int) -> None:
-        """Tell the keeper which session to end if we are killed, or with 0 that there is none."""
-        if self._keeper and self._keeper.stdin:
-            # In the child SIGPIPE is fatal again by now, and the keeper may have been killed.
-            before = signal.signal(signal.SIGPIPE, signal.SIG_IGN)
-            with contextlib.suppress(OSError):
-                os.write(self._keeper.stdin.fileno(), b"%d\n" % session)
-            signal.signal(signal.SIGPIPE, signal.SIG_DFL if session else before)
+    def unguard(self) -> None:
+        """Tell the keeper that no engine is left for it to end."""
+        self._tell_keeper(0)
 
     def reap(self) -> dict[int, int]:
         """Collect every child that has ended, with its exit code as a shell would give it."""
@@ -107,6 +102,17 @@ class Supervisor:
                 code = os.waitstatus_to_exitcode(child[1])
                 ended[child[0]] = code if code >= 0 else 128 - code
         return ended
+
+    def _guard_from_child(self) -> None:
+        # SIGPIPE is fatal again by now, and the keeper may have been killed.
+        signal.signal(signal.SIGPIPE, signal.SIG_IGN)
+        self._tell_keeper(os.getpid())
+        signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+
+    def _tell_keeper(self, session: int) -> None:
+        if self._keeper and self._keeper.stdin:
+            with contextlib.suppress(OSError):
+                os.write(self._keeper.stdin.fileno(), b"%d\n" % session)
 
     def _obey_stop(self, timeout_s: float | None) -> None:
         for number in self.signals.wait(timeout_s):
