@@ -8,7 +8,6 @@ from pathlib import Path
 from vllm_up._cli.handover import hand_over
 from vllm_up._engine.locate import find_program
 from vllm_up._errors import LauncherError, StoppedError, UsageError
-from vllm_up._report import events
 from vllm_up._report.output import Outputs
 from vllm_up._report.reporter import Reporter
 from vllm_up._report.secrets import find_secrets
@@ -27,11 +26,12 @@ def main(args: Sequence[str]) -> int:
     reporter.secrets = find_secrets(scan(args), env)
     try:
         return _dispatch(args, env, outputs, reporter)
-    except StoppedError as stop:
-        reporter.emit(events.stopped(stop.exit_code))
-        return stop.exit_code
     except LauncherError as error:
-        reporter.emit(events.error(error))
+        # Not at the top: it brings in the whole policy, which a hand-over does not need.
+        from vllm_up._report import events
+
+        stopped = isinstance(error, StoppedError)
+        reporter.emit(events.stopped(error.exit_code) if stopped else events.error(error))
         return error.exit_code
     finally:
         reporter.flush()
