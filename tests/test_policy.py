@@ -5,11 +5,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.rigs.hardware import A100, GIB, L4, ORIN_NANO, SPARK, T4, THOR
-from tests.rigs.situations import on, ram, situation
+from tests.rigs.situations import LEVER_SETTINGS, PERMITTED, on, ram, situation
 from vllm_up._machine.readings import Cgroup
-from vllm_up._policy.case import Failure
 from vllm_up._policy.causes import BY_NAME
 from vllm_up._policy.decide import Verdict, decide
+from vllm_up._policy.failure import Failure
 from vllm_up._policy.first import first_plan
 from vllm_up._policy.plan import Plan
 from vllm_up._report.events import gave_up
@@ -109,7 +109,17 @@ def test_where_vllm_chooses_the_length(line, setup, length):
         ("-tp 2", "0.9.0", "2.26.2", 64, {}, ""),
         ("-tp 2", "0.9.0", "2.26.2", 256, {}, "NCCL_SHM_DISABLE NCCL_DEBUG"),
         ("-tp 2", "0.19.0", "2.27.5", 64, {}, "VLLM_MQ_MAX_CHUNK_BYTES_MB"),
-        ("-tp 2", "0.35.0", "2.29.7", 64, {}, ""),
+        ("-tp 2", "0.35.0", "2.29.7", 64, {}, "VLLMUP_QUEUE_CHUNK_BYTES PYTHONPATH"),
+        ("-tp 2", "0.35.0", "2.29.7", 256, {}, ""),
+        ("", "0.35.0", "2.29.7", 64, {}, ""),
+        (
+            "-dp 2",
+            "0.27.0",
+            None,
+            64,
+            {"VLLM_PLUGINS": "a"},
+            "VLLMUP_QUEUE_CHUNK_BYTES PYTHONPATH VLLM_PLUGINS",
+        ),
     ],
 )
 def test_shm_variables_are_set_only_where_they_help(line, version, nccl, shm_mib, env, names):
@@ -144,7 +154,7 @@ def test_half_the_default_reserve_is_given_up_to_avoid_a_loss_but_none_of_a_give
 
 
 def test_half_the_reserve_stays_even_when_that_ends_the_launch():
-    case = situation(f"{U} 0.8", **on(THOR))
+    case = situation(f"{U} 0.8 --up-keep concurrency", **on(THOR))
 
     raised = after(case, "no_kv_memory")
 
@@ -184,6 +194,21 @@ def test_a_cache_size_in_a_flag_is_lowered_but_one_in_a_variable_is_not():
     assert "VLLM_CPU_KVCACHE_SPACE" in after(variable, "free_memory", **figures).fix
 
 
+def test_a_kill_lowers_the_fraction_only_where_the_cache_is_in_ram():
+    unified = situation(f"{U} 0.5", **on(THOR))
+
+    assert after(unified, "host_oom").flags[U] < 0.5
+    assert U not in after(situation(), "host_oom").flags
+
+
+def test_a_variable_of_the_users_is_not_overridden_even_to_cure():
+    env = {"MAX_JOBS": "16", "NCCL_P2P_DISABLE": "0"}
+    case = situation("-tp 2 --disable-custom-all-reduce", cards=(L4, L4), env=env)
+
+    assert after(case, "host_oom").env == {}
+    assert isinstance(after(case, "p2p"), Verdict)
+
+
 def test_the_users_own_graph_sizes_are_not_contradicted():
     case = situation("-cc.cudagraph_capture_sizes [1,512]", "0.35.0")
 
@@ -192,8 +217,11 @@ def test_the_users_own_graph_sizes_are_not_contradicted():
 
 FIGURE = st.sampled_from([0, 0.01, 1, 7.5, 22.05, 5000, 131072, 1e17, -1])
 NAMES = "free_gib total_gib cache_gib needed_gib available_gib max_model_len estimated_max_len"
+MORE_NAMES = (
+    "kv_tokens kv_blocks cpu_blocks concurrency weights_gib tried_gib mamba_slots model_limit"
+)
 FIGURES = st.fixed_dictionaries(
-    {}, optional=dict.fromkeys([*NAMES.split(), "kv_tokens", "kv_blocks", "concurrency"], FIGURE)
+    {}, optional=dict.fromkeys([*NAMES.split(), *MORE_NAMES.split()], FIGURE)
 )
 
 
@@ -209,16 +237,10 @@ def test_whatever_vllm_reports_no_limit_is_crossed_and_the_attempts_end(
 ):
     line = " ".join([f"{U} {asked}" if asked else "", *(f"--up-keep {lever}" for lever in kept)])
     case = situation(line, version, **setup)
-    flags = {
-        "utilization": {U},
-        "context": {LEN},
-        "concurrency": {"--max-num-seqs"},
-        "graphs": {"--enforce-eager", *case.engine.optional_flags} - {"--kv-cache-memory-bytes"},
-    }
-    allowed = set().union(*(names for lever, names in flags.items() if lever not in kept))
+    forbidden = set().union(*(LEVER_SETTINGS[lever] for lever in kept), *PERMITTED.values())
     plan = first_plan(case)
     for attempts_left, (cause, figures) in zip((3, 2, 1, 0), failures, strict=True):
-        assert set(plan.flags) <= allowed
+        assert forbidden.isdisjoint(plan.flags)
         assert 0 < plan.flags.get(U, 0.01) <= (asked or 1)
         assert plan.flags.get(LEN, "auto") == "auto" or plan.flags[LEN] >= 4096
         plan = after(case, cause, plan, attempts_left, **figures)

@@ -4,11 +4,12 @@ import functools
 import os
 import signal
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
-from tests.rigs.hardware import GIB
+from tests.rigs.hardware import GIB, MIB
 from tests.rigs.installs import ROOT
 from tests.rigs.process import (
     Running,
@@ -19,6 +20,7 @@ from tests.rigs.process import (
     titled,
     unavailable,
     wait_for,
+    with_mounts,
 )
 
 pytestmark = [pytest.mark.real, pytest.mark.install]
@@ -149,3 +151,37 @@ def test_nothing_of_a_loading_vllm_outlasts_the_launcher(bench, installed, numbe
     assert run.wait() == (143 if number == signal.SIGTERM else -number)
     assert len(run.events("attempt")) == 1
     assert segments() <= before
+
+
+def test_three_workers_on_64_mib_give_the_answers_of_a_large_shm(bench, installed):
+    def serve(size, *program):
+        mount = f"mount -t tmpfs -o size={size} tmpfs /dev/shm"
+        inside = with_mounts([mount], ("env", "OMP_NUM_THREADS=1", *program))
+        return bench.serve(*inside, flags=("-tp", "3", "--kv-cache-memory-bytes", "200M"))
+
+    def complete(prompt):
+        body = {"model": MODEL, "prompt": prompt, "temperature": 0, "max_tokens": 12}
+        return [choice["text"] for choice in fetch(bench.port, "/v1/completions", body)["choices"]]
+
+    def answers():
+        long = " ".join(f"Room {number} holds {number * 7} books." for number in range(300))
+        with ThreadPoolExecutor(12) as pool:
+            at_once = pool.map(complete, [f"The number after {n} is" for n in range(12)])
+            return complete(long), list(at_once)
+
+    plain = serve("64m", VLLM / "vllm", "serve")
+    assert plain.wait(START_TIMEOUT_S) == 1
+    assert "Insufficient space in /dev/shm" in plain.output
+    roomy = serve("4g", installed("wheel"))
+    assert roomy.ready(START_TIMEOUT_S)["env"] == {}
+    expected = answers()
+    roomy.end()
+
+    run = serve("64m", installed("wheel"))
+
+    assert run.ready(START_TIMEOUT_S)["attempt"] == 1
+    assert answers() == expected
+    assert expected[0][0].strip()
+    # The rings are sparse. Even when full, all of them together have to fit.
+    rings = Path(f"/proc/{run.pid}/root/dev/shm").glob("psm_*")
+    assert 0 < sum(ring.stat().st_size for ring in rings) <= 32 * MIB

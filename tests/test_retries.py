@@ -140,7 +140,8 @@ def test_smaller_graphs_come_before_none(sim):
 def test_cache_given_up_for_graphs_comes_back_if_the_context_needs_it(sim):
     sim.install("0.3.2", model(13, 128, 32768, graphs_gib=8))
 
-    run = sim.launch("org/model", "--port", str(sim.port))
+    # Without progress lines, nothing tells how much of the cache is spare.
+    run = sim.launch("org/model", "--port", str(sim.port), env={"VLLM_LOGGING_LEVEL": "WARNING"})
 
     assert run.ready()["attempt"] == 3
     assert causes(run) == ["oom_graphs", "kv_too_small"]
@@ -173,12 +174,12 @@ def test_an_unnamed_core_failure_gets_one_eager_retry(sim):
     ]
 
 
-def test_a_failure_before_the_core_is_not_retried_and_keeps_vllms_code(sim):
+def test_a_flag_of_the_users_that_vllm_refuses_is_not_retried(sim):
     sim.install()
 
     run = sim.serve("--no-such-flag")
 
-    assert run.wait() == 2
+    assert run.wait() == 78
     assert len(sim.records("starts")) == 1
     assert "--no-such-flag" in run.events("gave_up")[0]["evidence"][0]
 
@@ -261,41 +262,6 @@ def test_an_old_vllm_on_unified_memory_is_capped_by_the_figure_it_reads(sim):
     sim.install("0.11.0")
 
     assert sim.serve().ready()["attempt"] == 1
-
-
-def test_a_lazy_nccl_gets_smaller_buffers_and_never_the_socket_fallback(sim):
-    sim.plug([L4] * 2)
-    sim.limit_shm("64m")
-    sim.install(model=model(3, 32, 32768, graphs_gib=0.2))
-    sim.fails_plainly(*sim.line("-tp", "2"))
-
-    ready = sim.serve("-tp", "2").ready()
-
-    assert ready["attempt"] == 1
-    assert "NCCL_SHM_DISABLE" not in ready["env"]
-
-
-def test_a_shortage_that_was_in_doubt_is_cured_after_it_shows(sim):
-    sim.plug([L4] * 2)
-    sim.limit_shm("64m")
-    sim.install(model=model(3, 32, 32768, graphs_gib=0.2))
-
-    run = sim.serve("-tp", "2", env={"SIM_P2P": "1"})
-
-    assert run.ready()["attempt"] == 2
-    assert causes(run) == ["shm"]
-
-
-def test_vllms_own_shm_check_ends_with_the_container_setting(sim):
-    sim.plug([L4] * 2)
-    sim.limit_shm("64m")
-    sim.install("0.35.0")
-
-    run = sim.serve("-tp", "2")
-
-    assert run.wait() == 78
-    assert len(sim.records("starts")) == 1
-    assert "--shm-size=1g" in run.events("gave_up")[0]["fix"]
 
 
 def test_a_driver_that_crashes_is_a_warning_and_vllms_own_figures_still_cure(sim):

@@ -22,7 +22,8 @@ from tests.rigs.process import children_of, is_running, state_of, titled, unshar
 DOCKER_GRACE_S = 10
 PRELUDE = """\
 import os, signal, subprocess, sys, time
-from vllm.world import record
+from vllm.world import real_world
+record = real_world().record
 """
 
 

@@ -48,13 +48,19 @@ T4 = Card("Tesla T4", 15360, 388, (7, 5))
 L4 = Card("NVIDIA L4", 23034, 455, (8, 9))
 A6000 = Card("NVIDIA RTX A6000", 46068, 560, (8, 6))
 A100 = Card("NVIDIA A100-SXM4-80GB", 81920, 869, (8, 0))
+H100 = Card("NVIDIA H100 80GB HBM3", 81559, 440, (9, 0))
 THOR = Board("NVIDIA Thor", (11, 0), 122.82, 83.29, 3, page_cache_gib=50)
 SPARK = Board("NVIDIA GB10", (12, 1), 121.69, 113.07, 3, page_cache_gib=40)
 ORIN_NANO = Board("Orin (nvgpu)", (8, 7), 7.44, 6.3, 1.3, page_cache_gib=2)
 
 
-def model(weights_gib, token_kib, context, peak_gib=1.0, graphs_gib=1.0):
+def model(weights_gib, token_kib, context, peak_gib=1.0, graphs_gib=1.0, **more):
+    """`sampler` and `state` are bytes for each sequence; `encoder` is weights for media."""
+    plain = {"heads": 32, "sampler": 0, "state": 0, "encoder": 0, "media_tokens": 0}
+    assert set(more) <= set(plain)
     return {
+        **plain,
+        **more,
         "weights": int(weights_gib * GIB),
         "token_bytes": int(token_kib * KIB),
         "context": context,

@@ -67,6 +67,13 @@ def unshare(*flags):
     return command
 
 
+def with_mounts(mounts, command, *, may_mount=False):
+    """`command` in a view of its own, and like a container without the right to mount."""
+    drop = () if may_mount else ("setpriv", "--bounding-set=-sys_admin", "--inh-caps=-sys_admin")
+    script = " && ".join([*mounts, 'exec "$@"'])
+    return (*unshare("-m"), "sh", "-c", script, "-", *drop, *command)
+
+
 def fetch(port, path, body=None):
     connection = http.client.HTTPConnection("127.0.0.1", port, timeout=120)
     try:

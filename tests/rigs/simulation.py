@@ -7,7 +7,7 @@ import uuid
 from pathlib import Path
 
 from tests.rigs.hardware import GIB, KIB, L4, SMALL
-from tests.rigs.process import Running, free_port, unshare
+from tests.rigs.process import Running, free_port, with_mounts
 
 SIM = Path(__file__).parents[1] / "sim"
 SERVE = """\
@@ -17,6 +17,20 @@ from vllm.server import serve
 serve(parse(sys.argv[2:], serve=True))
 """
 BEHAVIOUR = {
+    "build_job_bytes": 0,
+    # Or "broken" or "damaged".
+    "compiler": "sound",
+    "compile_s": 0,
+    "connect_s": 0,
+    "error": None,
+    "lacks_flags": (),
+    "neighbours_leaving": 0,
+    "no_bfloat16": False,
+    # Or "no_ipc", "refused" or "hangs".
+    "p2p": "sound",
+    "ram": 64 * GIB,
+    "under_load": False,
+    "warm_up_bytes_per_seq": 0,
     "crash_unless_eager": False,
     "drain_s": 0,
     "falls_back_to_v0": False,
@@ -34,12 +48,32 @@ def uuid_of(index, prefix="GPU"):
     return f"{prefix}-{uuid.uuid5(uuid.NAMESPACE_OID, str(index))}"
 
 
+def facts_of_cards(cards):
+    memory = [(card.total, card.free) for card in cards]
+    small_defaults = "A100" in cards[0].name if cards else True
+    return {
+        "memory": memory,
+        "outside": 0.47 * GIB,
+        "page_cache": 0,
+        "small_defaults": small_defaults,
+    }
+
+
+def facts_of_board(board):
+    return {
+        "memory": [(int(board.total_gib * GIB), int(board.available_gib * GIB))],
+        "outside": board.outside_gib * GIB,
+        "page_cache": int(board.page_cache_gib * GIB),
+        "small_defaults": True,
+    }
+
+
 class Simulation:
     def __init__(self, folder, libraries, launcher):
         self.folder, self.libraries, self.launcher = folder, libraries, launcher
         self.port = free_port()
         self.running = []
-        self._mounts = []
+        self._mounts, self._may_mount = [], False
         for name in ("bin", "site", "tmp"):
             (folder / name).mkdir()
         (folder / "site/vllm").symlink_to(SIM / "vllm")
@@ -64,8 +98,7 @@ class Simulation:
         ]
         (self.folder / "gpus").write_text("".join(rows))
         self.env["LD_LIBRARY_PATH"] = ":".join(str(self.libraries / name) for name in drivers)
-        memory = [(card.total, card.free) for card in cards]
-        self._hardware = {"memory": memory, "outside": 0.47 * GIB, "page_cache": 0}
+        self._hardware = facts_of_cards(cards)
 
     def be(self, board, drivers=("nvml", "cuda")):
         self.plug([board.card], drivers)
@@ -78,11 +111,11 @@ class Simulation:
         text = "".join(f"{name}: {size // KIB} kB\n" for name, size in sizes.items())
         (self.folder / "meminfo").write_text(text)
         self._mounts.append('mount --bind "$SIM_DIR/meminfo" /proc/meminfo')
-        outside = board.outside_gib * GIB
-        self._hardware = {"memory": [(total, available)], "outside": outside, "page_cache": cache}
+        self._hardware = facts_of_board(board)
 
-    def limit_shm(self, size):
+    def limit_shm(self, size, *, may_mount=False):
         self._mounts.append(f"mount -t tmpfs -o size={size} tmpfs /dev/shm")
+        self._may_mount = may_mount
 
     def install(self, version="0.19.0", model=SMALL, nccl="2.27.5", **behaviour):
         assert set(behaviour) <= set(BEHAVIOUR)
@@ -103,8 +136,7 @@ class Simulation:
 
     def start(self, *command, env=None, **popen):
         if self._mounts:
-            script = " && ".join([*self._mounts, 'exec "$@"'])
-            command = (*unshare("-m"), "sh", "-c", script, "-", *command)
+            command = with_mounts(self._mounts, command, may_mount=self._may_mount)
         stem = self.folder / f"run{len(self.running)}"
         self.running.append(Running(command, {**self.env, **(env or {})}, stem, **popen))
         return self.running[-1]

@@ -1,13 +1,30 @@
 """Inputs for the pure core."""
 
 from tests.rigs.hardware import GIB, L4, MIB
-from vllm_up._engine.log import Lines, LogReader
+from vllm_up._engine.log import LogReader
 from vllm_up._engine.release import describe_engine
+from vllm_up._engine.scan import Scanner
 from vllm_up._machine.readings import Gpu, Machine, Ram, Shm
-from vllm_up._policy.causes import SIGNS
+from vllm_up._policy.causes import RULES
 from vllm_up._policy.situation import Situation
 from vllm_up._request.options import read_options, split_options
 from vllm_up._request.request import read_request
+
+# What each name of --up-keep protects, and each of --up-allow permits.
+LEVER_SETTINGS = {
+    "utilization": {"--gpu-memory-utilization", "--kv-cache-memory-bytes"},
+    "context": {"--max-model-len"},
+    "concurrency": {"--max-num-seqs", "--max-num-batched-tokens"},
+    "graphs": {"--enforce-eager", "--max-cudagraph-capture-size", "--cuda-graph-sizes"},
+    "shm": {"NCCL_SHM_DISABLE", "NCCL_BUFFSIZE", "VLLM_MQ_MAX_CHUNK_BYTES_MB", "PYTHONPATH"},
+}
+PERMITTED = {
+    "fp8-kv": {"--kv-cache-dtype"},
+    "float16": {"--dtype"},
+    "text-only": {"--language-model-only", "--limit-mm-per-prompt"},
+    "cpu-offload": {"--cpu-offload-gb"},
+    "more-gpus": {"--tensor-parallel-size"},
+}
 
 
 def request(line="", env=None):
@@ -35,7 +52,9 @@ def on(board):
 
 
 def read(log):
-    reader, lines = LogReader(SIGNS), Lines()
-    for line in lines.feed(log if isinstance(log, bytes) else log.encode()) + lines.feed(b""):
-        reader.see(line)
-    return reader.reading()
+    """As the supervisor reads one attempt."""
+    reader, scanner = LogReader(), Scanner(RULES)
+    for data in (log.encode(), b""):
+        for hit in scanner.feed(data):
+            reader.take(hit)
+    return reader.reading

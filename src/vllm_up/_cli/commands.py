@@ -71,6 +71,23 @@ def run(context: Context, command: tuple[str, ...]) -> int:
     return run_program(command, options, context.env, context.outputs, context.reporter)
 
 
+@launcher.command(short_help="Name the cause in a vLLM log, and the fix.")
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+@click.argument("log")
+@click.pass_obj
+def explain(context: Context, as_json: bool, log: str) -> int:
+    """Name the cause of the last failure in LOG, with its evidence and the fix.
+
+    \b
+      vllm-up explain vllm.log
+      docker logs NAME 2>&1 | vllm-up explain -
+    """
+    from vllm_up._cli.explain import explain_log
+
+    context.outputs.distinct[0].write_lines(explain_log(log, context.reporter, as_json=as_json))
+    return 0
+
+
 @launcher.command(short_help="Show the state of this container's launcher.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 @click.option("--check", is_flag=True, help="Exit 0 only if the server answers now.")

@@ -17,7 +17,7 @@ from vllm_up._request.invocation import read_invocation
 from vllm_up._request.options import GivenOptions, is_disabled, read_options, split_options
 
 # Never taken for a model or a program, so that adding them breaks no line.
-_RESERVED = ("plan", "doctor", "explain", "docker")
+_RESERVED = ("plan", "doctor", "docker")
 
 
 def main(args: Sequence[str]) -> int:
@@ -47,7 +47,7 @@ def _dispatch(
     first = words[0] if words else ""
     if first in _RESERVED:
         raise UsageError(f"`{first}` is a reserved word, and not a command of this release")
-    if first in ("status", "run") or words in (("--help",), ("-h",), ("--version",)):
+    if first in ("status", "run", "explain") or words in (("--help",), ("-h",), ("--version",)):
         from vllm_up._cli.commands import Context, invoke
 
         return invoke(words, Context(leading, env, outputs, reporter))

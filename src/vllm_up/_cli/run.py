@@ -5,17 +5,20 @@ from dataclasses import replace
 
 from vllm_up._cli.observe import observe, report_situation
 from vllm_up._engine.locate import read_engine
-from vllm_up._policy.causes import SIGNS
+from vllm_up._policy.causes import RULES
 from vllm_up._policy.diagnose import diagnose
 from vllm_up._policy.program import plan_program, verdict_for_program
 from vllm_up._report import events
 from vllm_up._report.output import Outputs
 from vllm_up._report.reporter import Reporter
 from vllm_up._request.options import Options
-from vllm_up._request.request import Request
+from vllm_up._request.request import Request, names_shm
 from vllm_up._state.status import HANDED_OVER, StatusFile
 from vllm_up._supervisor.attempt import Attempt, Job
 from vllm_up._supervisor.supervisor import Supervisor
+
+# Any program can fail in these ways, with no vLLM involved.
+_ANY_PROGRAMS = ("bad_args", "host_oom", "disk_full", "port_in_use")
 
 
 def run_program(
@@ -26,7 +29,7 @@ def run_program(
     reporter: Reporter,
 ) -> int:
     with Supervisor(reporter.warn) as supervisor:
-        request = Request(options, env)
+        request = Request(options, env, mentions_shm=names_shm(command, env))
         situation = supervisor.perform(lambda: observe(request, read_engine(command, env)))
         report_situation(situation, reporter)
         plan = plan_program(situation)
@@ -35,14 +38,19 @@ def run_program(
         status = StatusFile(env)
         changes = [change.as_json() for change in plan.changes]
         status.update(state="ready", phase=HANDED_OVER, attempt=1, changes=changes)
-        job = Job(command, {**env, **plan.env}, SIGNS, is_server=False)
+        job = Job(command, {**env, **plan.env}, RULES, is_server=False, shm_bytes=plan.shm_bytes)
         outcome = Attempt(supervisor, outputs, job).run()
     exit_code = outcome.exit_code or 0
     failed = exit_code != 0 and not outcome.stopped_by
     status.update(state="failed" if failed else "stopped")
     failure = diagnose(outcome.reading, exit_code)
     # The program's own failures are not ours to comment on.
-    if failed and (failure.cause != "other" or outcome.reading.fatal):
+    reading = outcome.reading
+    in_vllm = reading.core_began or failure.figures
+    if failed and (
+        reading.fatal
+        or (failure.cause != "other" and (in_vllm or failure.cause not in _ANY_PROGRAMS))
+    ):
         failure = replace(failure, evidence=tuple(map(reporter.quote, failure.evidence)))
         verdict = verdict_for_program(situation, plan, failure, exit_code)
         reporter.emit(events.gave_up(verdict, [(plan, failure)]))

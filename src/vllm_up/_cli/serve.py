@@ -10,13 +10,13 @@ from vllm_up._cli.observe import await_memory, observe, report_situation
 from vllm_up._engine.locate import find_program, read_engine
 from vllm_up._engine.log import Reading
 from vllm_up._errors import EXIT_FAILURE, LauncherError, StoppedError
-from vllm_up._policy.case import Failure
-from vllm_up._policy.causes import SIGNS
-from vllm_up._policy.decide import Verdict, decide
-from vllm_up._policy.diagnose import chose_too_little, diagnose
+from vllm_up._policy.causes import RULES
+from vllm_up._policy.decide import Verdict, as_run, decide
+from vllm_up._policy.diagnose import chose_too_little, diagnose, diagnose_hang
+from vllm_up._policy.failure import Failure
 from vllm_up._policy.first import context_floor, first_plan
 from vllm_up._policy.plan import Change, Plan
-from vllm_up._policy.remedies import context_warning
+from vllm_up._policy.remedies.context import context_warning
 from vllm_up._policy.situation import Situation
 from vllm_up._report import events
 from vllm_up._report.output import Outputs
@@ -118,8 +118,10 @@ class _Launch:
         job = Job(
             write_command(self._program, self._args, self._plan.flags),
             {**self._situation.request.env, **self._plan.env},
-            SIGNS,
+            RULES,
             self._endpoint,
+            shm_bytes=self._plan.shm_bytes,
+            stall_timeout_s=as_run(self._situation, self._plan).stall_timeout_s,
             rejects=lambda reading: chose_too_little(reading, floor),
             on_phase=lambda phase: self._status.update(phase=phase),
             on_ready=self._on_ready,
@@ -133,7 +135,10 @@ class _Launch:
             self._status.update(state="failed")
             self._reporter.emit(events.engine_died(exit_code))
             return exit_code
-        return self._on_failure(diagnose(outcome.reading, outcome.exit_code, floor), outcome)
+        reading = outcome.reading
+        if outcome.stalled and not reading.named:
+            return self._on_failure(diagnose_hang(reading), outcome)
+        return self._on_failure(diagnose(reading, outcome.exit_code, floor), outcome)
 
     def _on_ready(self, reading: Reading) -> None:
         figures, plan = reading.figures, self._plan
@@ -141,7 +146,7 @@ class _Launch:
             reason = "vLLM chose the longest that fits" + context_warning(self._situation)
             length, fitted = int(figures["max_model_len"]), int(figures["fitted_len"])
             chosen = Change(MAX_MODEL_LEN, length, fitted, reason)
-            self._adopt(replace(plan, changes=(*plan.changes, chosen)))
+            self._adopt(plan.noting(chosen))
         self._status.update(state="ready", phase="serving")
         address = str(self._endpoint) if self._endpoint else None
         elapsed_s = time.monotonic() - self._began
@@ -183,4 +188,5 @@ class _Launch:
 
     def _await_memory(self, _state: tenacity.RetryCallState) -> None:
         self._status.update(phase="retry")
-        await_memory(self._supervisor, self._situation, self._tried[-1][1], self._reporter)
+        plan, failure = self._tried[-1]
+        await_memory(self._supervisor, as_run(self._situation, plan), failure, self._reporter)

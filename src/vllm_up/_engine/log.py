@@ -1,184 +1,306 @@
-"""Reads vLLM's output as it passes: the phase, the figures it prints, and signs of failure."""
+"""Reads the log of one start: its phase, the figures it prints, and signs of failure."""
 
+import enum
+import math
 import re
-from collections import deque
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
-MAX_LINE_BYTES = 64 * 1024
-_MAX_SIGHTINGS = 64
-_MAX_FRAMES = 200
+from vllm_up._engine import marks
+from vllm_up._engine.marks import Mark, Phase
+from vllm_up._engine.scan import Hit, Rule
+
+_MAX_SIGHTINGS_OF_A_SIGN = 16
 _MAX_PROCESSES = 256
+_MAX_SEGMENTS = 1024
 
-# A number, for the patterns here and in the table of causes.
-N = r"-?\d{1,18}(?:\.\d{1,18})?"
-
-_COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
-_PROCESS = re.compile(r"\([^()]{1,80} pid=\d+[^()]{0,40}\)|\[rank\d+\]")
-_FRAME = re.compile(r", line \d+, in (\w+)")
-# As in `raise ValueError("`, where a JSON log has escaped the quote or not.
-_OPENS_LITERAL = re.compile(r'\(f?\\?"$')
-# Healthy starts quote errors in their advice and warnings.
-_HARMLESS = re.compile(r'\b(?:DEBUG|INFO|WARNING) \d\d-\d\d |"level\w*": ?"(?:DEBUG|INFO|WARNING)"')
 # pydantic gives its reason, "Value error, ...", on the line after the exception's name.
-_EXCEPTION = re.compile(r"\b(?:(?:[A-Z]\w{0,60})?(?:Error|Exception):|error:|Value error,) \S.*")
-
-# The lines that open each phase, from 0.3.2 on.
-_PHASES = {
-    "engine": r"Initializing an? (?:V[01] )?LLM engine",
-    "connect": r"vLLM is using nccl==",
-    "load": r"Starting to load model|Loading model from scratch|Using model weights format",
-    "profile": r"Loading model weights took|Model loading took",
-    "cache": r"Available KV cache memory|# (?:GPU|cuda) blocks|KV cache size: |Memory after warmup",
-    "graphs": r"Capturing (?:the model for CUDA graphs|cudagraphs|CUDA graph)",
-    "warm-up": r"Graph capturing finished",
-    "server": r"init engine \(profile|Starting vLLM (?:API )?server",
-    "listening": r"Application startup complete",
-}
-_PHASE = re.compile("|".join(f"({pattern})" for pattern in _PHASES.values()))
-
-_FIGURES = tuple(
-    re.compile(pattern)
-    for pattern in (
-        r"Initializing a V(?P<generation>[01]) LLM engine",
-        rf"(?:Using max model len |max_seq_len=)(?P<max_model_len>{N})",
-        rf" tensor_parallel_size=(?P<tensor_parallel_size>{N})",
-        rf"non-default args: .*'gpu_memory_utilization': (?P<utilization>{N})",
-        rf"Available KV cache memory: (?P<available_gib>{N}) GiB",
-        rf"(?:reserved for KV Cache is |kv_cache_size=)(?P<available_gib>{N}) ?GiB",
-        r"KV cache size: (?P<kv_tokens>\d[\d,]{0,23}) tokens",
-        rf"# (?:GPU|cuda) blocks: (?P<kv_blocks>{N})",
-        rf"Maximum concurrency for [\d,]+ tokens per request: (?P<concurrency>{N})x",
-        # From 0.34 a provisional length comes first, and says that it is.
-        rf"max_model_len(?:: reduced)? from (?P<max_model_len>{N}) to (?P<fitted_len>{N})\b"
-        r"(?!.*final length is set)",
-    )
+_EXCEPTION = re.compile(
+    r"(?:\b[A-Z]\w{0,60}(?:Error|Exception):|^\w{0,60}(?:Exception|Error|error):|(?<=: )error:"
+    r"|Value error,) \S.*|^AssertionError$"
 )
-
-# vLLM's own word that a start has failed. These wrap the cause, and never are it.
-_CORE_FAILED = re.compile(
-    r"EngineCore failed to start|WorkerProc (?:failed to start|initialization failed)"
-    r"|Engine core initialization failed|Engine process failed to start"
+# What the other processes say when one has died.
+_ECHO = re.compile(
+    r"BrokenPipe|EOFError|CancelledError|Connection (?:reset|closed|refused)|cancelled|NCCL error"
+    r"|ZMQError|ActorDied|RayActorError|remote process exited"
 )
+_VERSION = re.compile(r"(?:\(v|version )(\d{1,4}\.\d{1,4}[\w.+]{0,40})")
+_SEGMENT = re.compile(r"/dev/shm/(nccl-\w{6})\b")
+_VERDICT = re.compile(r"\((\w+)\)")
+
+
+class Weight(enum.IntEnum):
+    """How far a sign is to be believed. A lower one gives way to a higher one anywhere."""
+
+    # Tells the cause only if no error follows, as in a log that is cut off. It may be a warning.
+    HINT = 1
+    # Also follows another process's failure, so it gives way to any error before it.
+    ECHO = 2
+    # True, but may wrap a more exact cause.
+    GENERAL = 3
+    EXACT = 4
+
+
+@dataclass(frozen=True, eq=False)
+class Sign:
+    """Messages that point to a cause. See `scan` for how their patterns are matched."""
+
+    seen_in: str
+    patterns: tuple[str, ...]
+    weight: Weight = Weight.EXACT
+    # Which kind of its cause this is, where the cure depends on that.
+    detail: str = ""
+    # The start cannot succeed after this line, even if vLLM hangs instead of exiting.
+    fatal: bool = False
+    # It counts only under one of these frames, or only on a line that matches this.
+    within: tuple[str, ...] = ()
+    line: str = ""
 
 
 @dataclass(frozen=True)
-class Sign:
-    """A message that points to a cause. Its named groups are its figures."""
+class Frame:
+    """A function or a file in a traceback."""
 
-    pattern: str
-    seen_in: str
-    # The start cannot succeed after this line, even if vLLM hangs instead of exiting.
-    fatal: bool = False
+    name: str
+
+
+Meaning = Mark | Phase | Sign | Frame
 
 
 @dataclass(frozen=True)
 class Sighting:
     sign: Sign
-    line: str
+    weight: Weight
+    lines: tuple[str, ...]
     figures: Mapping[str, float]
     frames: frozenset[str]
     phase: str
+    process: bytes
+    # The start went on after it, as healthy ones do after an error that was caught.
+    outlived: bool = False
 
 
 @dataclass(frozen=True)
 class Reading:
     phase: str = "launch"
+    version: str | None = None
+    on_cpu: bool = False
     figures: Mapping[str, float] = field(default_factory=dict)
     sightings: tuple[Sighting, ...] = ()
-    # vLLM has said that this start failed.
-    fatal: bool = False
+    # Frames that came after the first sighting: outer ones, or all in a notebook.
+    later_frames: frozenset[str] = frozenset()
+    # The line in which vLLM said that it had failed.
+    fatal: str | None = None
     # The exception that best explains a failure which no sign names.
     exception: str | None = None
+    # The same with what follows it, if the log ends there.
+    ending: str = ""
+    # The frames of that exception, or of a traceback that has none yet.
+    frames: frozenset[str] = frozenset()
+    # A traceback has begun, and the start has not gone on since.
+    traceback: bool = False
+    # The line with which the ranks began to connect, while they have not finished.
+    connecting: str | None = None
+    # It was asked to stop before anything had failed.
+    stopped: bool = False
+    # The launcher's own name for the cause, and its line, in a log of the launcher.
+    verdict: tuple[str, str] | None = None
+    segments: frozenset[str] = frozenset()
 
     @property
     def core_began(self) -> bool:
-        return self.fatal or self.phase != Reading.phase
+        return bool(self.fatal) or self.phase != Reading.phase
+
+    @property
+    def served(self) -> bool:
+        return self.phase == "listening"
+
+    @property
+    def named(self) -> bool:
+        return any(seen.weight is Weight.EXACT and not seen.outlived for seen in self.sightings)
 
 
-class Lines:
-    """Cuts one stream into lines, at `\\r` too. Only the start of an overlong line is kept."""
-
-    def __init__(self) -> None:
-        self._partial = b""
-
-    def feed(self, data: bytes) -> list[str]:
-        """The lines that `data` completes. Empty data ends the stream."""
-        *lines, rest = (self._partial + (data or b"\n")).replace(b"\r", b"\n").split(b"\n")
-        self._partial = rest[:MAX_LINE_BYTES]
-        return [line[:MAX_LINE_BYTES].decode(errors="replace") for line in lines if line]
+def make_rules(signs: Iterable[Sign], frames: Iterable[str]) -> tuple[Rule[Meaning], ...]:
+    """A frame with a slash or a dot is part of a path; any other is the name of a function."""
+    rules: list[Rule[Meaning]] = [*marks.RULES]
+    rules += [Rule(pattern, sign) for sign in signs for pattern in sign.patterns]
+    # `line 7, in _name`, and a notebook's or Rich's `worker.py:7, in Class.name`.
+    called = r"\d,? in (?:\w{1,60}\.)?_?"
+    rules += [
+        Rule(name, Frame(name), "" if re.search(r"[/.]", name) else called) for name in frames
+    ]
+    return tuple(rules)
 
 
 class LogReader:
-    """Takes the lines of one attempt, in bounded memory."""
+    """Takes the hits of one start, from all its streams, in bounded memory."""
 
-    def __init__(self, signs: Iterable[Sign]) -> None:
-        self._signs = [(sign, re.compile(sign.pattern)) for sign in signs]
-        self._phase = Reading.phase
-        self._figures: dict[str, float] = {}
-        self._sightings: list[Sighting] = []
+    def __init__(self) -> None:
+        self.reading = Reading()
         # Ranks print their tracebacks at the same time, so frames are kept by process.
-        self._frames: dict[str, deque[str]] = {}
-        self._fatal = False
-        self._exception: str | None = None
+        self._frames: dict[bytes, set[str]] = {}
         self._exception_is_root = False
+        self._before_exception = self.reading
+        self._exception_line = self._fatal_line = self._caught_line = -1
+        self._caught = False
 
-    def reading(self) -> Reading:
-        return Reading(
-            phase=self._phase,
-            figures=dict(self._figures),
-            sightings=tuple(self._sightings),
-            fatal=self._fatal,
-            exception=self._exception,
-        )
+    def take(self, hit: Hit[Meaning]) -> None:
+        meaning = hit.meaning
+        if isinstance(meaning, Sign):
+            self._see_sign(meaning, hit)
+        elif isinstance(meaning, Frame):
+            self._see_frame(meaning, hit)
+        else:
+            self._see_figures(hit.figures)
+            if isinstance(meaning, Phase):
+                self._see_phase(meaning.name, hit)
+            else:
+                self._see_news(meaning, hit)
+                if not hit.harmless:
+                    self._see_trouble(meaning, hit)
 
-    def see(self, line: str) -> None:
-        line = _COLOUR.sub("", line)
-        self._see_progress(line)
-        if _HARMLESS.search(line):
+    def _note(self, **changes: object) -> None:
+        self.reading = replace(self.reading, **changes)  # type: ignore[arg-type]
+
+    def _see_figures(self, figures: Mapping[str, float]) -> None:
+        if figures:
+            known = self.reading.figures
+            # Each rank gives its own, and the tightest sizes the cache.
+            tighter = known.get("available_gib", math.inf) < figures.get("available_gib", -math.inf)
+            # Once vLLM has chosen a length, it calls that its `max_model_len`.
+            if "fitted_len" in known:
+                figures = {**figures, "max_model_len": known["max_model_len"]}
+            if tighter:
+                return
+            self._note(figures={**known, **figures})
+
+    def _see_phase(self, phase: str, hit: Hit[Meaning]) -> None:
+        reading = self.reading
+        # An error may speak of a phase.
+        if hit.number == self._exception_line and phase in ("cache", "graphs"):
             return
-        frames = self._frames_after(line)
-        if _CORE_FAILED.search(line):
-            self._fatal = True
-        elif not self._exception_is_root and (exception := _EXCEPTION.search(line)):
+        if phase == "engine":
+            self._see_version(hit)
+        # A late rank, or Ray's summary of repeated lines, does not take the start back.
+        is_early = marks.PHASES.index(phase) <= marks.PHASES.index("profile")
+        goes_back = reading.phase in marks.PHASES[marks.PHASES.index(phase) :]
+        if phase == reading.phase or (goes_back and (is_early or reading.served)):
+            return
+        self._note(phase=phase, connecting=hit.lines[0] if phase == "connect" else None)
+        self._go_on(hit)
+        if phase == "listening" and not reading.fatal:
+            self._note(sightings=(), later_frames=frozenset())
+
+    def _see_version(self, hit: Hit[Meaning]) -> None:
+        if found := _VERSION.search(hit.lines[-1]):
+            self._note(version=found[1])
+
+    def _go_on(self, hit: Hit[Meaning]) -> None:
+        """Healthy starts print errors too, and this start has gone on since."""
+        reading = self.reading
+        if reading.fatal:
+            return
+        outlived = {}
+        others = []
+        for seen in reading.sightings:
+            if seen.outlived or seen.process in (b"", hit.process):
+                outlived[seen.sign] = replace(seen, outlived=True)
+            else:
+                others.append(seen)
+        self._note(
+            sightings=(*outlived.values(), *others),
+            exception=None,
+            frames=frozenset(),
+            traceback=False,
+        )
+        self._frames.pop(hit.process, None)
+        self._frames.pop(b"", None)
+        self._caught = False
+        if not self.reading.sightings:
+            self._note(later_frames=frozenset())
+
+    def _see_news(self, mark: Mark, hit: Hit[Meaning]) -> None:
+        reading = self.reading
+        if mark in (Mark.BEGIN, Mark.PROGRESS):
+            self._see_version(hit)
+            self._go_on(hit)
+        elif mark is Mark.ON_CPU:
+            self._note(on_cpu=True)
+        elif mark is Mark.CONNECTED:
+            self._note(connecting=None)
+        elif mark is Mark.CAUGHT:
+            self._caught = not hit.harmless
+        elif mark is Mark.SHUTDOWN and reading.served and not reading.fatal:
+            self._note(stopped=True)
+        elif mark is Mark.VERDICT and (cause := _VERDICT.search("".join(hit.lines))):
+            self._note(verdict=(cause[1], hit.lines[0]))
+        elif mark is Mark.SEGMENT and len(reading.segments) < _MAX_SEGMENTS:
+            self._note(segments=reading.segments.union(_SEGMENT.findall(hit.lines[0])))
+
+    def _see_trouble(self, mark: Mark, hit: Hit[Meaning]) -> None:
+        reading = self.reading
+        if mark in (Mark.TRACEBACK, Mark.FRAME):
+            if mark is Mark.TRACEBACK:
+                self._frames.pop(hit.process, None)
+                self._frames.pop(b"", None)
+            self._note(traceback=reading.traceback or not self._caught)
+        elif mark is Mark.EXCEPTION:
+            self._see_exception(hit)
+        elif mark is Mark.INTERRUPTED and not reading.fatal:
+            self._note(stopped=True)
+        elif mark in (Mark.FATAL, Mark.LAST_WORDS):
+            self._fatal_line, self._caught = hit.number, False
+            # A wrapper is an exception too, and was taken for one a moment ago.
+            if self._exception_line == hit.number:
+                before = self._before_exception
+                self._note(exception=before.exception, frames=before.frames)
+                self._exception_is_root = False
+            self._note(fatal=reading.fatal or hit.lines[0])
+
+    def _see_exception(self, hit: Hit[Meaning]) -> None:
+        whole = "".join(hit.lines)
+        found = _EXCEPTION.search(hit.lines[0]) or _EXCEPTION.search(whole)
+        if not found or hit.number in (self._exception_line, self._fatal_line, self._caught_line):
+            return
+        if self._caught:
+            self._caught, self._caught_line = False, hit.number
+        elif not self._exception_is_root and not _ECHO.search(found[0]):
             # The first exception after a fatal line is its cause. Otherwise the last is likeliest.
-            self._exception, self._exception_is_root = exception[0], self._fatal
-        for sign, pattern in self._signs:
-            if len(self._sightings) < _MAX_SIGHTINGS and (match := _message(pattern, line)):
-                text = line[match.start() :].strip()
-                sighting = Sighting(sign, text, _figures(match), frozenset(frames), self._phase)
-                self._sightings.append(sighting)
-                self._fatal |= sign.fatal
+            self._before_exception, self._exception_line = self.reading, hit.number
+            self._exception_is_root = bool(self.reading.fatal)
+            self._note(exception=found[0], ending=whole, frames=self._frames_of(hit))
 
-    def _see_progress(self, line: str) -> None:
-        if (match := _PHASE.search(line)) and match.lastindex:
-            self._phase = list(_PHASES)[match.lastindex - 1]
-            # Healthy starts print tracebacks too, and this start has gone on since.
-            if not self._fatal:
-                self._exception = None
-        for pattern in _FIGURES:
-            if match := pattern.search(line):
-                self._figures.update(_figures(match))
+    def _frames_of(self, hit: Hit[Meaning]) -> frozenset[str]:
+        """A line that was wrapped has lost the name of its process."""
+        names = (hit.process, b"") if hit.process else self._frames
+        return frozenset().union(*(self._frames.get(name, ()) for name in names))
 
-    def _frames_after(self, line: str) -> deque[str]:
-        process = match[0] if (match := _PROCESS.search(line)) else ""
-        if process not in self._frames and len(self._frames) >= _MAX_PROCESSES:
+    def _see_frame(self, frame: Frame, hit: Hit[Meaning]) -> None:
+        if hit.harmless or self._caught:
+            return
+        if not self.reading.exception:
+            self._note(frames=self.reading.frames | {frame.name})
+        if hit.process not in self._frames and len(self._frames) >= _MAX_PROCESSES:
             self._frames.clear()
-        frames = self._frames.setdefault(process, deque(maxlen=_MAX_FRAMES))
-        if "Traceback (most recent call last)" in line:
-            frames.clear()
-        frames.extend(_FRAME.findall(line))
-        return frames
+        self._frames.setdefault(hit.process, set()).add(frame.name)
+        if self.reading.sightings or self.reading.exception:
+            self._note(later_frames=self.reading.later_frames | {frame.name})
 
-
-def _message(pattern: re.Pattern[str], line: str) -> re.Match[str] | None:
-    """The first match that is not a traceback's quote of the source that raises it."""
-    for match in pattern.finditer(line):
-        if not _OPENS_LITERAL.search(line, max(0, match.start() - 4), match.start()):
-            return match
-    return None
-
-
-def _figures(match: re.Match[str]) -> dict[str, float]:
-    texts = {name: text.replace(",", "") for name, text in match.groupdict().items() if text}
-    return {name: float(text) if "." in text else int(text) for name, text in texts.items()}
+    def _see_sign(self, sign: Sign, hit: Hit[Meaning]) -> None:
+        reading = self.reading
+        frames = self._frames_of(hit)
+        unexplained = reading.exception and self._exception_line != hit.number
+        if (
+            (hit.harmless and sign.weight is not Weight.HINT)
+            or hit.number == self._caught_line
+            or (sign.weight is Weight.ECHO and unexplained)
+            or (sign.within and frames.isdisjoint(sign.within))
+            or not re.search(sign.line, hit.lines[0])
+            or sum(seen.sign is sign for seen in reading.sightings) >= _MAX_SIGHTINGS_OF_A_SIGN
+        ):
+            return
+        second_hand = hit.in_source or "vllm-up: " in hit.lines[0]
+        weight = Weight.HINT if second_hand else sign.weight
+        seen = Sighting(sign, weight, hit.lines, hit.figures, frames, reading.phase, hit.process)
+        fatal = reading.fatal or (hit.lines[0] if sign.fatal and not second_hand else None)
+        self._note(sightings=(*reading.sightings, seen), fatal=fatal)

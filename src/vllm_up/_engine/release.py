@@ -34,6 +34,11 @@ _FLAG_RELEASES: dict[str, tuple[Release, Release]] = {
     grammar.KV_CACHE_BYTES: ((0, 10, 2), (99,)),
     grammar.MAX_GRAPH_SIZE: ((0, 11, 1), (99,)),
     grammar.GRAPH_SIZES: ((0, 9, 0), (0, 11, 1)),
+    grammar.CHUNKED_PREFILL: ((0, 4, 2), (99,)),
+    grammar.CPU_OFFLOAD: ((0, 5, 5), (99,)),
+    grammar.SWAP_SPACE: ((0, 2), (0, 18)),
+    grammar.MEDIA_CACHE: ((0, 10, 1), (99,)),
+    grammar.TEXT_ONLY: ((0, 17), (99,)),
 }
 
 
@@ -68,6 +73,9 @@ class Engine:
     has_auto_length: bool = False
     nccl: Release | None = None
 
+    def has_flag(self, flag: str) -> bool:
+        return flag in self.optional_flags or flag not in _FLAG_RELEASES
+
     @property
     def cpu_build(self) -> bool:
         return "cpu" in (self.version or "")
@@ -96,6 +104,9 @@ def describe_engine(
     if (arguments := read_source("engine/arg_utils.py")) is not None:
         flags = {flag for flag in _FLAG_RELEASES if re.search(f"[\"']{flag}[\"']", arguments)}
         has_auto = "human_readable_int_or_auto" in arguments
+        # 0.4.0 and 0.4.1 have the flag, but not yet the feature.
+        if release and release < _FLAG_RELEASES[grammar.CHUNKED_PREFILL][0]:
+            flags.discard(grammar.CHUNKED_PREFILL)
     else:
         flags = {flag for flag, (first, gone) in _FLAG_RELEASES.items() if first <= release < gone}
         has_auto = release >= (0, 14)

@@ -7,6 +7,9 @@ from pathlib import Path
 from vllm_up._machine.readings import Ram, Shm
 from vllm_up._units import KIB
 
+# What an engine makes in /dev/shm: Python's shared memory and semaphores, and NCCL's buffers.
+SEGMENT_PREFIXES = ("psm_", "sem.mp-", "nccl-")
+
 
 def read_text(path: Path) -> str:
     """A kernel file's text, or nothing where it is absent or masked."""

@@ -1,6 +1,8 @@
 """Runs every probe. A probe that fails becomes a warning."""
 
+import os
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 
 from vllm_up._errors import ProbeError
@@ -8,6 +10,7 @@ from vllm_up._helper import ask, module_command
 from vllm_up._machine import host
 from vllm_up._machine.cgroup import read_cgroup
 from vllm_up._machine.gpus import Visible, visible_gpus
+from vllm_up._machine.private_shm import is_replaceable
 from vllm_up._machine.readings import Machine
 
 # Without persistence mode the driver sets up each GPU anew, which can take a second or two apiece.
@@ -23,12 +26,16 @@ def measure(
     warnings = visible.warnings
     if ram is None and (not gpus or any(gpu.integrated for gpu in visible.gpus)):
         warnings += ("/proc/meminfo cannot be read, so no memory is measured",)
+    shm = host.read_shm(root)
+    if shm and root == Path("/"):
+        shm = replace(shm, replaceable=is_replaceable())
     return Machine(
         gpus=visible.gpus,
         ram=ram,
         nodes=host.read_nodes(root, env.get("CPU_VISIBLE_MEMORY_NODES", "")),
         cgroup=read_cgroup(root),
-        shm=host.read_shm(root),
+        shm=shm,
+        cpus=len(os.sched_getaffinity(0)),
         wsl=wsl,
         peer_access=visible.peer_access,
         warnings=warnings,

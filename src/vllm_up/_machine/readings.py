@@ -42,6 +42,8 @@ class Cgroup:
 class Shm:
     total_bytes: int
     free_bytes: int
+    # The engine may be given a tmpfs of its own in its place.
+    replaceable: bool = False
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,7 @@ class Machine:
     nodes: tuple[Ram, ...] = ()
     cgroup: Cgroup | None = None
     shm: Shm | None = None
+    cpus: int | None = None
     wsl: bool = False
     # Whether the driver lets the first two GPUs read each other's memory.
     peer_access: bool | None = None

@@ -1,9 +1,9 @@
 """A failed attempt, with all that is known when the next one is chosen."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 
 from vllm_up._policy.budget import Budget, read_budget
+from vllm_up._policy.failure import Failure
 from vllm_up._policy.plan import Plan
 from vllm_up._policy.situation import Situation
 from vllm_up._request import grammar
@@ -11,17 +11,7 @@ from vllm_up._units import GIB
 
 # V0 counts its cache in blocks of this many tokens, unless told otherwise.
 _BLOCK_TOKENS = 16
-
-
-@dataclass(frozen=True)
-class Failure:
-    cause: str
-    evidence: tuple[str, ...] = ()
-    # vLLM's own numbers, from the message and the lines before it.
-    figures: Mapping[str, float] = field(default_factory=dict)
-    core_began: bool = True
-    # The cache had been sized, so a lower fraction would have left more memory free.
-    after_sizing: bool = True
+DEFAULT_SWAP_GIB = 4
 
 
 @dataclass(frozen=True)
@@ -32,16 +22,24 @@ class Case:
     # The next attempt is the last, so it takes no chances.
     last: bool = False
 
+    def having(self, plan: Plan | None) -> "Case":
+        """The same failure with one remedy applied, if there was one, for another to build on."""
+        return replace(self, plan=plan) if plan else self
+
+    @property
+    def repeats(self) -> int:
+        """How many earlier attempts failed of the same cause."""
+        return self.plan.failures_of(self.failure.cause)
+
     @property
     def budget(self) -> Budget | None:
         return read_budget(self.situation)
 
     @property
     def fraction(self) -> float:
-        """The fraction that the failed attempt ran with."""
-        if (logged := self.figure("utilization")) is not None:
-            return logged
-        return float(self.plan.flags.get(grammar.UTILIZATION, self.situation.asked_fraction))
+        """The fraction that the failed attempt ran with. Some releases round it in their log."""
+        given = self.plan.flags.get(grammar.UTILIZATION) or self.situation.request.utilization
+        return float(given or self.figure("utilization") or self.situation.asked_fraction)
 
     @property
     def total_bytes(self) -> float | None:
@@ -51,25 +49,58 @@ class Case:
 
     @property
     def eager(self) -> bool:
-        asked = self.situation.request.switch(grammar.ENFORCE_EAGER)
-        return bool(self.plan.flags.get(grammar.ENFORCE_EAGER, asked))
+        return bool(self.switch(grammar.ENFORCE_EAGER))
+
+    @property
+    def context(self) -> int | None:
+        length = self.count(grammar.MAX_MODEL_LEN) or self.figure("max_model_len")
+        return int(length) if length and length > 0 else None
 
     @property
     def longest_context(self) -> float | None:
-        """The longest context that vLLM said would fit."""
-        return self.figure("estimated_max_len") or self.figure("kv_tokens")
+        """The longest context that would fit, by vLLM's figures."""
+        if longest := self.figure("estimated_max_len") or self.figure("kv_tokens"):
+            return longest
+        have, need = self.figure("available_gib"), self.figure("needed_gib")
+        if not (self.context and have and need and self.failure.cause == "kv_too_small"):
+            return None
+        # Both are rounded to two decimals.
+        return self.context * max(0, have - 0.005) / (need + 0.005) if need > 0 else None
+
+    @property
+    def cache_bytes(self) -> float | None:
+        """The memory that was left for the cache. It is negative where there was none."""
+        if (told := self.figure_bytes("available_gib")) is not None:
+            return told
+        blocks, swapped = self.figure("kv_blocks"), self.figure("cpu_blocks")
+        swap_gib = self.number(grammar.SWAP_SPACE) or DEFAULT_SWAP_GIB
+        # Old releases count blocks only, but also say how many fill the swap space.
+        return blocks * swap_gib * GIB / swapped if blocks and swapped else None
 
     @property
     def requests_cached(self) -> float | None:
         """How many requests of the full context the cache could hold."""
-        blocks, length = self.figure("kv_blocks"), self.figure("max_model_len")
+        blocks, length = self.figure("kv_blocks"), self.context
         tokens = self.figure("kv_tokens") or (blocks and blocks * _BLOCK_TOKENS)
         return self.figure("concurrency") or (tokens / length if tokens and length else None)
+
+    def can_pass(self, flag: str) -> bool:
+        return self.situation.engine.has_flag(flag) and flag not in self.plan.refused
 
     def count(self, flag: str) -> int | None:
         """A whole-number flag as the failed attempt had it."""
         ours = self.plan.flags.get(flag)
         return ours if isinstance(ours, int) else self.situation.request.count(flag)
+
+    def number(self, flag: str) -> float | None:
+        ours = self.plan.flags.get(flag)
+        return ours if isinstance(ours, int | float) else self.situation.request.number(flag)
+
+    def switch(self, flag: str) -> bool | None:
+        return True if flag in self.plan.flags else self.situation.request.switch(flag)
+
+    def shows(self, *details: str) -> bool:
+        return not self.failure.details.isdisjoint(details)
 
     def figure(self, name: str) -> float | None:
         return self.failure.figures.get(name)

@@ -3,15 +3,17 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
+from vllm_up._policy.failure import Failure
 from vllm_up._request.command import Value, flag_words
 
 
 @dataclass(frozen=True)
 class Change:
-    # A flag, with its dashes, or a variable.
+    # A flag, with its dashes, a variable, or /dev/shm.
     setting: str
     old: Value | None
-    new: Value
+    # None where a flag of ours is withdrawn.
+    new: Value | None
     reason: str
 
     def as_json(self) -> dict[str, Value | None]:
@@ -22,27 +24,43 @@ class Change:
 class Plan:
     flags: Mapping[str, Value] = field(default_factory=dict)
     env: Mapping[str, str] = field(default_factory=dict)
+    # The size of a tmpfs that the engine gets in place of /dev/shm.
+    shm_bytes: int | None = None
     # Every change so far, oldest first, including those that a later one replaced.
     changes: tuple[Change, ...] = ()
-    # The causes of the attempts before this one.
-    after: tuple[str, ...] = ()
-    # Those attempts showed that a higher fraction fails.
+    # The attempts before this one, and the one among them whose failure this plan answers.
+    failed: tuple[tuple["Plan", Failure], ...] = field(default=(), repr=False, compare=False)
+    answers: tuple["Plan", Failure] | None = field(default=None, repr=False, compare=False)
+    # What those attempts showed: a higher fraction fails, and vLLM refuses these flags, or fewer
+    # batched tokens than this.
     fraction_limit: float = 1.0
+    refused: frozenset[str] = frozenset()
+    least_batched_tokens: int = 0
     # The fraction before spare cache was first given up to make room for graphs.
     fraction_before_graphs: float | None = None
+    # The fraction and the context that fitted before our margins were spent on more context.
+    with_margins: tuple[float, int] | None = None
 
     @property
     def words(self) -> list[str]:
         """The variables and flags as a user would type them."""
         return flag_words({**self.env, **self.flags})
 
-    def with_flag(self, flag: str, old: Value | None, new: Value, reason: str) -> "Plan":
-        changes = (*self.changes, Change(flag, old, new, reason))
-        return replace(self, flags={**self.flags, flag: new}, changes=changes)
+    def failures_of(self, cause: str) -> int:
+        return sum(failure.cause == cause for _plan, failure in self.failed)
+
+    def runs_like(self, other: "Plan") -> bool:
+        return (self.flags, self.env, self.shm_bytes) == (other.flags, other.env, other.shm_bytes)
 
     def changes_since(self, earlier: "Plan") -> tuple[Change, ...]:
         return self.changes[len(earlier.changes) :]
 
-    def with_variable(self, name: str, value: str, reason: str) -> "Plan":
-        changes = (*self.changes, Change(name, self.env.get(name), value, reason))
-        return replace(self, env={**self.env, name: value}, changes=changes)
+    def noting(self, *changes: Change) -> "Plan":
+        return replace(self, changes=(*self.changes, *changes))
+
+    def with_flag(self, flag: str, old: Value | None, new: Value, reason: str) -> "Plan":
+        return replace(self.noting(Change(flag, old, new, reason)), flags={**self.flags, flag: new})
+
+    def with_variable(self, name: str, value: str, reason: str, old: str | None = None) -> "Plan":
+        change = Change(name, self.env.get(name, old), value, reason)
+        return replace(self.noting(change), env={**self.env, name: value})

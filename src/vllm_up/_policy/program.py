@@ -1,17 +1,19 @@
 """Plans and advice for a program that calls `LLM(...)`, whose arguments we cannot see or change."""
 
 import re
+import shlex
 from dataclasses import replace
 
-from vllm_up._policy.case import Case, Failure
+from vllm_up._policy.case import Case
 from vllm_up._policy.decide import Verdict, fix_for, next_plan
+from vllm_up._policy.failure import Failure
 from vllm_up._policy.plan import Plan
 from vllm_up._policy.shm import prepare_shm
 from vllm_up._policy.situation import Situation
-from vllm_up._request.grammar import Use
+from vllm_up._request.command import flag_words
 
-# vLLM's flags in our advice. `--shm-size` is Docker's, and `--up-` ones are ours.
-_FLAG = re.compile(r"--((?!up-|shm-size)[a-z-]+)")
+# vLLM's flags in our advice. `--up-` ones are ours, and those in backticks other programs'.
+_FLAG = re.compile(r"`[^`]*`|--((?!up-|shm-size)[a-z-]+)")
 
 
 def plan_program(situation: Situation) -> Plan:
@@ -25,18 +27,16 @@ def verdict_for_program(
     """The surest remedy, in the words of `LLM(...)`."""
     ranks = int(failure.figures.get("tensor_parallel_size", len(situation.machine.gpus)))
     request = situation.request
-    request = replace(
-        request,
-        uses=(Use("--tensor-parallel-size", (str(ranks),)),),
-        # This is advice, so it need not stop at a floor.
-        options=replace(request.options, min_context=request.options.min_context or 1),
-    )
-    case = Case(replace(situation, request=request), plan, failure, last=True)
+    # This is advice, so it need not stop at a floor.
+    options = replace(request.options, min_context=request.options.min_context or 1)
+    situation = replace(situation, request=replace(request, options=options)).spread_over(ranks)
+    case = Case(situation, plan, failure, last=True)
     fix = fix_for(case)
     if (remedy := next_plan(case)) and remedy.flags:
-        arguments = ", ".join(f"{flag}={value}" for flag, value in remedy.flags.items())
+        arguments = ", ".join(f"{flag}={value!r}" for flag, value in remedy.flags.items())
         fix = f"pass {arguments} to LLM(...)"
-    elif remedy:
-        variables = " ".join(f"{item.setting}={item.new}" for item in remedy.changes_since(plan))
-        fix = f"{fix}\nor try with {variables}"
-    return Verdict(failure, _FLAG.sub(lambda flag: flag[1].replace("-", "_"), fix), exit_code)
+    if remedy and (variables := dict(remedy.env.items() - plan.env.items())):
+        words = shlex.join(sorted(flag_words(variables)))
+        fix += f"\n{'and' if remedy.flags else 'or'} try with {words}"
+    fix = _FLAG.sub(lambda flag: flag[1].replace("-", "_") if flag[1] else flag[0], fix)
+    return Verdict(failure, fix, exit_code)

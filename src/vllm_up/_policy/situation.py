@@ -1,10 +1,12 @@
 """A request, a machine and an engine together, and what follows from the three."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 
 from vllm_up._engine.release import Engine, Regime
 from vllm_up._machine.readings import Gpu, Machine
 from vllm_up._request import grammar
+from vllm_up._request.options import DEFAULT_STALL_TIMEOUT_S
 from vllm_up._request.request import Request
 
 DEFAULT_MIN_CONTEXT = 4096
@@ -25,6 +27,10 @@ class Situation:
     engine: Engine
     # An attempt's log showed the old engine, which 0.8 to 0.10.2 fall back to unasked.
     seen_v0: bool = False
+
+    def spread_over(self, tensor_parallel_size: int) -> "Situation":
+        use = grammar.Use(grammar.TENSOR_PARALLEL, (str(tensor_parallel_size),))
+        return replace(self, request=replace(self.request, uses=(*self.request.uses, use)))
 
     @property
     def on_cpu(self) -> bool:
@@ -104,6 +110,12 @@ class Situation:
         if asked and "KUBERNETES_SERVICE_HOST" in request.env:
             return asked
         return min(asked or DEFAULT_MIN_CONTEXT, DEFAULT_MIN_CONTEXT)
+
+    @property
+    def stall_timeout_s(self) -> float:
+        # Other nodes may join at any time.
+        default = math.inf if self.one_of_several_nodes else DEFAULT_STALL_TIMEOUT_S
+        return self.request.options.stall_timeout_s or default
 
     @property
     def _cache_is_not_extensible(self) -> bool:

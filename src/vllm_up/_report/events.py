@@ -5,16 +5,17 @@ from collections.abc import Sequence
 
 from vllm_up._errors import LauncherError
 from vllm_up._policy.budget import pools
-from vllm_up._policy.case import Failure
 from vllm_up._policy.causes import BY_NAME
 from vllm_up._policy.decide import Verdict
+from vllm_up._policy.failure import Failure
 from vllm_up._policy.plan import Change, Plan
 from vllm_up._policy.situation import Situation
 from vllm_up._report.reporter import Event
 from vllm_up._request.command import Value, flag_words
-from vllm_up._units import show_bytes
+from vllm_up._units import GIB, show_bytes
 
 _MAX_LAST_LINES = 14
+_MAX_EVIDENCE_LINES = 3
 
 
 def measured(situation: Situation) -> Event:
@@ -64,6 +65,8 @@ def ready(number: int, plan: Plan, address: str | None, elapsed_s: float) -> Eve
         )
     if plan.env:
         lines.append(f"variables that worked: {shlex.join(flag_words(plan.env))}")
+    if plan.shm_bytes:
+        lines.append(f"/dev/shm that worked: --shm-size={plan.shm_bytes // GIB}g")
     if not plan.changes:
         lines[0] += ", with nothing changed"
     fields = {
@@ -86,11 +89,12 @@ def gave_up(verdict: Verdict, tried: Sequence[tuple[Plan, Failure]]) -> Event:
         for number, (plan, failure) in enumerate(tried, 1)
     ]
     first, *more = verdict.fix.split("\n")
+    evidence = verdict.failure.evidence[:_MAX_EVIDENCE_LINES]
     lines = [
         f"giving up: {_cause(verdict.failure)}",
-        *(f"  evidence: {line}" for line in verdict.failure.evidence),
+        *(f"  evidence: {line}" for line in evidence),
         # The earliest attempts make way: each later one includes their cures.
-        *tries[-(_MAX_LAST_LINES - 2 - len(verdict.failure.evidence) - len(more)) :],
+        *tries[-max(1, _MAX_LAST_LINES - 2 - len(evidence) - len(more)) :],
         f"  fix: {first}",
         *(f"       {line}" for line in more),
     ]

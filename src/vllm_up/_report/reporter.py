@@ -30,6 +30,11 @@ class Event:
     level: str = "info"
 
 
+def printable(text: str) -> str:
+    """Text from a log must not drive the terminal."""
+    return _CONTROL.sub(" ", text)
+
+
 class Reporter:
     def __init__(self, output: Output, env: Mapping[str, str]) -> None:
         self.log_format = "text"
@@ -62,10 +67,10 @@ class Reporter:
     def warn(self, message: str) -> None:
         self.emit(Event("warning", message, level="warning"))
 
-    def quote(self, line: str) -> str:
+    def quote(self, line: str, most_chars: int = _MAX_QUOTE_CHARS) -> str:
         """A line of vLLM's, fit to stand in ours. Masked before it is cut, or half would show."""
         line = mask(line, self.secrets)
-        return line if len(line) <= _MAX_QUOTE_CHARS else line[:_MAX_QUOTE_CHARS] + "..."
+        return line if len(line) <= most_chars else line[:most_chars] + "..."
 
     def masked(self, value: Any) -> Any:
         if isinstance(value, str):
@@ -85,7 +90,7 @@ class Reporter:
     def _render_text(self, _logger: object, _method: str, event: EventDict) -> str:
         level = event["level"]
         prefix = f"\x1b[1;{_COLOURS[level]}mvllm-up:\x1b[0m" if self._colour else "vllm-up:"
-        message = _CONTROL.sub(" ", event["message"])
+        message = printable(event["message"])
         if event["event"] in ("warning", "error"):
             message = f"{level}: {message}"
         return "\n".join(f"{prefix} {line}" for line in message.split("\n"))

@@ -15,10 +15,27 @@ MAX_NUM_SEQS = "--max-num-seqs"
 ENFORCE_EAGER = "--enforce-eager"
 MAX_GRAPH_SIZE = "--max-cudagraph-capture-size"
 GRAPH_SIZES = "--cuda-graph-sizes"
+BATCHED_TOKENS = "--max-num-batched-tokens"
+ACTIVE_SEQS = "--max-num-active-seqs"
+LONG_PREFILL = "--long-prefill-token-threshold"
+CHUNKED_PREFILL = "--enable-chunked-prefill"
+TENSOR_PARALLEL = "--tensor-parallel-size"
+NO_ALL_REDUCE = "--disable-custom-all-reduce"
+DTYPE = "--dtype"
+KV_CACHE_DTYPE = "--kv-cache-dtype"
+KV_TRANSFER = "--kv-transfer-config"
+CPU_OFFLOAD = "--cpu-offload-gb"
+SWAP_SPACE = "--swap-space"
+MEDIA_CACHE = "--mm-processor-cache-gb"
+MEDIA_LIMITS = "--limit-mm-per-prompt"
+TEXT_ONLY = "--language-model-only"
 
 # Flags that take no value.
 _SWITCHES = (
     ENFORCE_EAGER,
+    CHUNKED_PREFILL,
+    NO_ALL_REDUCE,
+    TEXT_ONLY,
     "--async-scheduling",
     "--enable-elastic-ep",
     "--enable-extensible-kv-cache",
@@ -33,6 +50,17 @@ _VALUED = (
     MAX_NUM_SEQS,
     MAX_GRAPH_SIZE,
     GRAPH_SIZES,
+    BATCHED_TOKENS,
+    ACTIVE_SEQS,
+    LONG_PREFILL,
+    TENSOR_PARALLEL,
+    DTYPE,
+    KV_CACHE_DTYPE,
+    KV_TRANSFER,
+    CPU_OFFLOAD,
+    SWAP_SPACE,
+    MEDIA_CACHE,
+    MEDIA_LIMITS,
     "--api-key",
     "--compilation-config",
     "--cudagraph-capture-sizes",
@@ -53,7 +81,6 @@ _VALUED = (
     "--prefill-context-parallel-size",
     "--ssl-cert-reqs",
     "--ssl-certfile",
-    "--tensor-parallel-size",
     "--uds",
 )
 _SHORT = {
@@ -65,13 +92,15 @@ _SHORT = {
     "-n": "--nnodes",
     "-pcp": "--prefill-context-parallel-size",
     "-pp": "--pipeline-parallel-size",
-    "-tp": "--tensor-parallel-size",
+    "-tp": TENSOR_PARALLEL,
 }
 # Every long spelling, with the flag it sets and whether it switches that flag off.
 _LONG = {
     **{flag: (flag, False) for flag in _SWITCHES + _VALUED},
     **{"--no-" + flag[2:]: (flag, True) for flag in _SWITCHES},
     "--device-memory-utilization": (UTILIZATION, False),
+    "--disable-chunked-prefill": (CHUNKED_PREFILL, True),
+    "--enable-custom-all-reduce": (NO_ALL_REDUCE, True),
     "--disable-elastic-ep": ("--enable-elastic-ep", True),
     "--disable-extensible-kv-cache": ("--enable-extensible-kv-cache", True),
     "--no-disable-extensible-kv-cache": ("--enable-extensible-kv-cache", False),
@@ -99,6 +128,9 @@ def scan(args: Sequence[str]) -> Iterator[Use]:
             continue
         flag, negated = found
         end = start + 1
+        # Old releases take `True` or `False` for this switch.
+        if flag == CHUNKED_PREFILL:
+            negated |= (attached if equals else "".join(args[end : end + 1])).lower() == "false"
         if equals:
             yield Use(flag, (attached,), not negated, start, end)
             continue

@@ -1,6 +1,8 @@
 """Our own `--up-` options and their `VLLMUP_` variables."""
 
 import difflib
+import functools
+import math
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -10,7 +12,10 @@ from vllm_up._errors import UsageError
 from vllm_up._request.grammar import parse_count
 
 LEVERS = ("context", "graphs", "concurrency", "utilization", "shm")
+PERMISSIONS = ("fp8-kv", "float16", "text-only", "cpu-offload", "more-gpus")
 DEFAULT_ATTEMPTS = 6
+# Eight GPUs on NVLink can take a minute or more to connect.
+DEFAULT_STALL_TIMEOUT_S = 180
 MAX_ATTEMPTS = 100
 _PREFIXES = ("--up-", "--up_")
 
@@ -18,17 +23,28 @@ _PREFIXES = ("--up-", "--up_")
 @dataclass(frozen=True)
 class Options:
     keep: frozenset[str] = frozenset()
+    allow: frozenset[str] = frozenset()
     min_context: int | None = None
     reserve_bytes: int | None = None
     attempts: int = DEFAULT_ATTEMPTS
+    # None where it was not given.
+    stall_timeout_s: float | None = None
     log_format: str = "text"
 
 
-def _levers(text: str) -> frozenset[str]:
-    names = frozenset(name.strip() for name in text.lower().split(",")) - {""}
-    if not names or not names <= set(LEVERS):
+def _names(known: Sequence[str], text: str) -> frozenset[str]:
+    names = frozenset(name.strip() for name in text.lower().replace("_", "-").split(",")) - {""}
+    if not names or not names <= set(known):
         raise ValueError
     return names
+
+
+def _seconds(text: str) -> float:
+    if text.lower() == "off":
+        return math.inf
+    if not 0 < (seconds := float(text.lower().removesuffix("s"))) < math.inf:
+        raise ValueError
+    return seconds
 
 
 def _tokens(text: str) -> int:
@@ -77,7 +93,7 @@ OPTIONS = (
         "--up-keep",
         "keep",
         "LEVER,...",
-        _levers,
+        functools.partial(_names, LEVERS),
         f"a comma-separated list of {', '.join(LEVERS)}",
         f"Never change these: {', '.join(LEVERS)}.",
     ),
@@ -88,6 +104,14 @@ OPTIONS = (
         _tokens,
         "a number of tokens, such as 8192 or 32k",
         "Stop rather than go below N tokens of context. Default 4096, or what was asked if less.",
+    ),
+    Option(
+        "--up-allow",
+        "allow",
+        "LEVER,...",
+        functools.partial(_names, PERMISSIONS),
+        f"a comma-separated list of {', '.join(PERMISSIONS)}",
+        f"Permit what changes answers or placement: {', '.join(PERMISSIONS)}.",
     ),
     Option(
         "--up-reserve",
@@ -104,6 +128,14 @@ OPTIONS = (
         _attempts,
         f"a whole number from 1 to {MAX_ATTEMPTS}",
         f"Start vLLM at most N times. Default {DEFAULT_ATTEMPTS}.",
+    ),
+    Option(
+        "--up-stall-timeout",
+        "stall_timeout_s",
+        "SECONDS|off",
+        _seconds,
+        "a number of seconds above 0, or off",
+        f"How long the ranks may take to connect. Default {DEFAULT_STALL_TIMEOUT_S}.",
     ),
     Option(
         "--up-log-format",
@@ -144,7 +176,7 @@ def split_options(
 
 
 def read_options(given: GivenOptions, env: Mapping[str, str]) -> Options:
-    """Check our options. A flag beats its variable; `--up-keep` flags add up."""
+    """Check our options. A flag beats its variable; lists given as flags add up."""
     known = {option.flag: option for option in OPTIONS}
     values: dict[str, Any] = {}
     for flag, text in given:
@@ -156,8 +188,8 @@ def read_options(given: GivenOptions, env: Mapping[str, str]) -> Options:
         if text is None:
             raise UsageError(f"{flag} needs a value: {option.expects}")
         value = _parse(option, flag, text)
-        if option.field == "keep":
-            value |= values.get("keep", frozenset())
+        if isinstance(value, frozenset):
+            value |= values.get(option.field, frozenset())
         values[option.field] = value
     for option in OPTIONS:
         # Compose and Helm templates leave a variable empty to mean "not set".

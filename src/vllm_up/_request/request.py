@@ -23,6 +23,8 @@ class Request:
     # The config file's flags come first: the last use wins, as in vLLM.
     uses: tuple[Use, ...] = field(default=(), repr=False)
     model: str | None = None
+    # The line or its environment names a path in /dev/shm.
+    mentions_shm: bool = False
 
     def has(self, flag: str) -> bool:
         return any(use.flag == flag for use in self.uses)
@@ -37,6 +39,13 @@ class Request:
     def count(self, flag: str) -> int | None:
         count = self._parsed(flag, grammar.parse_count)
         return count if count is not None and 0 < count < 1 << 63 else None
+
+    def number(self, flag: str) -> float | None:
+        number = self._parsed(flag, float)
+        return number if number is not None and 0 <= number < 1 << 63 else None
+
+    def allows(self, lever: str) -> bool:
+        return lever in self.options.allow
 
     def keeps(self, lever: str) -> bool:
         return lever in self.options.keep
@@ -94,4 +103,9 @@ class Request:
 def read_request(args: Sequence[str], options: Options, env: Mapping[str, str]) -> Request:
     request = Request(options, env, (*read_config(args), *grammar.scan(args)))
     positional = bool(args) and not args[0].startswith("-")
-    return replace(request, model=args[0] if positional else request.text("--model"))
+    model = args[0] if positional else request.text("--model")
+    return replace(request, model=model, mentions_shm=names_shm(args, env))
+
+
+def names_shm(words: Sequence[str], env: Mapping[str, str]) -> bool:
+    return any("/dev/shm" in text for text in (*words, *env.values()))

@@ -5,21 +5,24 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from vllm_up._engine.log import Lines, LogReader, Reading, Sign
+from vllm_up._engine.log import LogReader, Meaning, Reading
+from vllm_up._engine.scan import Rule, Scanner
 from vllm_up._report.output import Outputs
 from vllm_up._supervisor import tree
 from vllm_up._supervisor.endpoint import Endpoint
 from vllm_up._supervisor.leftovers import Leftovers
 from vllm_up._supervisor.readiness import Readiness
-from vllm_up._supervisor.streams import Streams
+from vllm_up._supervisor.stall import Stall
+from vllm_up._supervisor.streams import Streams, Watcher
 from vllm_up._supervisor.supervisor import STOP_SIGNALS, Supervisor
 
-# A loading engine may ignore SIGTERM. With the two waits after it, and a last report, a stop
+# A loading engine may ignore SIGTERM. With the three waits after it, and a last report, a stop
 # ends inside Docker's 10 s.
 STOP_GRACE_S = 3.5
+_TRACKER_TIMEOUT_S = 0.5
 _KILL_TIMEOUT_S = 2.5
 _HURRIED_DRAIN_S = 1.0
 _DRAIN_S = 30.0
@@ -29,18 +32,20 @@ _UNNAMED_GRACE_S = 10.0
 # After a clean stop, vLLM's helpers need a moment to tidy up.
 _TIDY_S = 1.0
 _TICK_S = 0.1
-_LOOK_EVERY_S = 0.5
 
 
 @dataclass(frozen=True)
 class Job:
     command: Sequence[str]
     env: Mapping[str, str]
-    signs: Iterable[Sign]
+    rules: Sequence[Rule[Meaning]]
     # None: the log is all that can show readiness.
     endpoint: Endpoint | None = None
     # False for the user's own program, which has no readiness and is stopped only by itself.
     is_server: bool = True
+    # The size of a private /dev/shm.
+    shm_bytes: int | None = None
+    stall_timeout_s: float = math.inf
     # Whether a start has failed although vLLM would go on.
     rejects: Callable[[Reading], bool] = lambda _reading: False
     on_phase: Callable[[str], object] = lambda _phase: None
@@ -54,16 +59,19 @@ class Outcome:
     exit_code: int | None
     was_ready: bool
     stopped_by: int | None
+    # It hung while its ranks were connecting.
+    stalled: bool
 
 
 class Attempt:
     def __init__(self, supervisor: Supervisor, outputs: Outputs, job: Job) -> None:
         self._supervisor, self._job = supervisor, job
-        self._reader, self._reader_lock = LogReader(job.signs), threading.Lock()
+        self._reader, self._reader_lock = LogReader(), threading.Lock()
         self._leftovers = Leftovers(job.endpoint)
-        self._streams = Streams(outputs, self._see)
+        self._streams = Streams(outputs, self._watch)
         self._readiness = Readiness(job.endpoint, self._members, supervisor.signals.wake)
-        self._next_look = 0.0
+        self._stall = Stall(job.stall_timeout_s, self._members)
+        self._stalled = False
         self._pid = 0
         self._phase = Reading.phase
         self._ready = False
@@ -73,10 +81,10 @@ class Attempt:
         self._forwarded: set[int] = set()
 
     def run(self) -> Outcome:
-        streams = self._streams
+        streams, job = self._streams, self._job
         try:
             process = self._supervisor.spawn(
-                self._job.command, self._job.env, streams.stdout, streams.stderr
+                job.command, job.env, streams.stdout, streams.stderr, job.shm_bytes
             )
         finally:
             streams.close_child_ends()
@@ -94,9 +102,9 @@ class Attempt:
             self._stopped_by = self._stopped_by or exit_code - 128
         reading = self._reading()
         # A server can come up and die between two probes. That is no failure to start either.
-        came_up = reading.phase == "listening" and not reading.sightings
+        came_up = reading.served and not reading.named
         was_ready = self._ready or (came_up and exit_code is not None and not self._stopped_by)
-        return Outcome(reading, exit_code, was_ready, self._stopped_by)
+        return Outcome(reading, exit_code, was_ready, self._stopped_by, self._stalled)
 
     @property
     def _starting(self) -> bool:
@@ -118,9 +126,7 @@ class Attempt:
         if reading.phase != self._phase:
             self._phase = reading.phase
             self._job.on_phase(reading.phase)
-        if time.monotonic() >= self._next_look or self._readiness.answered:
-            self._leftovers.look(self._members)
-            self._next_look = time.monotonic() + _LOOK_EVERY_S
+        self._leftovers.look(self._members, only_fresh=not self._readiness.answered)
         if self._job.rejects(reading):
             self._kill_at = 0
         elif self._readiness.answered or self._log_shows_ready(reading):
@@ -128,8 +134,10 @@ class Attempt:
             self._job.on_ready(reading)
         elif reading.fatal:
             self._failed_at = self._failed_at or time.monotonic()
-            grace_s = _NAMED_GRACE_S if reading.sightings else _UNNAMED_GRACE_S
+            grace_s = _NAMED_GRACE_S if reading.named else _UNNAMED_GRACE_S
             self._kill_at = self._failed_at + grace_s
+        elif self._stall.has_lasted(connecting=bool(reading.connecting)):
+            self._stalled, self._kill_at = True, 0
 
     def _log_shows_ready(self, reading: Reading) -> bool:
         return self._job.endpoint is None and reading.phase in ("server", "listening")
@@ -161,16 +169,22 @@ class Attempt:
             everyone = not self._job.is_server and number in (signal.SIGINT, signal.SIGQUIT)
             tree.send(-self._pid if everyone else self._pid, number)
 
-    def _see(self, lines: Lines, data: bytes) -> None:
-        # A server that is up is never diagnosed, so its log costs only the copy.
-        if not self._ready:
-            with self._reader_lock:
-                for line in lines.feed(data):
-                    self._reader.see(line)
+    def _watch(self) -> Watcher:
+        scanner = Scanner(self._job.rules)
+
+        def see(data: bytes) -> None:
+            # A server that is up is never diagnosed, so its log costs only the copy.
+            if not self._ready:
+                hits = list(scanner.feed(data))
+                with self._reader_lock:
+                    for hit in hits:
+                        self._reader.take(hit)
+
+        return see
 
     def _reading(self) -> Reading:
         with self._reader_lock:
-            return self._reader.reading()
+            return self._reader.reading
 
     def _members(self) -> set[int]:
         return tree.members(self._pid, self._streams.names)
@@ -183,12 +197,15 @@ class Attempt:
     def _clear(self) -> None:
         self._readiness.cancel()
         self._leftovers.look(self._members)
+        tree.kill_but_trackers(self._members(), _TRACKER_TIMEOUT_S)
         if stuck := tree.kill_all(self._pid, self._streams.names, _KILL_TIMEOUT_S):
             self._supervisor.warn(f"{len(stuck)} of vLLM's processes are slow to die of SIGKILL")
         self._supervisor.unguard()
         self._supervisor.reap()
         self._leftovers.remove()
         self._drain()
+        # The last lines have been read only now.
+        self._leftovers.remove(self._reading().segments)
 
     def _drain(self) -> None:
         """Wait for a slow reader to take vLLM's last output, but not for long after a stop."""

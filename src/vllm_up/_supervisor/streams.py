@@ -10,16 +10,18 @@ import time
 import tty
 from collections.abc import Callable
 
-from vllm_up._engine.log import Lines
 from vllm_up._report.output import Output, Outputs
 
 _CHUNK_BYTES = 64 * 1024
+
+# Is shown one stream as it passes, and then empty data.
+Watcher = Callable[[bytes], None]
 
 
 class _Channel:
     """One stream. Its own thread copies it, so a stalled reader of ours never holds up a signal."""
 
-    def __init__(self, output: Output, see: Callable[[Lines, bytes], None]) -> None:
+    def __init__(self, output: Output, see: Watcher) -> None:
         self._output, self._see = output, see
         self._read_fd, self.child_fd = _connection(output)
         self._finish_read, self._finish_write = os.pipe()
@@ -40,7 +42,7 @@ class _Channel:
         os.close(self._finish_write)
 
     def _copy(self) -> None:
-        lines, poll = Lines(), select.poll()
+        poll = select.poll()
         poll.register(self._read_fd, select.POLLIN)
         poll.register(self._finish_read, select.POLLIN)
         while self._read_fd in dict(poll.poll()):
@@ -51,9 +53,9 @@ class _Channel:
                 break
             if not data:
                 break
-            self._see(lines, data)
+            self._see(data)
             self._output.write(data)
-        self._see(lines, b"")
+        self._see(b"")
         with self._closing:
             self._closed = True
             os.close(self._read_fd)
@@ -74,8 +76,8 @@ def _connection(output: Output) -> tuple[int, int]:
 class Streams:
     """The engine's stdout and stderr. Where ours lead to one place, one channel keeps the order."""
 
-    def __init__(self, outputs: Outputs, see: Callable[[Lines, bytes], None]) -> None:
-        self._channels = [_Channel(output, see) for output in outputs.distinct]
+    def __init__(self, outputs: Outputs, watch: Callable[[], Watcher]) -> None:
+        self._channels = [_Channel(output, watch()) for output in outputs.distinct]
         self.stdout, self.stderr = self._channels[0].child_fd, self._channels[-1].child_fd
         self.names = frozenset(_name(channel.child_fd) for channel in self._channels)
 

@@ -13,6 +13,7 @@ from typing import TypeVar
 
 from vllm_up._errors import SpawnError, StoppedError
 from vllm_up._helper import module_command
+from vllm_up._machine.private_shm import mounter
 from vllm_up._supervisor.signals import Signals
 
 T = TypeVar("T")
@@ -71,9 +72,22 @@ class Supervisor:
         self.reap()
 
     def spawn(
-        self, command: Sequence[str], env: Mapping[str, str], stdout: int, stderr: int
+        self,
+        command: Sequence[str],
+        env: Mapping[str, str],
+        stdout: int,
+        stderr: int,
+        shm_bytes: int | None,
     ) -> "subprocess.Popen[bytes]":
         """Start a session, so that the terminal's Ctrl-C reaches vLLM once, through us."""
+        mount_shm = mounter(shm_bytes) if shm_bytes else None
+
+        def prepare() -> None:
+            # The child reports itself, so there is no moment at which it is unguarded.
+            self._guard_from_child()
+            if mount_shm and not mount_shm():
+                os.write(2, b"vllm-up: warning: a larger /dev/shm could not be mounted\n")
+
         try:
             return subprocess.Popen(
                 command,
@@ -83,8 +97,7 @@ class Supervisor:
                 start_new_session=True,
                 # Ours are all close-on-exec. Those that we inherited are meant for vLLM.
                 close_fds=False,
-                # The child reports itself, so there is no moment at which it is unguarded.
-                preexec_fn=self._guard_from_child,
+                preexec_fn=prepare,
             )
         except OSError as error:
             self.unguard()

@@ -78,6 +78,18 @@ def kill_all(session: int, outputs: frozenset[str], timeout_s: float) -> set[int
     return living
 
 
+def kill_but_trackers(pids: set[int], timeout_s: float) -> None:
+    """Python's resource tracker removes the segments of its process tree once that has died."""
+    trackers = {pid for pid in pids if b"multiprocessing.resource_tracker" in _command(pid)}
+    if not trackers:
+        return
+    for pid in pids - trackers:
+        send(pid, _SIGKILL)
+    deadline = time.monotonic() + timeout_s
+    while any(map(_command, trackers)) and time.monotonic() < deadline:
+        time.sleep(_POLL_S)
+
+
 def proc_is_ours() -> bool:
     """False where /proc is missing or belongs to another PID namespace: its ids are not ours."""
     try:
@@ -88,6 +100,14 @@ def proc_is_ours() -> bool:
 
 def _pids() -> list[int]:
     return [int(name) for name in os.listdir("/proc") if name.isdigit()] if proc_is_ours() else []
+
+
+def _command(pid: int) -> bytes:
+    try:
+        with open(f"/proc/{pid}/cmdline", "rb") as file:
+            return file.read()
+    except OSError:
+        return b""
 
 
 def _link(pid: int, fd: str) -> str | None:

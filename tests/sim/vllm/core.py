@@ -1,26 +1,31 @@
 """The engine core's start: the memory arithmetic of vLLM's five regimes, in vLLM's own order."""
 
-import os
-import threading
-import time
-
-from vllm import nccl
-from vllm.world import FOLDER, GIB, MIB, RELEASE, VERSION, WORLD, log
-
-MODEL = WORLD["model"]
+from .config import Config
+from .world import GIB
 
 
 class OutOfMemoryError(RuntimeError):
     pass
 
 
+class InductorError(RuntimeError):
+    pass
+
+
 class Core:
-    def __init__(self, args):
-        self.args, self.ranks = args, args.tensor_parallel_size
+    def __init__(self, args, world):
+        self.args, self.world, self.model = args, world, world["model"]
+        self.config, self.release, self.log = Config(args, world), world.release, world.log
+        self.ranks, self.length = args.tensor_parallel_size, self.config.length
         self.regime = self._regime()
         self.fraction = args.gpu_memory_utilization or {"D": 0.92, "E": 1.0}.get(self.regime, 0.9)
-        self.length = args.max_model_len if (args.max_model_len or -1) > 0 else MODEL["context"]
-        self.token_bytes = MODEL["token_bytes"] // self.ranks
+        narrow = (args.kv_cache_dtype or "").startswith("fp8")
+        self.token_bytes = self.model["token_bytes"] // self.ranks // (1 + narrow)
+        text_only = args.language_model_only or args.limit_mm_per_prompt
+        weights = (self.model["weights"] + self.model["encoder"] * (not text_only)) // self.ranks
+        self.weights = max(0, weights - int(args.cpu_offload_gb * GIB))
+        self.activations = self.model["peak"] * self.config.tokens // self.config.plain_tokens
+        self.peak = self.activations + self.model["sampler"] * self.config.seqs
         self.total, self.free_before = self._memory()
         self.held = 0
 
@@ -29,77 +34,145 @@ class Core:
         return self.free_before - self.held
 
     def start(self):
-        name = "an" if RELEASE < (0, 7) else "a V0" if self.regime == "A" else "a V1"
+        name = "an" if self.release < (0, 7) else "a V0" if self.regime == "A" else "a V1"
         config = f"max_seq_len={self.length}, tensor_parallel_size={self.ranks}"
-        log(f"Initializing {name} LLM engine (v{VERSION}) with config: {config}")
-        threading.Thread(target=self._show_held, daemon=True).start()
+        self.log(f"Initializing {name} LLM engine (v{self.world.version}) with config: {config}")
         self.init_device()
         self.load_model()
         cache = self.determine_available_memory()
         if self.regime == "E":
             self.capture_model()
-            cache = min(self.total * self.fraction - self.held, self.free - GIB) - MODEL["peak"]
+            cache = min(self.total * self.fraction - self.held, self.free - GIB) - self.peak
             self.initialize_kv_cache(cache)
         else:
             self.initialize_kv_cache(cache)
             self.capture_model()
-        return {"max_model_len": self.length, "left": self.free, "graphs": self._graph_bytes()}
+        self.compile_or_warm_up_model()
+        sizes = {"seqs": self.config.seqs, "tokens": self.config.tokens, "left": self.free}
+        return {"max_model_len": self.length, "graphs": self._graph_bytes(), **sizes}
 
     def init_device(self):
-        self._take(WORLD["outside"])
+        self._take(self.world["outside"])
+        if self.world["no_bfloat16"] and self.args.dtype not in ("half", "float16"):
+            raise ValueError(
+                "Bfloat16 is only supported on GPUs with compute capability of at least 8.0."
+            )
         if self.ranks > 1:
-            self._check_queues()
-            nccl.connect(self.ranks)
-            self._take(WORLD["nccl_gpu"])
-        seen = self.free - (WORLD["page_cache"] if RELEASE <= (0, 11, 0) else 0)
+            self._connect()
+        seen = self.free - (self.world["page_cache"] if self.release <= (0, 11, 0) else 0)
         if self.regime in "CD" and seen < self.total * self.fraction:
             raise ValueError(
-                f"Free memory on device {'cuda:0 ' * (RELEASE >= (0, 14))}"
+                f"Free memory on device {'cuda:0 ' * (self.release >= (0, 14))}"
                 f"({seen / GIB:.2f}/{self.total / GIB:.2f} GiB) on startup is less than desired "
                 f"GPU memory utilization ({self.fraction}, "
                 f"{self.total * self.fraction / GIB:.2f} GiB)."
             )
 
     def load_model(self):
-        log("Using model weights format ['*.safetensors']")
-        time.sleep(WORLD["load_s"])
-        if WORLD["crash_unless_eager"] and not self.args.enforce_eager:
+        self.log("Using model weights format ['*.safetensors']")
+        self.world.wait(self.world["load_s"])
+        if self.world["error"]:
+            raise RuntimeError(self.world["error"])
+        if self.world["crash_unless_eager"] and not self.args.enforce_eager:
             raise AssertionError("a kernel that this GPU lacks")
-        self._take(MODEL["weights"] // self.ranks)
-        if RELEASE >= (0, 5):
-            log(f"Model loading took {MODEL['weights'] / self.ranks / GIB:.2f} GiB and 1 seconds")
+        self._take(self.weights)
+        if self.release >= (0, 5):
+            self.log(f"Model loading took {self.weights / GIB:.2f} GiB and 1 seconds")
 
     def determine_available_memory(self):
-        self._take(MODEL["peak"])
-        cache = self.total * self.fraction - MODEL["weights"] // self.ranks - MODEL["peak"]
+        self.profile_run()
+        if self.world.earlier_starts < self.world["neighbours_leaving"]:
+            raise AssertionError(
+                f"Error in memory profiling. Initial free memory {self.free / GIB:.2f} GiB, "
+                f"current free memory {self.free / GIB + 2:.2f} GiB."
+            )
+        cache = self.total * self.fraction - self.weights - self.peak
         if self.regime == "B":
             cache = self.total * self.fraction - (self.total - self.free)
         elif self.regime == "D":
-            cache -= self._graph_bytes() * WORLD["graph_estimate"]
+            cache -= self._graph_bytes() * self.world["graph_estimate"]
         elif self.regime == "E":
-            self.held -= MODEL["peak"]
+            self.held -= self.peak
         return self.args.kv_cache_memory_bytes or cache
+
+    def profile_run(self):
+        self._compile()
+        self._take(self.activations)
+        self._dummy_sampler_run(self.model["sampler"])
+
+    def compile_or_warm_up_model(self):
+        self._dummy_sampler_run(self.world["warm_up_bytes_per_seq"])
+
+    def _dummy_sampler_run(self, bytes_per_seq):
+        try:
+            self._take(bytes_per_seq * self.config.seqs)
+        except OutOfMemoryError as error:
+            if not (0, 8, 5) <= self.release < (0, 34):
+                raise
+            raise RuntimeError(
+                f"CUDA out of memory occurred when warming up sampler with {self.config.seqs} "
+                "dummy requests."
+            ) from error
+
+    def _connect(self):
+        world, own_all_reduce = self.world, not self.args.disable_custom_all_reduce
+        self.log("vLLM is using nccl==2.27.5")
+        world.wait(world["connect_s"])
+        uses_p2p = world.env.get("NCCL_P2P_DISABLE") != "1"
+        if world["p2p"] == "hangs" and (uses_p2p or own_all_reduce):
+            world.hang()
+        if world["p2p"] == "refused" and (uses_p2p or own_all_reduce):
+            raise RuntimeError("CUDA error: peer access is not supported between these two devices")
+        if world["p2p"] == "no_ipc" and own_all_reduce:
+            raise RuntimeError(
+                "Failed: Cuda error csrc/custom_all_reduce.cuh:455 'invalid argument'"
+            )
+        world.connect(self.ranks)
+        self._take(world["nccl_gpu"])
+
+    def _compile(self):
+        world = self.world
+        world.wait(world["compile_s"])
+        # ninja starts two jobs more than there are cores.
+        if world["build_job_bytes"] * int(world.env.get("MAX_JOBS", "18")) > world["ram"]:
+            world.get_killed()
+        if self.args.enforce_eager or self.config.v0:
+            return
+        if world["compiler"] == "broken":
+            raise InductorError("LoweringException: an operator that Inductor cannot lower")
+        if world["compiler"] == "damaged" and world.env.get("VLLM_DISABLE_COMPILE_CACHE") != "1":
+            raise FileNotFoundError(2, "No such file", "/cache/vllm/torch_compile_cache/a1/graph")
 
     def initialize_kv_cache(self, cache):
         tokens = max(0, int(cache // self.token_bytes) // 16 * 16)
         if self.regime == "A":
-            log(f"# GPU blocks: {tokens // 16}, # CPU blocks: 2048")
-        elif RELEASE >= (0, 9, 1) and not self.args.kv_cache_memory_bytes:
-            log(f"Available KV cache memory: {cache / GIB:.2f} GiB")
+            swapped = self.args.swap_space * GIB // (16 * self.token_bytes)
+            self.log(f"# GPU blocks: {tokens // 16}, # CPU blocks: {swapped}")
+        elif self.release >= (0, 9, 1) and not self.args.kv_cache_memory_bytes:
+            self.log(f"Available KV cache memory: {cache / GIB:.2f} GiB")
         if tokens == 0:
             raise ValueError("No available memory for the cache blocks. Try increasing it.")
         if tokens < self.length and self.args.max_model_len == -1:
-            log(f"Auto-fit max_model_len: reduced from {self.length} to {tokens} to fit in memory")
+            self.log(
+                f"Auto-fit max_model_len: reduced from {self.length} to {tokens} to fit in memory"
+            )
             self.length = tokens
         if tokens < self.length:
             raise ValueError(self._too_small(cache, tokens))
         if self.regime != "A":
-            log(f"GPU KV cache size: {tokens:,} tokens")
+            self.log(f"GPU KV cache size: {tokens:,} tokens")
         self._take(tokens * self.token_bytes)
+        slots = int(cache // (self.model["state"] or 1))
+        if self.release >= (0, 20) and slots < self.config.seqs and not self.args.enforce_eager:
+            raise ValueError(
+                f"max_num_seqs ({self.config.seqs}) exceeds available Mamba cache blocks ({slots})."
+            )
 
     def capture_model(self):
         if not self.args.enforce_eager:
-            log("Capturing the model for CUDA graphs. If you are running out of memory, go eager.")
+            self.log(
+                "Capturing the model for CUDA graphs. If you are running out of memory, go eager."
+            )
             self._take(self._graph_bytes())
 
     def _too_small(self, cache, tokens):
@@ -110,8 +183,8 @@ class Core:
             )
         needed = self.length * self.token_bytes
         return (
-            f"To serve at least one request with the model{'s' * (RELEASE < (0, 22))}'s max seq "
-            f"len ({self.length}), ({needed / GIB:.2f} GiB KV cache is needed, "
+            f"To serve at least one request with the model{'s' * (self.release < (0, 22))}'s max "
+            f"seq len ({self.length}), ({needed / GIB:.2f} GiB KV cache is needed, "
             f"which is larger than the available KV cache memory ({cache / GIB:.2f} GiB). Based on "
             f"the available memory, the estimated maximum model length is {tokens}."
         )
@@ -120,49 +193,26 @@ class Core:
         """Half is there for any graphs at all, and half grows with the largest batch."""
         if self.args.enforce_eager:
             return 0
-        largest = self.args.graph_size or min(2 * self.args.max_num_seqs, 512)
-        return int(MODEL["graphs"] * (0.5 + largest / 1024))
-
-    def _check_queues(self):
-        stats = os.statvfs("/dev/shm")
-        free = stats.f_bavail * stats.f_frsize // MIB
-        for need in (10 * int(os.environ.get("VLLM_MQ_MAX_CHUNK_BYTES_MB", "16")), 240):
-            if RELEASE >= (0, 27) and need > free:
-                raise RuntimeError(
-                    f"Insufficient space in /dev/shm: {need} MiB required, {free} MiB free."
-                )
+        largest = self.args.graph_size or min(2 * self.config.seqs, 512)
+        return int(self.model["graphs"] * (0.5 + largest / 1024))
 
     def _take(self, size):
-        if size > self.free:
-            self.held = self.free_before
-            self._write_held()
+        fits = size <= self.free
+        self.held = self.held + size if fits else self.free_before
+        self.world.hold(self.held, self.ranks)
+        if not fits:
             raise OutOfMemoryError("CUDA error: out of memory")
-        self.held += size
-        self._write_held()
 
     def _regime(self):
-        if RELEASE < (0, 8) or (RELEASE < (0, 11) and WORLD["falls_back_to_v0"]):
+        if self.config.v0:
             return "A"
-        if RELEASE >= (0, 34) and not self.args.kv_cache_memory_bytes:
+        if self.release >= (0, 34) and not self.args.kv_cache_memory_bytes:
             return "E"
-        return "B" if RELEASE < (0, 9, 1) else "C" if RELEASE < (0, 20) else "D"
+        return "B" if self.release < (0, 9, 1) else "C" if self.release < (0, 20) else "D"
 
     def _memory(self):
         """The tightest rank's total and free memory, less what an earlier engine still holds."""
-        listed = os.environ.get("CUDA_VISIBLE_DEVICES")
-        gpus = [WORLD["memory"][int(i)] for i in listed.split(",")] if listed else WORLD["memory"]
+        listed, gpus = self.world.env.get("CUDA_VISIBLE_DEVICES"), self.world["memory"]
+        gpus = [gpus[int(index)] for index in listed.split(",")] if listed else gpus
         total, free = min(gpus[: self.ranks], key=lambda gpu: gpu[1])
-        held = FOLDER / "held"
-        if held.exists() and time.time() - held.stat().st_mtime < WORLD["linger_s"]:
-            free -= int(held.read_text().split()[0])
-        return total, max(0, free - WORLD["late_neighbour"])
-
-    def _write_held(self):
-        scratch = FOLDER / f"held.{threading.get_native_id()}"
-        scratch.write_text(f"{int(self.held)} {self.ranks} {int(WORLD['linger_s'] * 1000)}")
-        scratch.replace(FOLDER / "held")
-
-    def _show_held(self):
-        while True:
-            time.sleep(0.05)
-            self._write_held()
+        return total, max(0, free - self.world.lingering_bytes() - self.world["late_neighbour"])

@@ -5,15 +5,14 @@ import signal
 import sys
 from importlib.metadata import version
 
-from vllm.world import MIB, RELEASE
-
+MIB = 1 << 20
 COMMUNICATORS = 3
 POOL_MIB = {18: 4, 20: 5.5, 21: 7, 26: 31.5, 27: 31.5}
 
 
-def connect(ranks):
+def connect(ranks, release):
     minor = int(version("nvidia-nccl-cu12").split(".")[1])
-    eager = minor <= 21 or (0, 4, 3) <= RELEASE <= (0, 10, 1)
+    eager = minor <= 21 or (0, 4, 3) <= release <= (0, 10, 1)
     buffer = int(os.environ.get("NCCL_BUFFSIZE", 4 * MIB)) + 4_915_200 + 524_288 + 4096
     channels = min(2, int(os.environ.get("NCCL_MAX_NCHANNELS", "2")))
     pools = POOL_MIB[minor] * MIB * ranks

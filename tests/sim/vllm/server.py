@@ -11,16 +11,20 @@ import time
 import traceback
 from http.server import BaseHTTPRequestHandler
 
-from vllm.core import Core
-from vllm.world import RELEASE, WORLD, log, record
+from .core import Core
+from .world import real_world
+
+WORLD = real_world()
+RELEASE, log, record = WORLD.release, WORLD.log, WORLD.record
 
 
 def serve(args):
     listener = _bind(args)
+    engine = Core(args, WORLD)
     if WORLD["ignores_sigterm_while_loading"]:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
     # The oldest releases are one process.
-    core, facts = (None, Core(args).start()) if RELEASE < (0, 6) else _start_core(args)
+    core, facts = (None, engine.start()) if RELEASE < (0, 6) else _start_core(engine)
     record("ready", **facts, pid=os.getpid(), core=core)
     stopping = threading.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
@@ -47,13 +51,13 @@ def _bind(args):
     return listener
 
 
-def _start_core(args):
+def _start_core(engine):
     """Nothing ties the core to this process, as in vLLM."""
     read_fd, write_fd = os.pipe()
     if (core := os.fork()) == 0:
         record("cores", pid=os.getpid())
         try:
-            os.write(write_fd, json.dumps(Core(args).start()).encode())
+            os.write(write_fd, json.dumps(engine.start()).encode())
         except Exception:  # noqa: BLE001
             for line in ["EngineCore failed to start.", *traceback.format_exc().splitlines()]:
                 log(line, "ERROR")
@@ -63,7 +67,9 @@ def _start_core(args):
             time.sleep(60)
     os.close(write_fd)
     if not (facts := os.read(read_fd, 4096)):
-        raise RuntimeError("Engine core initialization failed. See root cause above.")
+        code = os.waitstatus_to_exitcode(os.waitpid(core, 0)[1])
+        failed = f"Failed core proc(s): {{'EngineCore': {code}}}"
+        raise RuntimeError(f"Engine core initialization failed. See root cause above. {failed}")
     return core, json.loads(facts)
 
 

@@ -1,23 +1,153 @@
-"""The machine and the model, as the test described them in $SIM_DIR/world.json."""
+"""The machine and the model as a test described them, and all that the engine does to them."""
 
+import functools
 import json
 import os
-from importlib.metadata import version
+import signal
+import sys
+import threading
+import time
+from importlib.metadata import entry_points, version
 from pathlib import Path
 
+from . import nccl
+from .distributed.device_communicators import shm_broadcast
+
 MIB, GIB = 1 << 20, 1 << 30
-FOLDER = Path(os.environ["SIM_DIR"])
-WORLD = json.loads((FOLDER / "world.json").read_text())
-VERSION = version("vllm")
-RELEASE = tuple(int(part) for part in VERSION.split(".")[:3])
 
 
-def record(name, **facts):
-    """Tell the test what happened."""
-    with (FOLDER / f"{name}.jsonl").open("a") as file:
-        print(json.dumps(facts), file=file)
+class KilledError(Exception):
+    pass
 
 
-def log(text, level="INFO"):
-    if level != "INFO" or os.environ.get("VLLM_LOGGING_LEVEL", "INFO") == "INFO":
-        print(f"{level} 01-02 03:04:05 [sim.py:1] {text}", flush=True)
+class HungError(Exception):
+    pass
+
+
+class World:
+    """On paper: nothing is taken and no time passes, so that a test can try thousands of starts."""
+
+    def __init__(self, facts, version, env, earlier_starts=0):
+        self.facts, self.version, self.env = facts, version, env
+        self.release = tuple(int(part) for part in version.split(".")[:3])
+        self.earlier_starts = earlier_starts
+        self.lines = []
+
+    def __getitem__(self, name):
+        return self.facts[name]
+
+    def log(self, text, level="INFO"):
+        if level != "INFO" or self.env.get("VLLM_LOGGING_LEVEL", "INFO") == "INFO":
+            self.write(f"{level} 01-02 03:04:05 [sim.py:1] {text}")
+
+    def write(self, line):
+        self.lines.append(line)
+
+    def record(self, name, **facts):
+        pass
+
+    def wait(self, seconds):
+        pass
+
+    def lingering_bytes(self):
+        return 0
+
+    def hold(self, size, gpus):
+        pass
+
+    def connect(self, ranks):
+        pass
+
+    def get_killed(self):
+        raise KilledError
+
+    def hang(self):
+        raise HungError
+
+
+class RealWorld(World):
+    """In processes of its own, on a real /dev/shm, as $SIM_DIR/world.json describes it."""
+
+    def __init__(self):
+        self.folder = Path(os.environ["SIM_DIR"])
+        starts = self.folder / "starts.jsonl"
+        earlier = len(starts.read_text().splitlines()) if starts.exists() else 0
+        facts = json.loads((self.folder / "world.json").read_text())
+        super().__init__(facts, version("vllm"), os.environ, earlier)
+        self.rings = []
+        self._held = None
+
+    def write(self, line):
+        print(line, flush=True)
+
+    def record(self, name, **facts):
+        """Tell the test what happened."""
+        with (self.folder / f"{name}.jsonl").open("a") as file:
+            print(json.dumps(facts), file=file)
+
+    def wait(self, seconds):
+        time.sleep(seconds)
+
+    def lingering_bytes(self):
+        held = self.folder / "held"
+        if held.exists() and time.time() - held.stat().st_mtime < self["linger_s"]:
+            return int(held.read_text().split()[0])
+        return 0
+
+    def hold(self, size, gpus):
+        first, self._held = self._held is None, (int(size), gpus)
+        self._show_held()
+        if first:
+            threading.Thread(target=self._keep_showing_held, daemon=True).start()
+
+    def connect(self, ranks):
+        allowed = self.env.get("VLLM_PLUGINS")
+        for plugin in entry_points(group="vllm.general_plugins"):
+            if allowed is None or plugin.name in allowed.split(","):
+                plugin.load()()
+        if self.release >= (0, 8):
+            self._make_ring(ranks, int(self.env.get("VLLM_MQ_MAX_CHUNK_BYTES_MB", "16")) * MIB, 10)
+        nccl.connect(ranks, self.release)
+        if self.release >= (0, 8):
+            self._make_ring(ranks - 1, 4 * MIB, 6)
+            for _ in range(ranks):
+                self._make_ring(1, 24 * MIB, 10)
+
+    def get_killed(self):
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    def hang(self):
+        while True:
+            print(
+                "No available shared memory broadcast block found in 60 seconds.", file=sys.stderr
+            )
+            time.sleep(0.2)
+
+    def _make_ring(self, readers, chunk_bytes, chunks):
+        ring, stats = (
+            shm_broadcast.ShmRingBuffer(readers, chunk_bytes, chunks),
+            os.statvfs("/dev/shm"),
+        )
+        free = stats.f_bavail * stats.f_frsize
+        if self.release >= (0, 27) and ring.size > free:
+            raise RuntimeError(
+                f"Insufficient space in /dev/shm: {ring.size / MIB:.0f} MiB required, "
+                f"{free / MIB:.0f} MiB free."
+            )
+        self.rings.append(ring)
+        if self["under_load"]:
+            for ring in self.rings:
+                ring.fill()
+
+    def _show_held(self):
+        scratch = self.folder / f"held.{threading.get_native_id()}"
+        scratch.write_text(f"{self._held[0]} {self._held[1]} {int(self['linger_s'] * 1000)}")
+        scratch.replace(self.folder / "held")
+
+    def _keep_showing_held(self):
+        while True:
+            time.sleep(0.05)
+            self._show_held()
+
+
+real_world = functools.cache(RealWorld)

@@ -1,0 +1,109 @@
+"""Turns a stream of bytes into lines as vLLM wrote them, whatever carried them since."""
+
+import json
+import re
+
+# A longer line is passed on in pieces.
+MAX_LINE_BYTES = 64 * 1024
+_CUT_WITHIN_BYTES = 256
+
+# What Docker, compose, Kubernetes, the journal, Ray and vLLM itself put in front of a line.
+_PREFIXES = (
+    rb"\([^()\n]{1,80} pid=\d+[^()\n]{0,40}\)",
+    rb"(?:DEBUG|INFO|WARNING|ERROR|CRITICAL) \d\d-\d\d [\d:.]{8,15}(?: \[?[\w./-]{1,200}:\d+\])?",
+    rb"\[?\d{4}[-/]\d\d[-/]\d\d[T ]\d\d:\d\d:\d\d(?:[.,]\d+)?(?:Z|[+-]\d\d:?\d\d)?\]?",
+    rb"std(?:out|err) [FP]\b",
+    rb"\[(?:rank\d+|pod/[^\]\n]{1,400}| *\d+\.\d{6})\]:?",
+    rb"[A-Z][a-z]{2} [ \d]\d \d\d:\d\d:\d\d(?:\.\d+)?",
+    rb"[\w.-]{0,80}(?: {0,80}\|| [\w.@/-]{1,80}\[\d+\]:)",
+    rb"> ",
+)
+# It starts at the end of the line before, which lets the search skip ahead.
+PREFIX = re.compile(rb"\n(?:(?:%s) ?){1,8}" % b"|".join(_PREFIXES))
+
+# Copying often loses the escape character, and leaves the rest of a colour code behind.
+_COLOUR = re.compile(rb"\[(?:[0-9;]{1,20}m|(?<=\x1b\[)[0-9;?]{0,20}[A-Za-z])")
+_ESCAPE = re.compile(rb"\\\\{0,7}(?:[nrt\"']|u[0-9a-fA-F]{4}|x1[bB]|033)")
+_ESCAPED = {b"n": b"\n", b"r": b"\n", b"t": b" ", b'"': b'"', b"'": b"'"}
+# The forms of rsyslog, of `cat -v` and of a web page.
+_SPELLED = (
+    (b"#012", b"\n"),
+    (b"#033[", b"["),
+    (b"^[[", b"["),
+    (b"&quot;", b'"'),
+    (b"&#39;", b"'"),
+    (b"&#x27;", b"'"),
+)
+_RECORD = re.compile(rb'\{ ?"[^\n]*')
+_TEXT_KEYS = ("message", "msg", "log", "text", "MESSAGE", "textPayload", "exc_info", "exception")
+_TIME_KEYS = ("asctime", "time", "timestamp", "@timestamp")
+
+
+class Lines:
+    """Cuts one stream into lines, at `\\r` and at escaped newlines too."""
+
+    def __init__(self) -> None:
+        self._partial = b""
+
+    def feed(self, data: bytes) -> bytes:
+        """The lines that `data` completes, each after a newline. Empty data ends the stream."""
+        # Without its zero bytes, UTF-16 that has no BOM reads as ASCII.
+        text = self._partial + (data or b"\n").replace(b"\0", b"").replace(b"\r", b"\n")
+        end = text.rfind(b"\n") + 1
+        if len(text) - end > MAX_LINE_BYTES:
+            # No escape and no colour code has a space in it.
+            end = text.rfind(b" ", -_CUT_WITHIN_BYTES) + 1 or len(text)
+        text, self._partial = text[:end], text[end:]
+        return b"\n" + _plain(text).strip(b"\n") if text else b""
+
+
+def _plain(text: bytes) -> bytes:
+    text = _RECORD.sub(_from_json, text.removeprefix(b"\xef\xbb\xbf"))
+    text = _ESCAPE.sub(lambda found: _ESCAPED.get(found[0].lstrip(b"\\"), b""), text)
+    for spelled, meant in _SPELLED:
+        text = text.replace(spelled, meant)
+    return _COLOUR.sub(b"", text).replace(b"\x1b", b"")
+
+
+def _from_json(found: re.Match[bytes]) -> bytes:
+    """A JSON record in the shape of a plain line. Anything else stays as it is."""
+    try:
+        record = json.loads(found[0].rstrip(b", "))
+    except (ValueError, RecursionError):
+        return found[0]
+    texts = [_text(record[key]) for key in _TEXT_KEYS if record.get(key)]
+    if not any(texts) and any(key in record for key in ("level", "severity", *_TIME_KEYS)):
+        texts = [
+            max(
+                (_text(record[key]) for key in record if key not in _TIME_KEYS),
+                key=len,
+                default=b"",
+            )
+        ]
+    if not any(texts):
+        return found[0]
+    # Docker's records may hold vLLM's.
+    body = _RECORD.sub(_from_json, b"\n".join(texts)).replace(b"\r", b"\n").strip(b"\n")
+    prefix = _text(_record_prefix(record))
+    return prefix + body.replace(b"\n", b"\n" + prefix)
+
+
+def _text(value: object) -> bytes:
+    # The journal gives a message that has colour codes as a list of bytes.
+    if isinstance(value, list) and all(type(item) is int and 0 <= item < 256 for item in value):
+        return bytes(value)
+    return value.encode(errors="replace") if isinstance(value, str) else b""
+
+
+def _record_prefix(record: dict[str, object]) -> str:
+    if "event" in record and "timestamp" in record and "level" in record:
+        return "vllm-up: "
+    parts = [str(record[key])[:40] for key in _TIME_KEYS if isinstance(record.get(key), str)][:1]
+    if isinstance(pid := record.get("process"), int):
+        parts.append(f"(Process pid={pid})")
+    # A platform's own `level` only tells stdout from stderr.
+    from_python = "name" in record or "logger" in record
+    level = record.get("levelname") or (from_python and record.get("level"))
+    if level in ("DEBUG", "INFO", "WARNING"):
+        parts.append(f"{level} 00-00 00000000")
+    return "".join(f"{part} " for part in parts)

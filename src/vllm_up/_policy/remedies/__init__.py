@@ -1,0 +1,1 @@
+"""The remedies. Each gives the next plan, or None where it cannot help or is not allowed."""

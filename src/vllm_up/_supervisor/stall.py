@@ -1,0 +1,48 @@
+"""Tells a hang while the ranks connect from a start that is only slow."""
+
+import contextlib
+import re
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from vllm_up._supervisor.tree import stat_fields
+from vllm_up._units import MIB
+
+_LOOK_EVERY_S = 1.0
+# Less than this is a process that polls or logs, not one that loads, downloads or builds.
+_WORK_BYTES = 4 * MIB
+_PAGE_BYTES = 4096
+_TRAFFIC = re.compile(rb"^(?:rchar|wchar|read_bytes): (\d+)", re.MULTILINE)
+
+
+class Stall:
+    """Hung ranks spin, so CPU time says nothing. Ranks at work move data or start processes."""
+
+    def __init__(self, timeout_s: float, members: Callable[[], set[int]]) -> None:
+        self._timeout_s, self._members = timeout_s, members
+        self._since: float | None = None
+        self._next_look = 0.0
+        self._work: dict[int, int] = {}
+
+    def has_lasted(self, *, connecting: bool) -> bool:
+        now = time.monotonic()
+        if not connecting:
+            self._since = None
+            return False
+        if self._since is None or now >= min(self._next_look, self._since + self._timeout_s):
+            self._next_look = now + _LOOK_EVERY_S
+            work = {pid: _moved_bytes(pid) for pid in self._members()}
+            moved = sum(abs(size - self._work.get(pid, 0)) for pid, size in work.items())
+            if self._since is None or work.keys() - self._work.keys() or moved > _WORK_BYTES:
+                self._since, self._work = now, work
+        return now >= self._since + self._timeout_s
+
+
+def _moved_bytes(pid: int) -> int:
+    """What a process has read, written and holds in RAM."""
+    fields = stat_fields(pid)
+    moved = int(fields[21]) * _PAGE_BYTES if len(fields) > 21 else 0
+    with contextlib.suppress(OSError):
+        moved += sum(map(int, _TRAFFIC.findall(Path(f"/proc/{pid}/io").read_bytes())))
+    return moved
