@@ -19,6 +19,6 @@ def test_the_reference_lists_exactly_our_options():
 
 
 def test_the_manual_lists_exactly_our_causes():
-    cells = re.findall(r"^\| (`.*?`) \|", section("how-it-works.md", "Causes"), re.MULTILINE)
+    cells = re.findall(r"^\| (`.*?`) \|", section("causes.md", "Remedies"), re.MULTILINE)
 
     assert set(re.findall(r"`(\w+)`", " ".join(cells))) == set(BY_NAME)

@@ -120,6 +120,24 @@ def test_a_flag_beats_its_variable_and_other_variables_are_tolerated():
     assert options == Options(attempts=2, keep=frozenset({"graphs", "shm"}))
 
 
+def test_permissions_add_up_and_a_timeout_may_be_off():
+    given = (("--up-allow", "FP8_KV, float16"), ("--up-allow", "more-gpus"))
+
+    options = read_options(given, {"VLLMUP_STALL_TIMEOUT": "off"})
+
+    assert options.allow == {"fp8-kv", "float16", "more-gpus"}
+    assert options.stall_timeout_s == float("inf")
+
+
+@pytest.mark.parametrize(
+    "word",
+    ["--up-allow=context", "--up-allow=", *(f"--up-stall-timeout={t}" for t in ("0", "nan", "1m"))],
+)
+def test_a_wrong_permission_or_timeout_is_refused(word):
+    with pytest.raises(UsageError, match=word.partition("=")[0]):
+        read_options(split_options([word])[0], {})
+
+
 FLAGS = "-tp --port --gpu-mem --max-model-len --api-key -- - -O -O3 -cc.a --up-keep --up-reserve"
 WORDS = st.lists(
     st.sampled_from([*FLAGS.split(), "inf", "9" * 5000, "1e400k", "-1", "2"]) | st.text(),

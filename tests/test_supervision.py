@@ -449,6 +449,27 @@ time.sleep(60)
     wait_for(lambda: os.listdir(f"/proc/{run.pid}/root/dev/shm") == ["psm_neighbour"])  # noqa: PTH208
 
 
+def test_segments_that_lived_too_briefly_to_be_seen_are_removed_too(sim):
+    sim.limit_shm("64m")
+    engine(
+        sim,
+        """
+from multiprocessing.shared_memory import SharedMemory
+SharedMemory(create=True, size=4096).close()
+for name in ("nccl-Ab12Cd", "nccl-theirs"):
+    open(f"/dev/shm/{name}", "w").close()
+print("NCCL WARN Error: failed to extend /dev/shm/nccl-Ab12Cd to 9637892 bytes")
+print("EngineCore failed to start.")
+time.sleep(60)
+""",
+    )
+
+    run = sim.start("sh", "-c", '"$@"; ls /dev/shm >left', "-", sim.launcher, *sim.line())
+
+    run.wait()
+    assert (sim.folder / "left").read_text() == "nccl-theirs\n"
+
+
 def test_run_passes_on_stdin_signals_and_the_exit_code_without_comment(sim):
     sim.install()
     program = """

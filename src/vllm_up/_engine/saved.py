@@ -47,7 +47,7 @@ def _as_utf8(chunks: Iterator[bytes]) -> Iterator[bytes]:
 
 class _Starts:
     def __init__(self) -> None:
-        self._ended: deque[Reading] = deque(maxlen=MAX_STARTS - 1)
+        self._ended: deque[Reading] = deque(maxlen=MAX_STARTS)
         self._reader = LogReader()
         # The hits that follow last words, and may be no more than stragglers of the same start.
         self._after_last_words = False

@@ -1,7 +1,8 @@
 """What the user can do about a failure that the launcher has not cured. Each line is one way."""
 
-from vllm_up._policy.budget import round_down
+from vllm_up._policy.budget import round_down, round_up
 from vllm_up._policy.case import Case
+from vllm_up._policy.remedies.cache import JITTER_BYTES, shortfall_bytes
 from vllm_up._policy.remedies.context import least_context
 from vllm_up._policy.shm import advised_gib
 from vllm_up._request import grammar
@@ -33,7 +34,9 @@ def free_the_memory(case: Case) -> str:
 
 def make_room_for_context(case: Case) -> str:
     situation, longest = case.situation, case.longest_context
-    shorter = f"pass --max-model-len={longest:.0f}" if longest else "pass a shorter --max-model-len"
+    shorter = (
+        f"pass --max-model-len={int(longest)}" if longest else "pass a shorter --max-model-len"
+    )
     if situation.request.keeps("context"):
         shorter += " (--up-keep forbids us to)"
     elif longest and longest < least_context(case):
@@ -159,7 +162,7 @@ def do_without_p2p(case: Case) -> str:
 def do_without_compiling(case: Case) -> str:
     if case.eager:
         return "kernels are built even in eager mode: read the compiler's first error in the log"
-    return "--enforce-eager skips compiling the model, though not every kernel; decoding is slower"
+    return "pass --enforce-eager to skip compiling the model, if not every kernel; it is slower"
 
 
 def keep_to_the_limit(case: Case) -> str:
@@ -291,11 +294,13 @@ def _raise_fraction(case: Case) -> list[str]:
     if budget is None:
         if case.fraction >= _HIGH_FRACTION and case.figure("utilization"):
             return []
-        have, need = case.cache_bytes, case.figure_bytes("needed_gib")
-        if not (have and need and need > have):
+        if case.failure.cause != "kv_too_small" or not (lacking := shortfall_bytes(case)):
             return [f"raise {grammar.UTILIZATION}, if memory is free"]
-        lacking = f"the {show_bytes(need - have)} that the cache lacks"
-        return [f"raise {grammar.UTILIZATION} by {lacking}, if that much is free"]
+        how = f"raise {grammar.UTILIZATION} by the {show_bytes(lacking)} that the cache lacks"
+        if (total := case.total_bytes) and case.figure("utilization"):
+            fraction = round_up(case.fraction + (lacking + JITTER_BYTES) / total)
+            return [f"{how}, to {fraction}, if that much is free"] if fraction < 1 else []
+        return [f"{how}, if that much is free"]
     if budget.plain_fits and case.situation.request.utilization == budget.ceiling < 0.9:
         return [f"raise your {grammar.UTILIZATION} of {budget.ceiling}"]
     return []
@@ -305,7 +310,8 @@ def _free_memory(case: Case, *, surely: bool = False) -> list[str]:
     situation, budget, ram = case.situation, case.budget, case.situation.machine.ram
     if budget is None:
         ways = [f"stop what else holds the memory ({_who_holds(case)})"]
-        if _may_be_unified(case) and not case.shows("jetson"):
+        lacks_pages = case.failure.cause in ("oom_weights", "oom_kv_alloc", "oom_unknown")
+        if lacks_pages and _may_be_unified(case) and not case.shows("jetson"):
             ways.append(f"on a Jetson or DGX Spark, free the page cache by {_DROP_CACHES}")
         return ways
     ways, pool = [], budget.tightest

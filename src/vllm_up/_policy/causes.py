@@ -158,7 +158,7 @@ CAUSES = (
         "memory ran out while the KV cache was being allocated",
         signs.OUT_OF_MEMORY,
         advice.make_cache_smaller,
-        (cache.shrink_cache,),
+        (cache.drop_spare_cache, context.take_margins_back, cache.shrink_cache),
         frames=(
             r"initialize_kv_cache(?!s)",
             "allocate_kv_cache",

@@ -141,7 +141,7 @@ def _shrink_cache(case: Case, most_bytes: float) -> Plan | None:
     fraction = round_up(max(case.fraction / 2, case.fraction - step / total))
     if budget := case.budget:
         # The engine may have turned out to be one that ignores its neighbours.
-        fraction = min(fraction, budget.start)
+        fraction = min(fraction, max(budget.start, budget.roomy))
     return _lower(case, fraction, round_down(case.fraction - _LEAST_STEP_BYTES / total), reason)
 
 

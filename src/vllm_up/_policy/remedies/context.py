@@ -35,8 +35,8 @@ def shorten_context(case: Case) -> Plan | None:
 
 
 def take_margins_back(case: Case) -> Plan | None:
-    """Memory that was spent on a little more context turned out to be needed for graphs."""
-    if case.plan.with_margins is None or case.eager:
+    """Memory that was spent on a little more context turned out to be needed outside the cache."""
+    if case.plan.with_margins is None:
         return None
     fraction, length = case.plan.with_margins
     if fraction >= case.fraction:
