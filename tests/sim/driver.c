@@ -21,7 +21,7 @@ typedef struct {
     int major, minor, parent;
 } Device;
 
-enum { OK, INVALID = 2, UNSUPPORTED, NO_PERMISSION, NOT_FOUND = 6, NO_DRIVER = 9, OLD = 25 };
+enum { OK, INVALID = 2, UNSUPPORTED, NO_PERMISSION, NOT_FOUND = 6, TOO_SMALL, NO_DRIVER = 9, OLD = 25 };
 enum { MAX = 32 };
 static Device devices[MAX];
 static int count;
@@ -110,6 +110,15 @@ int nvmlDeviceGetMemoryInfo_v2(void *h, u64 *out) {
     if (*(unsigned *)out != 0x02000028 || is(d, "v1")) return OLD;
     out[1] = d->total, out[2] = d->reserved, out[3] = d->total - d->reserved - d->used, out[4] = d->used;
     return memory_refusal(d);
+}
+/* One process holds all that is used. */
+int nvmlDeviceGetComputeRunningProcesses_v3(void *h, unsigned *n, u64 *out) {
+    Device *d = device(h);
+    unsigned room = *n;
+    *n = d->used > 0;
+    if (*n > room) return TOO_SMALL;
+    if (*n) out[0] = 4242, out[1] = d->used, out[2] = 0;
+    return OK;
 }
 int nvmlDeviceGetMigMode(void *h, unsigned *current, unsigned *pending) {
     *current = *pending = 1;

@@ -6,8 +6,8 @@ from dataclasses import asdict, replace
 
 import tenacity
 
-from vllm_up._cli.observe import await_memory, observe, report_situation
-from vllm_up._engine.locate import find_program, read_engine
+from vllm_up._cli.observe import await_memory, report_situation
+from vllm_up._cli.prepare import Line, observe_line, read_words
 from vllm_up._engine.log import Reading
 from vllm_up._errors import EXIT_FAILURE, LauncherError, StoppedError
 from vllm_up._policy.causes import RULES
@@ -17,15 +17,11 @@ from vllm_up._policy.failure import Failure
 from vllm_up._policy.first import context_floor, first_plan
 from vllm_up._policy.plan import Change, Plan
 from vllm_up._policy.remedies.context import context_warning
-from vllm_up._policy.situation import Situation
 from vllm_up._report import events
 from vllm_up._report.output import Outputs
 from vllm_up._report.reporter import Reporter
-from vllm_up._report.secrets import find_secrets
-from vllm_up._request.command import place_model, write_command
 from vllm_up._request.grammar import MAX_MODEL_LEN
 from vllm_up._request.options import Options
-from vllm_up._request.request import read_request
 from vllm_up._state.status import StatusFile
 from vllm_up._supervisor.attempt import Attempt, Job, Outcome
 from vllm_up._supervisor.endpoint import read_endpoint, require_free
@@ -46,7 +42,7 @@ def serve(
             reporter.warn("the temporary directory is not writable, so `vllm-up status` is blind")
         try:
             line = supervisor.perform(lambda: _prepare(program, args, options, env, reporter))
-            return _Launch(*line, supervisor, outputs, reporter, status).run()
+            return _Launch(line, supervisor, outputs, reporter, status).run()
         except LauncherError as error:
             status.update(state="stopped" if isinstance(error, StoppedError) else "failed")
             raise
@@ -58,37 +54,27 @@ def _prepare(
     options: Options,
     env: Mapping[str, str],
     reporter: Reporter,
-) -> tuple[Sequence[str], Sequence[str], Situation]:
-    request = read_request(args, options, env)
-    reporter.secrets |= find_secrets(request.uses, env)
-    program = program or find_program(env)
+) -> Line:
+    request = read_words(args, options, env, reporter)
     if endpoint := read_endpoint(request):
         require_free(endpoint)
-    if any(word.startswith("--config=") for word in args):
-        reporter.warn("vLLM ignores --config=FILE; write it as --config FILE")
-    engine = read_engine(program, env)
-    if engine.version is None:
-        reporter.warn("vLLM's version could not be read, so only flags that all have are used")
-    args = place_model(program, args, serve_takes_model_flag=engine.release > (0, 11, 0))
-    return program, args, observe(request, engine)
+    return observe_line(program, args, request, reporter)
 
 
 class _Launch:
     def __init__(
         self,
-        program: Sequence[str],
-        args: Sequence[str],
-        situation: Situation,
+        line: Line,
         supervisor: Supervisor,
         outputs: Outputs,
         reporter: Reporter,
         status: StatusFile,
     ) -> None:
-        self._program, self._args, self._situation = program, args, situation
+        self._line, self._situation = line, line.situation
         self._supervisor, self._outputs = supervisor, outputs
         self._reporter, self._status = reporter, status
-        self._endpoint = read_endpoint(situation.request)
-        self._limit = situation.request.options.attempts
+        self._endpoint = read_endpoint(line.situation.request)
+        self._limit = line.situation.request.options.attempts
         self._began = time.monotonic()
         self._plan = Plan()
         self._tried: list[tuple[Plan, Failure]] = []
@@ -116,7 +102,7 @@ class _Launch:
         self._reporter.emit(events.attempt_began(self._number, self._limit))
         floor = context_floor(self._situation, self._plan)
         job = Job(
-            write_command(self._program, self._args, self._plan.flags),
+            self._line.command(self._plan),
             {**self._situation.request.env, **self._plan.env},
             RULES,
             self._endpoint,

@@ -72,6 +72,7 @@ class Engine:
     optional_flags: frozenset[str] = frozenset()
     has_auto_length: bool = False
     nccl: Release | None = None
+    torch: str | None = None
 
     def has_flag(self, flag: str) -> bool:
         return flag in self.optional_flags or flag not in _FLAG_RELEASES

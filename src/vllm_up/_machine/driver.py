@@ -74,8 +74,10 @@ def _card(handle: Any, handles: list[Any]) -> Device:
 
 
 def _device(handle: Any, *, reserved_bytes: int) -> Device:
+    running = _ask(pynvml.nvmlDeviceGetComputeRunningProcesses, handle)
     device = {
         "name": _ask(pynvml.nvmlDeviceGetName, handle),
+        "holders": running and [(process.pid, process.usedGpuMemory) for process in running],
         "uuid": _ask(pynvml.nvmlDeviceGetUUID, handle),
     }
     try:

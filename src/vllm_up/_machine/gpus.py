@@ -2,10 +2,10 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from vllm_up._machine.readings import Gpu
+from vllm_up._machine.readings import Gpu, Holder
 
 Device = Mapping[str, Any]
 
@@ -122,13 +122,16 @@ def _gpu(device: Device, *, wsl: bool) -> Gpu:
             or _INTEGRATED_NAME.search(name) is not None
             or device.get("no_own_memory", False)
         )
+    listed = device.get("holders")
+    holders = None if listed is None else tuple(Holder(pid, used) for pid, used in listed)
+    gpu = Gpu(name, capability=capability, uuid=device.get("uuid"), holders=holders)
     # Under WSL the guest's RAM says nothing about what CUDA can allocate.
     if integrated and not wsl:
-        return Gpu(name, integrated=True, capability=capability)
+        return replace(gpu, integrated=True)
     if not device.get("total"):
-        return Gpu(name, capability=capability)
+        return gpu
     total = device["total"] - (0 if wsl else device["reserved"])
-    return Gpu(name, total, device["free"], capability=capability)
+    return replace(gpu, total_bytes=total, free_bytes=device["free"])
 
 
 def _peer_access(seen: list[Device], cards: list[Device]) -> bool | None:

@@ -4,6 +4,14 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
+class Holder:
+    """A process on a GPU. Its id may be of another PID namespace, so it is for messages only."""
+
+    pid: int
+    used_bytes: int | None = None
+
+
+@dataclass(frozen=True)
 class Gpu:
     """A GPU or MIG slice. An integrated one has no memory of its own: see `Machine.ram`."""
 
@@ -13,6 +21,9 @@ class Gpu:
     free_bytes: int | None = None
     integrated: bool = False
     capability: tuple[int, int] | None = None
+    uuid: str | None = None
+    # None where the driver does not tell. In a container it may list none although there are some.
+    holders: tuple[Holder, ...] | None = None
 
 
 @dataclass(frozen=True)

@@ -341,5 +341,10 @@ def _may_be_unified(case: Case) -> bool:
 
 
 def _who_holds(case: Case) -> str:
+    holders = [holder for gpu in case.situation.gpus for holder in gpu.holders or ()]
+    if known := sorted(
+        (-(holder.used_bytes or 0), holder.pid) for holder in holders if holder.used_bytes
+    ):
+        return ", ".join(f"process {pid} has {show_bytes(-size)}" for size, pid in known[:3])
     in_ram = case.situation.on_cpu or case.situation.unified
     return f"see `{'top -o %MEM' if in_ram else 'nvidia-smi'}` on the host"

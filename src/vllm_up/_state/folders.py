@@ -1,0 +1,22 @@
+"""Where the Hugging Face cache is, by the rules of huggingface_hub, which is not imported."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+
+def hf_home(env: Mapping[str, str]) -> Path:
+    caches = env.get("XDG_CACHE_HOME") or "~/.cache"
+    return _expanded(env.get("HF_HOME") or f"{caches}/huggingface", env)
+
+
+def hub_cache(env: Mapping[str, str]) -> Path:
+    given = env.get("HF_HUB_CACHE") or env.get("HUGGINGFACE_HUB_CACHE")
+    return _expanded(given, env) if given else hf_home(env) / "hub"
+
+
+def _expanded(text: str, env: Mapping[str, str]) -> Path:
+    if env.get("HOME") and text.partition("/")[0] == "~":
+        return Path(env["HOME"] + text[1:])
+    # Unlike pathlib's, this does not raise for a user with no passwd entry.
+    return Path(os.path.expanduser(text))  # noqa: PTH111
