@@ -10,7 +10,9 @@ def entrypoint() -> None:
     try:
         from vllm_up._cli.main import main
 
-        sys.exit(main(sys.argv[1:]))
+        # Under this name the launcher is the shim, and stands in front of vLLM's own command.
+        is_shim = sys.argv[0].rpartition("/")[2] == "vllm"
+        sys.exit(main(["vllm", *sys.argv[1:]] if is_shim else sys.argv[1:]))
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)
 

@@ -10,6 +10,9 @@ from typing import Any
 
 from vllm_up._errors import ProbeError
 
+# The single file, if that is what this process runs from.
+ARCHIVE: str | None = getattr(__spec__.loader, "archive", None)
+
 
 def module_command(module: str) -> list[str]:
     """A command that runs `main()` of one of our modules, on this process's import path."""

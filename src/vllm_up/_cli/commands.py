@@ -3,12 +3,14 @@
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import click
 
 from vllm_up import __version__
 from vllm_up._cli.handover import hand_over
 from vllm_up._errors import EXIT_FAILURE, UsageError
+from vllm_up._machine.host import read_text
 from vllm_up._policy.plan import Change
 from vllm_up._report.events import describe_change
 from vllm_up._report.output import Outputs
@@ -47,6 +49,7 @@ def launcher() -> None:
       vllm-up MODEL --port 8000
       vllm-up vllm serve MODEL
       vllm-up python3 -m vllm.entrypoints.openai.api_server --model MODEL
+      vllm-up [--up-print] [sudo] docker run ... IMAGE ...
 
     Any other program, as in `vllm-up bash`, is run untouched. `vllm-up serve --help` shows vLLM's
     own flags.
@@ -91,8 +94,9 @@ def explain(context: Context, as_json: bool, log: str) -> int:
 @launcher.command(short_help="Show the state of this container's launcher.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 @click.option("--check", is_flag=True, help="Exit 0 only if the server answers now.")
+@click.option("--allow-absent", is_flag=True, help="Exit 0 also where no launcher is running.")
 @click.pass_obj
-def status(context: Context, as_json: bool, check: bool) -> int:
+def status(context: Context, as_json: bool, check: bool, allow_absent: bool) -> int:
     """Show the state, phase, attempt and changes of this container's launcher."""
     found = read_status(context.env)
     shown = found or Status(state="stopped", phase="none")
@@ -103,6 +107,8 @@ def status(context: Context, as_json: bool, check: bool) -> int:
         click.echo("no launcher has run here")
     else:
         click.echo(_describe(found))
+    if allow_absent and not (found and found.alive) and not _is_entrypoint():
+        return 0
     if found is None:
         return EXIT_FAILURE
     if check and not _is_well(found):
@@ -138,6 +144,12 @@ def _describe(found: Status) -> str:
     ]
     head = f"{found.state}: phase {found.phase}, attempt {found.attempt}"
     return "\n".join([head, *(f"  {describe_change(change)}" for change in changes)])
+
+
+def _is_entrypoint() -> bool:
+    """It may be on its way, behind NGC's script, or have nowhere to write its status."""
+    words = read_text(Path("/proc/1/cmdline")).split("\0")[:3]
+    return any(word.endswith(("/vllm-up", "/vllm-up/entrypoint")) for word in words)
 
 
 def _is_well(found: Status) -> bool:

@@ -11,6 +11,10 @@ from vllm_up._state.status import HANDED_OVER, StatusFile
 
 def hand_over(command: Sequence[str], env: Mapping[str, str]) -> NoReturn:
     StatusFile(env).update(state="ready", phase=HANDED_OVER)
+    replace_by(command, env)
+
+
+def replace_by(command: Sequence[str], env: Mapping[str, str]) -> NoReturn:
     # Python ignores these, and a program inherits what is ignored.
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)

@@ -3,10 +3,11 @@
 import os
 import sys
 from collections.abc import Mapping, Sequence
-from pathlib import Path
+from dataclasses import replace
+from pathlib import Path, PurePath
 
-from vllm_up._cli.handover import hand_over
-from vllm_up._engine.locate import find_program
+from vllm_up._cli.handover import hand_over, replace_by
+from vllm_up._engine.locate import find_program, past_shim
 from vllm_up._errors import LauncherError, StoppedError, UsageError
 from vllm_up._report.output import Outputs
 from vllm_up._report.reporter import Reporter
@@ -14,10 +15,11 @@ from vllm_up._report.secrets import find_secrets
 from vllm_up._request.command import place_model
 from vllm_up._request.grammar import scan
 from vllm_up._request.invocation import read_invocation
-from vllm_up._request.options import GivenOptions, is_disabled, read_options, split_options
+from vllm_up._request.options import PRINT, GivenOptions, is_disabled, read_options, split_options
+from vllm_up._state.status import is_supervised
 
 # Never taken for a model or a program, so that adding them breaks no line.
-_RESERVED = ("plan", "doctor", "docker")
+_RESERVED = ("plan", "doctor")
 
 
 def main(args: Sequence[str]) -> int:
@@ -51,18 +53,45 @@ def _dispatch(
         from vllm_up._cli.commands import Context, invoke
 
         return invoke(words, Context(leading, env, outputs, reporter))
+    if (
+        PurePath(first).name in ("docker", "sudo")
+        and (code := _docker(words, leading, env, outputs, reporter)) is not None
+    ):
+        return code
     if (invocation := read_invocation(words)) is None:
-        hand_over(words, env)
+        hand_over(past_shim(words, env), env)
+    invocation = replace(invocation, program=past_shim(invocation.program, env))
+    reporter.keeps_last_words = True
     among, vllm_args = split_options(invocation.args)
     reporter.log_format = _log_format(leading + among, env)
     wants_help = any(use.flag == "--help" for use in scan(vllm_args))
-    if is_disabled(env) or wants_help or sys.platform != "linux":
+    supervised = is_supervised(env)
+    if supervised or is_disabled(env) or wants_help or sys.platform != "linux":
         program = invocation.program or find_program(env)
-        hand_over((*program, *place_model(program, vllm_args, serve_takes_model_flag=True)), env)
+        command = (*program, *place_model(program, vllm_args, serve_takes_model_flag=True))
+        (replace_by if supervised else hand_over)(command, env)
     options = read_options(leading + among, env)
     from vllm_up._cli.serve import serve
 
     return serve(invocation.program, vllm_args, options, env, outputs, reporter)
+
+
+def _docker(
+    words: Sequence[str],
+    leading: GivenOptions,
+    env: Mapping[str, str],
+    outputs: Outputs,
+    reporter: Reporter,
+) -> int | None:
+    """None for any command of Docker's or sudo's but `docker run`."""
+    from vllm_up._containers.line import read_run_line
+
+    printing: GivenOptions = ((PRINT, "1"),) if PRINT in words else ()
+    if (line := read_run_line([word for word in words if word != PRINT])) is None:
+        return None
+    from vllm_up._cli.docker import run_in_docker
+
+    return run_in_docker(line, leading + printing, env, outputs, reporter)
 
 
 def _log_format(given: GivenOptions, env: Mapping[str, str]) -> str:

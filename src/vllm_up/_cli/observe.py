@@ -26,7 +26,12 @@ _RAM_NOISE_SHARE = 0.03
 
 def observe(request: Request, engine: Engine) -> Situation:
     on_gpus = not runs_on_cpu(request, engine)
-    machine = measure(request.env, gpus=on_gpus, device_ids=request.text("--device-ids"))
+    machine = measure(
+        request.env,
+        gpus=on_gpus,
+        device_ids=request.text("--device-ids"),
+        rocm="rocm" in (engine.version or ""),
+    )
     return Situation(request, machine, engine)
 
 

@@ -28,6 +28,7 @@ def run_program(
     outputs: Outputs,
     reporter: Reporter,
 ) -> int:
+    reporter.keeps_last_words = True
     with Supervisor(reporter.warn) as supervisor:
         request = Request(options, env, mentions_shm=names_shm(command, env))
         situation = supervisor.perform(lambda: observe(request, read_engine(command, env)))
@@ -38,7 +39,7 @@ def run_program(
         status = StatusFile(env)
         changes = [change.as_json() for change in plan.changes]
         status.update(state="ready", phase=HANDED_OVER, attempt=1, changes=changes)
-        job = Job(command, {**env, **plan.env}, RULES, is_server=False, shm_bytes=plan.shm_bytes)
+        job = Job(command, plan.environment(env), RULES, is_server=False, shm_bytes=plan.shm_bytes)
         outcome = Attempt(supervisor, outputs, job).run()
     exit_code = outcome.exit_code or 0
     failed = exit_code != 0 and not outcome.stopped_by

@@ -103,9 +103,10 @@ class _Launch:
         floor = context_floor(self._situation, self._plan)
         job = Job(
             self._line.command(self._plan),
-            {**self._situation.request.env, **self._plan.env},
+            self._plan.environment(self._situation.request.env),
             RULES,
             self._endpoint,
+            ready_phases=self._situation.ready_phases,
             shm_bytes=self._plan.shm_bytes,
             stall_timeout_s=as_run(self._situation, self._plan).stall_timeout_s,
             rejects=lambda reading: chose_too_little(reading, floor),
@@ -115,7 +116,7 @@ class _Launch:
         outcome = Attempt(self._supervisor, self._outputs, job).run()
         if outcome.stopped_by:
             return self._on_stop(outcome, outcome.stopped_by)
-        if outcome.was_ready:
+        if outcome.was_ready and not (self._situation.follows_a_head and outcome.reading.named):
             # vLLM exits with 0 when its engine has died, and no restart policy would act on that.
             exit_code = outcome.exit_code or EXIT_FAILURE
             self._status.update(state="failed")

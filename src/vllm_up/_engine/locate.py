@@ -7,7 +7,7 @@ import shutil
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
+from pathlib import Path, PurePath
 
 from vllm_up._engine.release import Engine, describe_engine
 from vllm_up._errors import EngineMissingError, ProbeError
@@ -68,13 +68,25 @@ def read_engine(command: Sequence[str], env: Mapping[str, str]) -> Engine:
     return next(filter(None, engines), Engine())
 
 
+def past_shim(command: Sequence[str], env: Mapping[str, str]) -> tuple[str, ...]:
+    """`command`, with vLLM's own `vllm` where it would reach this launcher under that name."""
+    if not command or PurePath(command[0]).name != "vllm":
+        return tuple(command)
+    path = shutil.which(command[0], path=os.pathsep.join(os.get_exec_path(env)))
+    if not path or not _is_shim(path):
+        return tuple(command)
+    if script := _find_script(env):
+        return (script, *command[1:])
+    raise EngineMissingError("the only vllm on PATH is the launcher's shim; install vLLM")
+
+
 def _find_script(env: Mapping[str, str]) -> str | None:
-    for folder in os.get_exec_path(env):
-        path = shutil.which("vllm", path=folder or ".")
-        # A `vllm` that is this launcher under another name would start itself for ever.
-        if path and "from vllm_up." not in _head(path):
-            return path
-    return None
+    paths = (shutil.which("vllm", path=folder or ".") for folder in os.get_exec_path(env))
+    return next((path for path in paths if path and not _is_shim(path)), None)
+
+
+def _is_shim(script: str) -> bool:
+    return "from vllm_up." in _head(script)
 
 
 def _head(script: str) -> str:

@@ -39,7 +39,9 @@ def is_replaceable() -> bool:
     """Not where that would hide someone's files, such as a model or the sockets of CUDA's MPS."""
     try:
         with os.scandir("/dev/shm") as entries:
-            unused = all(entry.name.startswith(SEGMENT_PREFIXES) for entry in entries)
+            unused = all(
+                entry.name.startswith((*SEGMENT_PREFIXES, "vllm-up.")) for entry in entries
+            )
     except OSError:
         return False
     return unused and _may_mount()

@@ -22,6 +22,7 @@ class Gpu:
     integrated: bool = False
     capability: tuple[int, int] | None = None
     uuid: str | None = None
+    vendor: str = "nvidia"
     # None where the driver does not tell. In a container it may list none although there are some.
     holders: tuple[Holder, ...] | None = None
 

@@ -347,4 +347,5 @@ def _who_holds(case: Case) -> str:
     ):
         return ", ".join(f"process {pid} has {show_bytes(-size)}" for size, pid in known[:3])
     in_ram = case.situation.on_cpu or case.situation.unified
-    return f"see `{'top -o %MEM' if in_ram else 'nvidia-smi'}` on the host"
+    tool = "rocm-smi" if any(gpu.vendor == "amd" for gpu in case.situation.gpus) else "nvidia-smi"
+    return f"see `{'top -o %MEM' if in_ram else tool}` on the host"

@@ -1,7 +1,7 @@
 """The first attempt: the user's line, changed only where it would fail or endanger the host."""
 
 from vllm_up._policy.budget import Budget, read_budget
-from vllm_up._policy.plan import Plan
+from vllm_up._policy.plan import Change, Plan
 from vllm_up._policy.shm import prepare_shm
 from vllm_up._policy.situation import Situation
 from vllm_up._request.grammar import MAX_MODEL_LEN, UTILIZATION
@@ -11,7 +11,7 @@ from vllm_up._units import GIB, show_bytes
 
 def first_plan(situation: Situation) -> Plan:
     request = situation.request
-    plan = prepare_shm(situation, Plan(), request.workers)
+    plan = prepare_surroundings(situation, request.workers)
     budget = read_budget(situation)
     # An override would hide a fraction that vLLM is about to refuse.
     mistyped = request.has(UTILIZATION) and request.utilization is None
@@ -25,6 +25,17 @@ def first_plan(situation: Situation) -> Plan:
         reason = "a failed start may not give unified memory back, so vLLM picks what fits"
         plan = plan.with_flag(MAX_MODEL_LEN, None, "auto", reason)
     return plan
+
+
+def prepare_surroundings(situation: Situation, ranks: int) -> Plan:
+    """What any start needs, also on one node of several, or in a program of the user's."""
+    plan = Plan()
+    if "://" in (port := situation.request.env.get("VLLM_PORT", "")):
+        reason = "Kubernetes sets it for a Service named vllm, and vLLM refuses it"
+        plan = Plan(dropped=frozenset(["VLLM_PORT"])).noting(
+            Change("VLLM_PORT", port, None, reason)
+        )
+    return prepare_shm(situation, plan, ranks)
 
 
 def context_floor(situation: Situation, plan: Plan) -> int:

@@ -12,7 +12,7 @@ class Change:
     # A flag, with its dashes, a variable, or /dev/shm.
     setting: str
     old: Value | None
-    # None where a flag of ours is withdrawn.
+    # None where a flag of ours is withdrawn, or a variable dropped.
     new: Value | None
     reason: str
 
@@ -24,6 +24,8 @@ class Change:
 class Plan:
     flags: Mapping[str, Value] = field(default_factory=dict)
     env: Mapping[str, str] = field(default_factory=dict)
+    # Variables that the engine does not inherit.
+    dropped: frozenset[str] = frozenset()
     # The size of a tmpfs that the engine gets in place of /dev/shm.
     shm_bytes: int | None = None
     # Every change so far, oldest first, including those that a later one replaced.
@@ -45,6 +47,10 @@ class Plan:
     def words(self) -> list[str]:
         """The variables and flags as a user would type them."""
         return flag_words({**self.env, **self.flags})
+
+    def environment(self, inherited: Mapping[str, str]) -> dict[str, str]:
+        kept = {name: value for name, value in inherited.items() if name not in self.dropped}
+        return {**kept, **self.env}
 
     def failures_of(self, cause: str) -> int:
         return sum(failure.cause == cause for _plan, failure in self.failed)

@@ -7,8 +7,8 @@ from dataclasses import replace
 from vllm_up._policy.case import Case
 from vllm_up._policy.decide import Verdict, fix_for, next_plan
 from vllm_up._policy.failure import Failure
+from vllm_up._policy.first import prepare_surroundings
 from vllm_up._policy.plan import Plan
-from vllm_up._policy.shm import prepare_shm
 from vllm_up._policy.situation import Situation
 from vllm_up._request.command import flag_words
 
@@ -18,7 +18,7 @@ _FLAG = re.compile(r"`[^`]*`|--((?!up-|shm-size)[a-z-]+)")
 
 def plan_program(situation: Situation) -> Plan:
     # The program may use every visible GPU. If it uses one, these variables do nothing.
-    return prepare_shm(situation, Plan(), len(situation.machine.gpus))
+    return prepare_surroundings(situation, len(situation.machine.gpus))
 
 
 def verdict_for_program(

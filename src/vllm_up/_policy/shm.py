@@ -4,13 +4,14 @@ import math
 from dataclasses import replace
 from pathlib import Path
 
+from vllm_up._helper import ARCHIVE
 from vllm_up._policy import nccl
 from vllm_up._policy.plan import Change, Plan
 from vllm_up._policy.situation import Situation
 from vllm_up._request import grammar
 from vllm_up._units import GIB, KIB, MIB, show_bytes
 
-HOOK_FOLDER = Path(__file__).parents[1] / "_hook"
+HOOK_FOLDER = Path(ARCHIVE) if ARCHIVE else Path(__file__).parents[1] / "_hook"
 _PLUGIN = "vllm_up_queues"
 _CHUNK_VARIABLE = "VLLMUP_QUEUE_CHUNK_BYTES"
 _QUEUE_VARIABLE = "VLLM_MQ_MAX_CHUNK_BYTES_MB"

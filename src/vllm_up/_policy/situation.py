@@ -112,6 +112,18 @@ class Situation:
         return min(asked or DEFAULT_MIN_CONTEXT, DEFAULT_MIN_CONTEXT)
 
     @property
+    def follows_a_head(self) -> bool:
+        """This node runs only workers, for an engine on another."""
+        return bool(self.request.switch("--headless")) and (self.request.count("--nnodes") or 1) > 1
+
+    @property
+    def ready_phases(self) -> tuple[str, ...]:
+        """Where there is no address to ask. Workers never say that they are done."""
+        if not self.follows_a_head:
+            return ("server", "listening")
+        return (*["profile"] * self.cache_is_fixed, "cache", "graphs", "warm-up", "server")
+
+    @property
     def stall_timeout_s(self) -> float:
         # Other nodes may join at any time.
         default = math.inf if self.one_of_several_nodes else DEFAULT_STALL_TIMEOUT_S

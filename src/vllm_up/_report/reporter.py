@@ -1,11 +1,13 @@
 """Writes events to stderr. One event has two renderings, and both are masked."""
 
+import contextlib
 import os
 import queue
 import re
 import threading
 from collections.abc import Mapping, MutableMapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from vllm_up._report.output import Output
@@ -14,6 +16,8 @@ from vllm_up._report.secrets import mask
 EventDict = MutableMapping[str, Any]
 
 _MAX_QUOTE_CHARS = 300
+_TERMINATION_LOG = Path("/dev/termination-log")
+_MAX_TERMINATION_BYTES = 4096
 # How long one event may wait for a reader of our stderr.
 _WRITE_TIMEOUT_S = 0.5
 _CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028\u2029]")
@@ -35,10 +39,19 @@ def printable(text: str) -> str:
     return _CONTROL.sub(" ", text)
 
 
+def _write_termination_log(text: str) -> None:
+    with contextlib.suppress(OSError):
+        if _TERMINATION_LOG.is_file():
+            data = text.encode(errors="backslashreplace")[:_MAX_TERMINATION_BYTES]
+            _TERMINATION_LOG.write_bytes(data)
+
+
 class Reporter:
     def __init__(self, output: Output, env: Mapping[str, str]) -> None:
         self.log_format = "text"
         self.secrets: set[str] = set()
+        # Whether errors also go to the file that Kubernetes shows as the reason for an exit.
+        self.keeps_last_words = False
         self._output = output
         self._colour = not env.get("NO_COLOR") and bool(
             env.get("FORCE_COLOR") or os.isatty(output.fd)
@@ -62,6 +75,8 @@ class Reporter:
         else:
             processors.append(self._render_text)
         log = structlog.wrap_logger(structlog.ReturnLogger(), processors, structlog.BoundLogger)
+        if event.level == "error" and self.keeps_last_words:
+            _write_termination_log(printable(self.masked(event.message)))
         self._write(getattr(log, event.level)(event.name, message=event.message, **event.fields))
 
     def warn(self, message: str) -> None:

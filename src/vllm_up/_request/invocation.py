@@ -38,6 +38,15 @@ def read_invocation(words: Sequence[str]) -> Invocation | None:
     return Invocation((), tuple(words))
 
 
+def names_server(words: Sequence[str]) -> bool:
+    """Whether `words` spell out vLLM's server. This looks at no file, so they may be an image's."""
+    if len(words) < 2:
+        return False
+    if is_python(words[0]):
+        return _module(words) is not None
+    return PurePath(words[0]).name == "vllm" and words[1] == "serve"
+
+
 def _serve(program: tuple[str, ...], args: Sequence[str]) -> Invocation:
     # Model cards put `vllm serve` after images whose entrypoint already says it.
     if tuple(args[:2]) == ("vllm", "serve"):

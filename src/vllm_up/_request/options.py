@@ -17,6 +17,9 @@ DEFAULT_ATTEMPTS = 6
 # Eight GPUs on NVLink can take a minute or more to connect.
 DEFAULT_STALL_TIMEOUT_S = 180
 MAX_ATTEMPTS = 100
+# Only for `docker run`.
+PRINT = "--up-print"
+_SWITCHES = (PRINT, "--up-fresh")
 _PREFIXES = ("--up-", "--up_")
 
 
@@ -167,6 +170,8 @@ def split_options(
         flag = flag.replace("_", "-")
         if equals:
             given.append((flag, value))
+        elif flag in _SWITCHES:
+            given.append((flag, "1"))
         elif index < len(args) and not args[index].startswith("--"):
             given.append((flag, args[index]))
             index += 1
@@ -196,6 +201,19 @@ def read_options(given: GivenOptions, env: Mapping[str, str]) -> Options:
         if option.field not in values and env.get(option.variable, "").strip():
             values[option.field] = _parse(option, option.variable, env[option.variable])
     return Options(**values)
+
+
+def as_variables(given: GivenOptions, env: Mapping[str, str]) -> dict[str, str]:
+    """Our options, checked, for a launcher in a container. A folder here means nothing there."""
+    read_options(given, env)
+    variables = {}
+    for option in OPTIONS:
+        texts = [text or "" for flag, text in given if flag == option.flag]
+        if texts:
+            variables[option.variable] = ",".join(texts) if "," in option.metavar else texts[-1]
+        elif env.get(option.variable) and option.metavar != "DIR":
+            variables[option.variable] = env[option.variable]
+    return {**variables, "VLLMUP_DISABLE": "1"} if is_disabled(env) else variables
 
 
 def is_disabled(env: Mapping[str, str]) -> bool:

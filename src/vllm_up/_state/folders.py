@@ -5,9 +5,13 @@ from collections.abc import Mapping
 from pathlib import Path
 
 
+def user_cache(env: Mapping[str, str]) -> Path:
+    return _expanded(env.get("XDG_CACHE_HOME") or "~/.cache", env)
+
+
 def hf_home(env: Mapping[str, str]) -> Path:
-    caches = env.get("XDG_CACHE_HOME") or "~/.cache"
-    return _expanded(env.get("HF_HOME") or f"{caches}/huggingface", env)
+    given = env.get("HF_HOME")
+    return _expanded(given, env) if given else user_cache(env) / "huggingface"
 
 
 def hub_cache(env: Mapping[str, str]) -> Path:

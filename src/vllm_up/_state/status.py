@@ -38,7 +38,8 @@ class StatusFile:
 
     def __init__(self, env: Mapping[str, str]) -> None:
         pid = os.getpid()
-        self._path = _folder(env) / f"{_prefix()}{pid}.json"
+        writable = (folder for folder in _folders(env) if os.access(folder, os.W_OK))
+        self._path = next(writable, Path("/tmp")) / f"{_prefix()}{pid}.json"
         self._status = Status(pid=pid, born=_born(pid) or "", began=time.time())
         self._remove_the_dead(env)
 
@@ -76,8 +77,17 @@ def read_status(env: Mapping[str, str]) -> Status | None:
     return status
 
 
-def _folder(env: Mapping[str, str]) -> Path:
-    return Path(env.get("TMPDIR") or "/tmp")
+def is_supervised(env: Mapping[str, str]) -> bool:
+    """Whether this process is the engine of a launcher, which then needs no second one."""
+    leader = stat_fields(os.getsid(0))
+    parent = int(leader[1]) if len(leader) > 1 else 0
+    found = (_read(folder / f"{_prefix()}{parent}.json") for folder in _folders(env))
+    return any(status and status.alive and status.phase != HANDED_OVER for status in found)
+
+
+def _folders(env: Mapping[str, str]) -> tuple[Path, ...]:
+    """On a read-only root, /dev/shm can still be written."""
+    return Path(env.get("TMPDIR") or "/tmp"), Path("/dev/shm")
 
 
 def _prefix() -> str:
@@ -94,10 +104,12 @@ def _born(pid: int) -> str | None:
 
 
 def _read_all(env: Mapping[str, str]) -> Iterator[tuple[Path, Status]]:
+    first, spare = _folders(env)
     with contextlib.suppress(OSError):
-        for path in _folder(env).glob(f"{_prefix()}*.json"):
-            if status := _read(path):
-                yield path, status
+        for folder in (first,) if os.access(first, os.W_OK) else (first, spare):
+            for path in folder.glob(f"{_prefix()}*.json"):
+                if status := _read(path):
+                    yield path, status
 
 
 def _read(path: Path) -> Status | None:

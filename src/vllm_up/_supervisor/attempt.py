@@ -41,6 +41,7 @@ class Job:
     rules: Sequence[Rule[Meaning]]
     # None: the log is all that can show readiness.
     endpoint: Endpoint | None = None
+    ready_phases: Sequence[str] = ()
     # False for the user's own program, which has no readiness and is stopped only by itself.
     is_server: bool = True
     # The size of a private /dev/shm.
@@ -140,7 +141,11 @@ class Attempt:
             self._stalled, self._kill_at = True, 0
 
     def _log_shows_ready(self, reading: Reading) -> bool:
-        return self._job.endpoint is None and reading.phase in ("server", "listening")
+        return (
+            self._job.endpoint is None
+            and not reading.named
+            and reading.phase in self._job.ready_phases
+        )
 
     def _forward(self, number: int) -> None:
         if self._starting and number in STOP_SIGNALS and not self._stopped_by:
@@ -173,8 +178,9 @@ class Attempt:
         scanner = Scanner(self._job.rules)
 
         def see(data: bytes) -> None:
-            # A server that is up is never diagnosed, so its log costs only the copy.
-            if not self._ready:
+            # A server that answers is never diagnosed, so its log costs only the copy. One that
+            # only seems ready by its log may yet fail.
+            if not self._ready or self._job.endpoint is None:
                 hits = list(scanner.feed(data))
                 with self._reader_lock:
                     for hit in hits:

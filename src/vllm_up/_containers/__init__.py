@@ -1,0 +1,1 @@
+"""Putting the launcher into an image that does not have it."""

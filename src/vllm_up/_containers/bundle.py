@@ -1,0 +1,132 @@
+"""The launcher as one file: a zip of itself and its libraries, which any Python 3.10+ runs.
+
+The libraries lie under `lib/`. The top holds only the shm plugin, so that the file can stand on
+vLLM's PYTHONPATH without shadowing any of the image's packages.
+"""
+
+import hashlib
+import importlib.metadata
+import importlib.util
+import io
+import marshal
+import os
+import shutil
+import sys
+import tempfile
+import zipfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from vllm_up._errors import ContainerError
+from vllm_up._helper import ARCHIVE
+from vllm_up._state.folders import user_cache
+
+# Each distribution, and the module that it provides. PyYAML works without its C extension.
+_LIBRARIES = {
+    "click": "click",
+    "nvidia-ml-py": "pynvml",
+    "PyYAML": "yaml",
+    "structlog": "structlog",
+    "tenacity": "tenacity",
+    "typing_extensions": "typing_extensions",
+}
+# The second line is how the launcher knows a `vllm` on PATH for itself.
+_HEADER = b"#!/usr/bin/env python3\n# from vllm_up.__main__ import entrypoint\n"
+# An image's `python3` may be too old, with a newer one beside it, so this is old Python too.
+_MAIN = b"""\
+import os, shutil, sys
+if sys.version_info < (3, 10):
+    for minor in range(20, 9, -1):
+        python = shutil.which("python3.%d" % minor)
+        if python:
+            os.execv(python, [python] + sys.argv)
+    sys.stderr.write("vllm-up: error: it needs Python 3.10 or later, and PATH has none\\n")
+    sys.exit(127)
+sys.path[0] = os.path.join(os.path.realpath(sys.path[0]), "lib")
+from vllm_up.__main__ import entrypoint
+entrypoint()
+"""
+# Flags of a .pyc that is not compared with its source.
+_UNCHECKED = (1).to_bytes(4, "little")
+
+
+def write_folder(folder: Path) -> None:
+    """`vllm-up`, and the `vllm` shim, which is the same file under that name."""
+    folder.mkdir(parents=True, exist_ok=True)
+    launcher, shim = folder / "vllm-up", folder / "vllm"
+    launcher.write_bytes(Path(ARCHIVE).read_bytes() if ARCHIVE else _archive(_files()))
+    shim.unlink(missing_ok=True)
+    shim.symlink_to(launcher.name)
+    # The container's user is not ours.
+    for path in (folder, launcher):
+        path.chmod(0o755)
+
+
+def cached_folder(env: Mapping[str, str]) -> Path:
+    """It has to outlast us: a container may be detached, or restarted next week."""
+    content = [Path(ARCHIVE).read_bytes()] if ARCHIVE else _files().values()
+    parent = user_cache(env) / "vllm-up"
+    folder = parent / hashlib.sha256(b"\0".join(content)).hexdigest()[:16]
+    try:
+        if not (folder / "vllm-up").exists():
+            parent.mkdir(parents=True, exist_ok=True)
+            scratch = Path(tempfile.mkdtemp(dir=parent))
+            try:
+                write_folder(scratch)
+                scratch.replace(folder)
+            finally:
+                shutil.rmtree(scratch, ignore_errors=True)
+    except OSError as error:
+        # Unless another launcher has just made it.
+        if not os.access(folder / "vllm-up", os.F_OK):
+            raise ContainerError(
+                f"the launcher cannot be written to {parent} ({error.strerror}); "
+                "set XDG_CACHE_HOME to a folder that you can write"
+            ) from None
+    return folder.absolute()
+
+
+def _files() -> dict[str, bytes]:
+    package = Path(__file__).parents[1]
+    hook = package / "_hook"
+    files = {"__main__.py": _MAIN}
+    for path in sorted(hook.rglob("*")):
+        if path.is_file() and path.suffix != ".pyc":
+            files[str(path.relative_to(hook))] = path.read_bytes()
+    for module in ("vllm_up", *_LIBRARIES.values()):
+        files.update(_sources(module))
+    for name in ("vllm-up", *_LIBRARIES):
+        for file in importlib.metadata.files(name) or ():
+            if file.name.startswith(("LICENSE", "NOTICE")):
+                files[f"licenses/{name}/{file.name}"] = file.read_binary()
+    return files
+
+
+def _sources(module: str) -> Iterator[tuple[str, bytes]]:
+    spec = importlib.util.find_spec(module)
+    if spec is None or spec.origin is None:
+        raise ContainerError(f"the launcher's library {module} is not installed")
+    origin = Path(spec.origin)
+    is_package = origin.name == "__init__.py"
+    top = origin.parents[1] if is_package else origin.parent
+    for path in sorted(origin.parent.rglob("*.py")) if is_package else [origin]:
+        yield f"lib/{path.relative_to(top)}", path.read_bytes()
+
+
+def _archive(files: Mapping[str, bytes]) -> bytes:
+    output = io.BytesIO()
+    output.write(_HEADER)
+    with zipfile.ZipFile(output, "w") as archive:
+        for name, data in files.items():
+            # ZipInfo's fixed date keeps the file the same from build to build.
+            archive.writestr(zipfile.ZipInfo(name), data, zipfile.ZIP_DEFLATED)
+            # Only this Python release can use these. Any other compiles the source.
+            if name.startswith("lib/"):
+                head = importlib.util.MAGIC_NUMBER + _UNCHECKED + importlib.util.source_hash(data)
+                code = marshal.dumps(compile(data, name, "exec", dont_inherit=True))
+                archive.writestr(zipfile.ZipInfo(f"{name}c"), head + code, zipfile.ZIP_DEFLATED)
+    return output.getvalue()
+
+
+if __name__ == "__main__":
+    write_folder(Path(sys.argv[1]))

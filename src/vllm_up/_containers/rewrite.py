@@ -1,0 +1,105 @@
+"""Adds the launcher to a `docker run` line, with what only the outside can set. Pure."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import PurePath
+
+from vllm_up._containers.line import RunLine
+from vllm_up._policy.plan import Change
+from vllm_up._request.invocation import names_server
+
+FOLDER = "/opt/vllm-up/bin"
+LAUNCHER = f"{FOLDER}/vllm-up"
+# Every queue and buffer of eight GPUs fits in half of this. A tmpfs takes RAM only as it is used.
+_SHM_SIZE = "8g"
+_DOCKERS_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+_GPU_DEVICE = re.compile(r"/dev/(?:nvidia|kfd|dri|dxg)|[\w.]+/gpu=")
+_GPU_FLAGS = {
+    "jetson": ("--runtime=nvidia",),
+    "nvidia": ("--gpus=all",),
+    "cdi": ("--device=nvidia.com/gpu=all",),
+    "amd": ("--device=/dev/kfd", "--device=/dev/dri"),
+}
+
+
+@dataclass(frozen=True)
+class Image:
+    entrypoint: tuple[str, ...] = ()
+    command: tuple[str, ...] = ()
+    env: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Host:
+    # The folder that holds the launcher and its shim.
+    folder: str
+    # A key of `_GPU_FLAGS`, or None where there is no GPU or every container gets it anyway.
+    gpu: str | None = None
+
+
+@dataclass(frozen=True)
+class Rewritten:
+    words: tuple[str, ...]
+    changes: tuple[Change, ...]
+    # The options with which the image can run the launcher at all.
+    essentials: tuple[str, ...]
+
+
+def rewrite(
+    line: RunLine, image: Image, host: Host, env: Mapping[str, str], ours: Mapping[str, str]
+) -> Rewritten:
+    """`env` is what the line gives the container, and `ours` the launcher's options to pass on."""
+    env = {**image.env, **env}
+    # A field of --mount is CSV.
+    source = f"src={host.folder}"
+    source = '"{}"'.format(source.replace('"', '""')) if re.search('[,"]', source) else source
+    essentials = (
+        f"--mount=type=bind,{source},dst={FOLDER},readonly",
+        f"--env=PATH={FOLDER}:{env.get('PATH', _DOCKERS_PATH)}",
+    )
+    added = [*essentials, *(f"--env={name}={value}" for name, value in ours.items())]
+    changes = [Change("--mount", None, FOLDER, "the launcher and a `vllm` shim, first on PATH")]
+    if not _chooses_shm(line):
+        added.append(f"--shm-size={_SHM_SIZE}")
+        changes.append(Change("--shm-size", None, _SHM_SIZE, "several workers need over 64 MiB"))
+    is_cpu = env.get("VLLM_TARGET_DEVICE") == "cpu" or re.search(r"\bcpu\b", line.image)
+    if host.gpu and not is_cpu and not _chooses_gpus(line):
+        added += _GPU_FLAGS[host.gpu]
+        for flag, _, value in (word.partition("=") for word in _GPU_FLAGS[host.gpu]):
+            changes.append(Change(flag, None, value, "the line gives the container no GPU"))
+    entrypoint, args = _with_launcher(line, image)
+    if entrypoint:
+        added.append(f"--entrypoint={entrypoint}")
+    words = (*line.client, *line.run, *added, line.image, *args)
+    return Rewritten(words, tuple(changes), essentials)
+
+
+def _with_launcher(line: RunLine, image: Image) -> tuple[str | None, Sequence[str]]:
+    """A new entrypoint if one is needed, and the arguments. Shell text is left to the shim."""
+    chosen = line.last("--entrypoint")
+    entrypoint = image.entrypoint if chosen is None else tuple(filter(None, [chosen]))
+    # Docker drops the image's command together with its entrypoint.
+    words = (*entrypoint, *(line.args or (image.command if chosen is None else ())))
+    if any("vllm-up" in PurePath(word).parts for word in entrypoint[:1] or words[:1]):
+        return None, line.args
+    # Whatever leads up to the server, such as NGC's script or tini, stays in front.
+    at = next((at for at in range(len(entrypoint) + 1) if names_server(words[at:])), None)
+    if at is None:
+        return None, line.args
+    words = (*words[:at], LAUNCHER, *words[at:])
+    return (None, words[at:]) if at == len(entrypoint) else (words[0], words[1:])
+
+
+def _chooses_shm(line: RunLine) -> bool:
+    mounts = line.values("-v", "--volume", "--mount", "--tmpfs")
+    return (
+        line.last("--shm-size") is not None
+        or line.last("--ipc") not in (None, "private", "shareable")
+        or any(re.search(r"(?:^|[:=])/dev/shm/?(?:$|[:,])", mount) for mount in mounts)
+    )
+
+
+def _chooses_gpus(line: RunLine) -> bool:
+    devices = line.values("--device")
+    return bool(line.values("--gpus", "--runtime")) or any(map(_GPU_DEVICE.match, devices))
