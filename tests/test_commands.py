@@ -257,8 +257,9 @@ def test_a_damaged_status_file_is_passed_over(sim):
 
 def test_the_launch_needs_nowhere_to_write(sim):
     sim.install()
+    sim.limit_shm("64m,ro")
 
-    run = sim.serve(env={"TMPDIR": "/proc/nowhere", "HOME": "/proc/nowhere"})
+    run = sim.serve(env={"HF_HOME": "", "TMPDIR": "/proc/nowhere", "HOME": "/proc/nowhere"})
 
     run.ready()
     assert "not writable" in run.events("warning")[0]["message"]

@@ -49,6 +49,8 @@ class Bench:
 
     def start(self, *command):
         env = {**os.environ, **ENV, "PATH": f"{VLLM}:{os.environ['PATH']}"}
+        # No start is to remember an earlier one.
+        env["VLLMUP_STATE_DIR"] = str(self.folder / f"state{len(self.running)}")
         self.running.append(Running(command, env, self.folder / f"run{len(self.running)}"))
         return self.running[-1]
 

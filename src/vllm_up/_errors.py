@@ -48,6 +48,10 @@ class SpawnError(LauncherError):
         self.exit_code = EXIT_NOT_FOUND if error.errno == errno.ENOENT else EXIT_NOT_EXECUTABLE
 
 
+class StateError(LauncherError):
+    """A file of remembered state cannot be used. Callers turn it into a warning."""
+
+
 class ProbeError(LauncherError):
     """A probe crashed, hung or gave no answer. Callers turn it into a warning."""
 

@@ -12,7 +12,8 @@ from tests.sim.vllm.arguments import make_parser
 from tests.sim.vllm.core import Core
 from tests.sim.vllm.world import HungError, KilledError, World
 from vllm_up._policy.decide import Verdict, decide
-from vllm_up._policy.diagnose import chose_too_little, diagnose, diagnose_hang
+from vllm_up._policy.diagnose import chose_too_little, diagnose_attempt
+from vllm_up._policy.failure import Witness
 from vllm_up._policy.first import context_floor, first_plan
 from vllm_up._request.command import flag_words
 from vllm_up._request.options import split_options
@@ -74,9 +75,7 @@ class Paper:
             if start.served and not chose_too_little(reading, floor):
                 launch.served = start.served
                 return launch
-            failure = (
-                diagnose_hang(reading) if start.hung else diagnose(reading, start.exit_code, floor)
-            )
+            failure = diagnose_attempt(reading, start.exit_code, Witness(start.hung), floor)
             launch.causes.append(failure.cause)
             step = decide(case, step, failure, attempts_left=left, exit_code=start.exit_code)
             if isinstance(step, Verdict):

@@ -81,6 +81,7 @@ class Simulation:
             "PATH": f"{folder}/bin:{Path(sys.executable).parent}:{os.defpath}",
             "PYTHONPATH": str(folder / "site"),
             "PYTHONUNBUFFERED": "1",
+            "HF_HOME": str(folder / "hf"),
             "LANG": "C.UTF-8",
             "SIM_DIR": str(folder),
             "TMPDIR": str(folder / "tmp"),
@@ -160,6 +161,10 @@ class Simulation:
     def forget(self):
         for path in (*self.folder.glob("*.jsonl"), self.folder / "held"):
             path.unlink(missing_ok=True)
+
+    @property
+    def state(self):
+        return self.folder / "hf/vllm-up"
 
     def records(self, name):
         path = self.folder / f"{name}.jsonl"

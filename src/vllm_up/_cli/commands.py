@@ -14,10 +14,10 @@ from vllm_up._machine.host import read_text
 from vllm_up._policy.plan import Change
 from vllm_up._report.events import describe_change
 from vllm_up._report.output import Outputs
-from vllm_up._report.reporter import Reporter
+from vllm_up._report.reporter import Reporter, printable
 from vllm_up._request.options import OPTIONS, GivenOptions, is_disabled, read_options, split_options
 from vllm_up._state.status import HANDED_OVER, Status, read_status
-from vllm_up._supervisor.endpoint import Endpoint, answers
+from vllm_up._units import show_bytes
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class _Launcher(click.Group):
         formatter.write_usage("vllm-up", "[serve] MODEL [vLLM's flags] [--up-... options]")
 
     def format_epilog(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        rows = [(f"{o.flag} {o.metavar}", f"{o.help} [{o.variable}]") for o in OPTIONS]
+        rows = [(f"{o.flag} {o.metavar}".strip(), f"{o.help} [{o.variable}]") for o in OPTIONS]
         with formatter.section("Launcher options, anywhere among vLLM's flags"):
             formatter.write_dl([*rows, ("VLLMUP_DISABLE=1", "Run plain vLLM instead.")])
 
@@ -101,8 +101,7 @@ def status(context: Context, as_json: bool, check: bool, allow_absent: bool) -> 
     found = read_status(context.env)
     shown = found or Status(state="stopped", phase="none")
     if as_json:
-        names = ("state", "phase", "attempt", "changes")
-        click.echo(json.dumps({name: getattr(shown, name) for name in names}))
+        click.echo(json.dumps(shown.as_json()))
     elif found is None:
         click.echo("no launcher has run here")
     else:
@@ -111,7 +110,7 @@ def status(context: Context, as_json: bool, check: bool, allow_absent: bool) -> 
         return 0
     if found is None:
         return EXIT_FAILURE
-    if check and not _is_well(found):
+    if check and not found.is_well():
         if found.state == "ready" and not as_json:
             click.echo("the server does not answer")
         return EXIT_FAILURE
@@ -143,6 +142,15 @@ def _describe(found: Status) -> str:
         if isinstance(item, dict)
     ]
     head = f"{found.state}: phase {found.phase}, attempt {found.attempt}"
+    times = found.as_json()
+    if times["elapsed_s"] is not None:
+        head += (
+            f", {times['phase_elapsed_s']:.0f} s in this phase, {times['elapsed_s']:.0f} s in all"
+        )
+    if found.waiting_for:
+        head += f", waiting for {printable(str(found.waiting_for))}"
+    if isinstance(found.downloaded_bytes, int):
+        head += f", {show_bytes(found.downloaded_bytes)} downloaded"
     return "\n".join([head, *(f"  {describe_change(change)}" for change in changes)])
 
 
@@ -150,12 +158,3 @@ def _is_entrypoint() -> bool:
     """It may be on its way, behind NGC's script, or have nowhere to write its status."""
     words = read_text(Path("/proc/1/cmdline")).split("\0")[:3]
     return any(word.endswith(("/vllm-up", "/vllm-up/entrypoint")) for word in words)
-
-
-def _is_well(found: Status) -> bool:
-    if found.state != "ready":
-        return False
-    try:
-        return found.endpoint is None or answers(Endpoint(**found.endpoint))
-    except TypeError:
-        return False

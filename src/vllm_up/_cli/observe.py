@@ -8,6 +8,7 @@ from vllm_up._engine.release import Engine
 from vllm_up._machine.measure import measure
 from vllm_up._policy.budget import pools
 from vllm_up._policy.failure import Failure
+from vllm_up._policy.floor import unowned_bytes
 from vllm_up._policy.situation import Situation, runs_on_cpu
 from vllm_up._report import events
 from vllm_up._report.reporter import Reporter
@@ -39,27 +40,54 @@ def report_situation(situation: Situation, reporter: Reporter) -> None:
     for warning in situation.machine.warnings:
         reporter.warn(warning)
     reporter.emit(events.measured(situation))
+    if unowned := unowned_bytes(situation):
+        reporter.emit(events.memory_unowned(unowned))
+    if situation.request.options.memory_bytes and (why := _cannot_keep_budget(situation)):
+        reporter.warn(f"--up-memory is not applied, because {why}")
+
+
+def check_budget(before: Situation, reporter: Reporter) -> None:
+    """What graphs take outside the fraction is known only once they are there."""
+    size = before.request.options.memory_bytes
+    if not size or before.on_cpu or before.one_of_several_nodes:
+        return
+    if (taken := _missing_bytes(before, observe(before.request, before.engine), None)) > size:
+        reporter.warn(
+            f"{show_bytes(taken)} less is free than before this start, though --up-memory is "
+            f"{show_bytes(size)}; unless a neighbour took it, lower that, or pass --enforce-eager"
+        )
+
+
+def _cannot_keep_budget(situation: Situation) -> str | None:
+    if not pools(situation):
+        return "no memory could be measured"
+    if situation.one_of_several_nodes:
+        return "nodes have to match; give each the same --gpu-memory-utilization"
+    return "the line gives the cache's size" if situation.cache_is_fixed else None
 
 
 def await_memory(
-    supervisor: Supervisor, situation: Situation, failure: Failure, reporter: Reporter
-) -> None:
+    supervisor: Supervisor, situation: Situation, failure: Failure
+) -> tuple[float, Situation]:
     """Wait until a failed attempt's memory is back, and steady if its moving was the cause.
 
-    Plans keep resting on the first reading, so one that is taken too early cannot shrink them.
+    Gives the bytes that are still missing when the time is up, and the last reading.
     """
     # Plain RAM is back as soon as the processes are gone. A driver's takes longer.
     if situation.on_cpu or not pools(situation):
-        return
+        return 0, situation
     # If vLLM found less free than we did, a neighbour took it, and it is not coming back.
     seen = failure.figures.get("free_gib") if failure.cause == "free_memory" else None
 
+    now = situation
+
     def look() -> Situation:
-        return supervisor.perform(lambda: observe(situation.request, situation.engine))
+        nonlocal now
+        now = supervisor.perform(lambda: observe(situation.request, situation.engine))
+        return now
 
     most_bytes = None if seen is None else seen * GIB
-    if missing := _poll(supervisor, lambda: _missing_bytes(situation, look(), most_bytes)):
-        reporter.warn(f"{show_bytes(missing)} less is free than before the attempt; going on")
+    missing = _poll(supervisor, lambda: _missing_bytes(situation, look(), most_bytes))
 
     def moved_bytes() -> float:
         first = look()
@@ -67,8 +95,9 @@ def await_memory(
         second = look()
         return max(_missing_bytes(first, second, None), _missing_bytes(second, first, None))
 
-    if failure.cause == "memory_changed" and _poll(supervisor, moved_bytes):
-        reporter.warn("free memory is still moving; going on")
+    if failure.cause == "memory_changed":
+        _poll(supervisor, moved_bytes)
+    return missing, now
 
 
 def _poll(supervisor: Supervisor, measure_bytes: Callable[[], float]) -> float:

@@ -6,7 +6,8 @@ from dataclasses import replace
 from vllm_up._cli.observe import observe, report_situation
 from vllm_up._engine.locate import read_engine
 from vllm_up._policy.causes import RULES
-from vllm_up._policy.diagnose import diagnose
+from vllm_up._policy.diagnose import diagnose_attempt
+from vllm_up._policy.floor import memory_limits
 from vllm_up._policy.program import plan_program, verdict_for_program
 from vllm_up._report import events
 from vllm_up._report.output import Outputs
@@ -39,15 +40,25 @@ def run_program(
         status = StatusFile(env)
         changes = [change.as_json() for change in plan.changes]
         status.update(state="ready", phase=HANDED_OVER, attempt=1, changes=changes)
-        job = Job(command, plan.environment(env), RULES, is_server=False, shm_bytes=plan.shm_bytes)
+        # A program never says that it has started, so only a floor of the user's ends it.
+        limits = memory_limits(situation, plan) if options.floor_bytes else None
+        job = Job(
+            command,
+            plan.environment(env),
+            RULES,
+            is_server=False,
+            shm_bytes=plan.shm_bytes,
+            limits=limits,
+            dies_first=situation.unified,
+        )
         outcome = Attempt(supervisor, outputs, job).run()
     exit_code = outcome.exit_code or 0
     failed = exit_code != 0 and not outcome.stopped_by
     status.update(state="failed" if failed else "stopped")
-    failure = diagnose(outcome.reading, exit_code)
+    failure = diagnose_attempt(outcome.reading, exit_code, outcome.witness)
     # The program's own failures are not ours to comment on.
     reading = outcome.reading
-    in_vllm = reading.core_began or failure.figures
+    in_vllm = reading.core_began or failure.figures or outcome.witness.guard
     if failed and (
         reading.fatal
         or (failure.cause != "other" and (in_vllm or failure.cause not in _ANY_PROGRAMS))

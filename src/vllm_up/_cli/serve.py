@@ -6,22 +6,29 @@ from dataclasses import asdict, replace
 
 import tenacity
 
-from vllm_up._cli.observe import await_memory, report_situation
+from vllm_up._cli.observe import await_memory, check_budget, observe, report_situation
 from vllm_up._cli.prepare import Line, observe_line, read_words
+from vllm_up._cli.pulse import Pulse
+from vllm_up._cli.remember import Memory
+from vllm_up._cli.turn import Turn
 from vllm_up._engine.log import Reading
-from vllm_up._errors import EXIT_FAILURE, LauncherError, StoppedError
+from vllm_up._errors import EXIT_FAILURE, EXIT_NO_FIT, LauncherError, StoppedError, UsageError
 from vllm_up._policy.causes import RULES
 from vllm_up._policy.decide import Verdict, as_run, decide
-from vllm_up._policy.diagnose import chose_too_little, diagnose, diagnose_hang
+from vllm_up._policy.diagnose import chose_too_little, diagnose_attempt
 from vllm_up._policy.failure import Failure
 from vllm_up._policy.first import context_floor, first_plan
+from vllm_up._policy.floor import memory_limits
+from vllm_up._policy.lost import LostMemory
 from vllm_up._policy.plan import Change, Plan
+from vllm_up._policy.recall import HOPELESS, TRYING, WORKED, Step, is_hopeless
 from vllm_up._policy.remedies.context import context_warning
 from vllm_up._report import events
 from vllm_up._report.output import Outputs
 from vllm_up._report.reporter import Reporter
-from vllm_up._request.grammar import MAX_MODEL_LEN
+from vllm_up._request.grammar import ENFORCE_EAGER, MAX_MODEL_LEN
 from vllm_up._request.options import Options
+from vllm_up._state.folders import model_folder
 from vllm_up._state.status import StatusFile
 from vllm_up._supervisor.attempt import Attempt, Job, Outcome
 from vllm_up._supervisor.endpoint import read_endpoint, require_free
@@ -41,7 +48,9 @@ def serve(
         if not status.update():
             reporter.warn("the temporary directory is not writable, so `vllm-up status` is blind")
         try:
-            line = supervisor.perform(lambda: _prepare(program, args, options, env, reporter))
+            line = supervisor.perform(
+                lambda: _prepare(program, args, options, env, reporter, status)
+            )
             return _Launch(line, supervisor, outputs, reporter, status).run()
         except LauncherError as error:
             status.update(state="stopped" if isinstance(error, StoppedError) else "failed")
@@ -54,9 +63,18 @@ def _prepare(
     options: Options,
     env: Mapping[str, str],
     reporter: Reporter,
+    status: StatusFile,
 ) -> Line:
     request = read_words(args, options, env, reporter)
-    if endpoint := read_endpoint(request):
+    endpoint = read_endpoint(request)
+    if options.status_port:
+        from vllm_up._state.port import serve_status
+
+        if endpoint and endpoint.port == options.status_port:
+            raise UsageError(f"--up-status-port must not be vLLM's own port, {endpoint.port}")
+        host = "127.0.0.1" if endpoint and endpoint.uds else request.text("--host") or ""
+        serve_status(host, options.status_port, lambda: status.current)
+    if endpoint:
         require_free(endpoint)
     return observe_line(program, args, request, reporter)
 
@@ -70,22 +88,28 @@ class _Launch:
         reporter: Reporter,
         status: StatusFile,
     ) -> None:
-        self._line, self._situation = line, line.situation
         self._supervisor, self._outputs = supervisor, outputs
         self._reporter, self._status = reporter, status
-        self._endpoint = read_endpoint(line.situation.request)
-        self._limit = line.situation.request.options.attempts
         self._began = time.monotonic()
+        request = line.situation.request
+        self._endpoint, self._limit = read_endpoint(request), request.options.attempts
+        self._turn = Turn(line.situation, supervisor, reporter, status)
+        self._pulse = Pulse(model_folder(request), self._turn.lock, reporter, status)
+        self._line = self._in_turn(line)
+        self._situation = self._line.situation
+        self._memory = supervisor.perform(lambda: Memory(self._line, reporter))
+        self._lost = LostMemory()
         self._plan = Plan()
         self._tried: list[tuple[Plan, Failure]] = []
+        self._after_failure = False
 
     def run(self) -> int:
         report_situation(self._situation, self._reporter)
-        self._adopt(first_plan(self._situation))
+        if verdict := self._begin():
+            return self._give_up(verdict)
         exit_code = tenacity.Retrying(
             retry=tenacity.retry_if_result(lambda code: code is None),
             stop=tenacity.stop_after_attempt(self._limit),
-            before_sleep=self._await_memory,
             sleep=self._supervisor.sleep,
         )(self._attempt)
         assert exit_code is not None
@@ -95,49 +119,103 @@ class _Launch:
     def _number(self) -> int:
         return len(self._tried) + 1
 
+    def _in_turn(self, line: Line) -> Line:
+        """The line as measured once no other launcher is starting on its GPUs."""
+        self._turn.wait()
+        self._pulse.start()
+        if not self._turn.was_taken_since(self._status.current.began):
+            return line
+        request, engine = line.situation.request, line.situation.engine
+        return replace(line, situation=self._supervisor.perform(lambda: observe(request, engine)))
+
+    def _begin(self) -> Verdict | None:
+        recalled = self._supervisor.perform(lambda: self._memory.recall(first_plan))
+        if recalled is None:
+            self._adopt(self._supervisor.perform(lambda: first_plan(self._situation)))
+            return None
+        record, plan = recalled.record, recalled.plan
+        outcome = record.outcome if recalled.verdict or record.outcome == WORKED else TRYING
+        self._reporter.emit(events.recalled(outcome, time.time() - record.saved_at))
+        if recalled.verdict:
+            self._tried = [*plan.failed, (plan, record.steps[-1].failure)]
+            return recalled.verdict
+        if outcome == TRYING:
+            self._tried = list(plan.failed)[: self._limit - 1]
+        self._adopt(plan)
+        return None
+
     def _attempt(self) -> int | None:
         """The launcher's exit code, or None if there is a new plan to try."""
+        if self._after_failure and (verdict := self._recover()):
+            return self._give_up(verdict)
         endpoint = asdict(self._endpoint) if self._endpoint else None
         self._status.update(attempt=self._number, phase=Reading.phase, endpoint=endpoint)
         self._reporter.emit(events.attempt_began(self._number, self._limit))
         floor = context_floor(self._situation, self._plan)
-        job = Job(
-            self._line.command(self._plan),
-            self._plan.environment(self._situation.request.env),
+        self._pulse.attempt = Attempt(self._supervisor, self._outputs, self._job(floor))
+        outcome = self._pulse.attempt.run()
+        self._pulse.attempt = None
+        if outcome.stopped_by:
+            return self._on_stop(outcome, outcome.stopped_by)
+        if outcome.was_ready and not (self._situation.follows_a_head and outcome.reading.named):
+            return self._on_death(outcome)
+        failure = diagnose_attempt(outcome.reading, outcome.exit_code, outcome.witness, floor)
+        return self._on_failure(failure, outcome)
+
+    def _job(self, floor: int) -> Job:
+        situation, plan = as_run(self._situation, self._plan), self._plan
+        return Job(
+            self._line.command(plan),
+            plan.environment(situation.request.env),
             RULES,
             self._endpoint,
-            ready_phases=self._situation.ready_phases,
-            shm_bytes=self._plan.shm_bytes,
-            stall_timeout_s=as_run(self._situation, self._plan).stall_timeout_s,
+            ready_phases=situation.ready_phases,
+            shm_bytes=plan.shm_bytes,
+            stall_timeout_s=situation.stall_timeout_s,
+            limits=memory_limits(situation, plan),
+            dies_first=situation.unified,
             rejects=lambda reading: chose_too_little(reading, floor),
             on_phase=lambda phase: self._status.update(phase=phase),
             on_ready=self._on_ready,
         )
-        outcome = Attempt(self._supervisor, self._outputs, job).run()
-        if outcome.stopped_by:
-            return self._on_stop(outcome, outcome.stopped_by)
-        if outcome.was_ready and not (self._situation.follows_a_head and outcome.reading.named):
-            # vLLM exits with 0 when its engine has died, and no restart policy would act on that.
-            exit_code = outcome.exit_code or EXIT_FAILURE
-            self._status.update(state="failed")
-            self._reporter.emit(events.engine_died(exit_code))
-            return exit_code
-        reading = outcome.reading
-        if outcome.stalled and not reading.named:
-            return self._on_failure(diagnose_hang(reading), outcome)
-        return self._on_failure(diagnose(reading, outcome.exit_code, floor), outcome)
+
+    def _recover(self) -> Verdict | None:
+        """Wait for the failed attempt's memory, and face it if that does not come back."""
+        self._status.update(phase="retry")
+        self._turn.wait()
+        plan, failure = self._tried[-1]
+        before = as_run(self._situation, plan)
+        missing, now = await_memory(self._supervisor, before, failure)
+        if missing:
+            self._reporter.emit(events.memory_missing(missing, unified=before.unified))
+        if not (missing and before.unified):
+            return None
+        self._supervisor.perform(lambda: self._memory.forget(for_good=True))
+        self._situation = replace(self._situation, machine=now.machine)
+        self._lost, decision = self._lost.face(missing, self._situation, self._plan, failure)
+        if isinstance(decision, Verdict):
+            return decision
+        self._adopt(decision)
+        return None
 
     def _on_ready(self, reading: Reading) -> None:
         figures, plan = reading.figures, self._plan
         if plan.flags.get(MAX_MODEL_LEN) == "auto" and "fitted_len" in figures:
             reason = "vLLM chose the longest that fits" + context_warning(self._situation)
             length, fitted = int(figures["max_model_len"]), int(figures["fitted_len"])
-            chosen = Change(MAX_MODEL_LEN, length, fitted, reason)
-            self._adopt(plan.noting(chosen))
-        self._status.update(state="ready", phase="serving")
+            self._adopt(plan.noting(Change(MAX_MODEL_LEN, length, fitted, reason)))
+        self._pulse.stop()
+        # A volume that hangs must not keep a server from its signals.
+        self._supervisor.in_background(self._settle)
+        self._status.update(state="ready", phase="serving", downloaded_bytes=None)
         address = str(self._endpoint) if self._endpoint else None
         elapsed_s = time.monotonic() - self._began
         self._reporter.emit(events.ready(self._number, self._plan, address, elapsed_s))
+
+    def _settle(self) -> None:
+        self._memory.save(WORKED, self._plan)
+        check_budget(as_run(self._situation, self._plan), self._reporter)
+        self._turn.lock.release()
 
     def _on_stop(self, outcome: Outcome, signal_number: int) -> int:
         self._status.update(state="stopped")
@@ -148,32 +226,47 @@ class _Launch:
         self._reporter.emit(events.stopped(exit_code))
         return exit_code
 
+    def _on_death(self, outcome: Outcome) -> int:
+        witness = outcome.witness
+        # vLLM exits with 0 when its engine has died, and no restart policy would act on that.
+        exit_code = EXIT_NO_FIT if witness.guard else outcome.exit_code or EXIT_FAILURE
+        self._status.update(state="failed")
+        self._reporter.emit(events.engine_died(exit_code, witness.lack_of_ram))
+        return exit_code
+
     def _on_failure(self, failure: Failure, outcome: Outcome) -> int | None:
         failure = replace(failure, evidence=tuple(map(self._reporter.quote, failure.evidence)))
-        number = self._number
-        self._tried.append((self._plan, failure))
-        decision = decide(
-            self._situation,
-            self._plan,
+        number, plan = self._number, self._plan
+        self._tried.append((plan, failure))
+        left = self._limit - number
+        decision = self._lost.review(
+            decide(self._situation, plan, failure, attempts_left=left, exit_code=outcome.exit_code),
             failure,
-            attempts_left=self._limit - number,
-            exit_code=outcome.exit_code,
         )
         if isinstance(decision, Verdict):
-            self._status.update(state="failed")
-            self._reporter.emit(events.gave_up(decision, self._tried))
-            return decision.exit_code
+            self._memory.note(Step(failure))
+            hopeless = is_hopeless(self._situation, decision.failure)
+            self._supervisor.perform(
+                (lambda: self._memory.save(HOPELESS, plan)) if hopeless else self._memory.forget
+            )
+            return self._give_up(decision)
+        went_eager = ENFORCE_EAGER in decision.flags.keys() - plan.flags.keys()
+        self._memory.note(Step(failure, left == 1, failure.cause == "other" and went_eager))
+        self._supervisor.perform(lambda: self._memory.save(TRYING, decision))
         self._reporter.emit(events.attempt_failed(number, failure))
         self._adopt(decision)
+        self._after_failure = True
         return None
+
+    def _give_up(self, verdict: Verdict) -> int:
+        self._pulse.stop()
+        self._status.update(state="failed")
+        self._reporter.emit(events.gave_up(verdict, self._tried))
+        return verdict.exit_code
 
     def _adopt(self, plan: Plan) -> None:
         for change in plan.changes_since(self._plan):
             self._reporter.emit(events.changed(change))
         self._plan = plan
-        self._status.update(changes=[change.as_json() for change in plan.changes])
-
-    def _await_memory(self, _state: tenacity.RetryCallState) -> None:
-        self._status.update(phase="retry")
-        plan, failure = self._tried[-1]
-        await_memory(self._supervisor, as_run(self._situation, plan), failure, self._reporter)
+        changes = [change.as_json() for change in plan.changes]
+        self._status.update(changes=self._reporter.masked(changes))

@@ -19,16 +19,25 @@ class _Layout:
     limit: str
     usage: str
     reclaimable: str
+    events: str
 
 
 _LAYOUTS = (
-    _Layout(r"^0::(.*)$", "sys/fs/cgroup", "memory.max", "memory.current", "inactive_file"),
+    _Layout(
+        r"^0::(.*)$",
+        "sys/fs/cgroup",
+        "memory.max",
+        "memory.current",
+        "inactive_file",
+        "memory.events",
+    ),
     _Layout(
         r"^\d+:[^:]*\bmemory\b[^:]*:(.*)$",
         "sys/fs/cgroup/memory",
         "memory.limit_in_bytes",
         "memory.usage_in_bytes",
         "total_inactive_file",
+        "memory.oom_control",
     ),
 )
 
@@ -38,11 +47,25 @@ def read_cgroup(root: Path) -> Cgroup | None:
     return min(limits, key=lambda limit: limit.headroom_bytes, default=None)
 
 
-def _limits(root: Path, layout: _Layout) -> Iterator[Cgroup]:
+def read_oom_kills(root: Path) -> int | None:
+    """How many processes of this cgroup the kernel has killed for memory."""
+    for layout in _LAYOUTS:
+        for level in _levels(root, layout):
+            events = read_text(root / layout.mount / level / layout.events)
+            if count := re.search(r"^oom_kill (\d+)", events, re.MULTILINE):
+                return int(count[1])
+    return None
+
+
+def _levels(root: Path, layout: _Layout) -> tuple[PurePosixPath, ...]:
+    """Without a cgroup namespace the path is the host's, and only the top exists in a container."""
     member = re.search(layout.membership, read_text(root / "proc/self/cgroup"), re.MULTILINE)
     own = PurePosixPath(member[1].lstrip("/") if member else "")
-    # Without a cgroup namespace the path is the host's, and only the top exists in a container.
-    for level in (own, *own.parents):
+    return (own, *own.parents)
+
+
+def _limits(root: Path, layout: _Layout) -> Iterator[Cgroup]:
+    for level in _levels(root, layout):
         folder = root / layout.mount / level
         limit = read_text(folder / layout.limit).strip()
         usage = read_text(folder / layout.usage).strip()

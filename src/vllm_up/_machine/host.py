@@ -9,6 +9,16 @@ from vllm_up._units import KIB
 
 # What an engine makes in /dev/shm: Python's shared memory and semaphores, and NCCL's buffers.
 SEGMENT_PREFIXES = ("psm_", "sem.mp-", "nccl-")
+# The lines of /proc/meminfo for memory that is in use and has an owner. The last is Orin's.
+_LISTED = (
+    "AnonPages",
+    "Shmem",
+    "SUnreclaim",
+    "KernelStack",
+    "PageTables",
+    "Hugetlb",
+    "NvMapMemUsed",
+)
 
 
 def read_text(path: Path) -> str:
@@ -22,7 +32,8 @@ def read_text(path: Path) -> str:
 def read_ram(root: Path) -> Ram | None:
     info = _meminfo(root / "proc/meminfo")
     try:
-        return Ram(info["MemTotal"], info["MemFree"], info["MemAvailable"])
+        listed = sum(info.get(part, 0) for part in _LISTED)
+        return Ram(info["MemTotal"], info["MemFree"], info["MemAvailable"], listed)
     except KeyError:
         return None
 

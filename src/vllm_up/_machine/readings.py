@@ -33,6 +33,8 @@ class Ram:
     # MemFree, which counts the page cache as used, and MemAvailable, which does not.
     free_bytes: int
     available_bytes: int
+    # What the kernel lists as in use by processes and by itself.
+    listed_bytes: int | None = None
 
 
 @dataclass(frozen=True)

@@ -2,13 +2,14 @@
 
 from vllm_up._policy.budget import round_down, round_up
 from vllm_up._policy.case import Case
+from vllm_up._policy.floor import unowned_bytes
 from vllm_up._policy.remedies.cache import JITTER_BYTES, shortfall_bytes
 from vllm_up._policy.remedies.context import least_context
 from vllm_up._policy.shm import advised_gib
 from vllm_up._request import grammar
 from vllm_up._units import GIB, MIB, show_bytes
 
-_DROP_CACHES = "`sudo sysctl -w vm.drop_caches=3` on the host"
+DROP_CACHES = "`sudo sysctl -w vm.drop_caches=3` on the host"
 # A fraction that most GPUs can give.
 _HIGH_FRACTION = 0.95
 _MARGIN_BYTES = GIB // 2
@@ -26,9 +27,7 @@ def free_the_memory(case: Case) -> str:
         lower = f"pass {grammar.UTILIZATION}={fraction}"
     ways = [f"{seen}stop what holds the memory ({_who_holds(case)})", lower]
     if _may_be_unified(case):
-        ways.append(
-            f"get back what a Jetson or DGX Spark keeps after each start, by {_DROP_CACHES}"
-        )
+        ways.append(f"get back what a Jetson or DGX Spark keeps after each start, by {DROP_CACHES}")
     return _either(ways)
 
 
@@ -118,6 +117,9 @@ def fit_the_slots(case: Case) -> str:
 
 def make_room_in_ram(case: Case) -> str:
     situation, cgroup = case.situation, case.situation.machine.cgroup
+    if case.shows("guard"):
+        floor = "lower --up-memory-floor, at the risk of a hung host"
+        return _either([*_free_memory(case), "use a smaller or quantized model", floor])
     limit = f" of {show_bytes(cgroup.limit_bytes)}" if cgroup else ", if it has one"
     ways = [f"raise the container's memory limit{limit}: `--memory`, or `resources.limits.memory`"]
     if "MAX_JOBS" not in case.plan.env:
@@ -312,17 +314,21 @@ def _free_memory(case: Case, *, surely: bool = False) -> list[str]:
         ways = [f"stop what else holds the memory ({_who_holds(case)})"]
         lacks_pages = case.failure.cause in ("oom_weights", "oom_kv_alloc", "oom_unknown")
         if lacks_pages and _may_be_unified(case) and not case.shows("jetson"):
-            ways.append(f"on a Jetson or DGX Spark, free the page cache by {_DROP_CACHES}")
+            ways.append(f"on a Jetson or DGX Spark, free the page cache by {DROP_CACHES}")
         return ways
     ways, pool = [], budget.tightest
     if surely or pool.spare_bytes < 0.9 * pool.total_bytes:
         held = show_bytes(pool.total_bytes - pool.spare_bytes)
         ways.append(f"free some of the {held} in use on {pool.name}: {_who_holds(case)}")
-    if situation.reads_mem_free and ram and ram.available_bytes - ram.free_bytes > GIB:
+    if unowned := unowned_bytes(situation):
+        ways.append(f"free the {show_bytes(unowned)} that no process holds, by {DROP_CACHES}")
+    elif situation.reads_mem_free and ram and ram.available_bytes - ram.free_bytes > GIB:
         cache = show_bytes(ram.available_bytes - ram.free_bytes)
         ways.append(
-            f"drop the {cache} of page cache that this vLLM counts as used, by {_DROP_CACHES}"
+            f"drop the {cache} of page cache that this vLLM counts as used, by {DROP_CACHES}"
         )
+    if given := situation.request.options.memory_bytes:
+        ways.insert(0, f"raise --up-memory from {show_bytes(given)}")
     if budget.reserve_bytes:
         ways.append(f"lower --up-reserve from {show_bytes(budget.reserve_bytes)}")
     return ways

@@ -1,7 +1,7 @@
 """From free bytes to the fractions that vLLM may be given."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from vllm_up._engine.release import Regime
 from vllm_up._machine.gpus import ORIN
@@ -12,6 +12,12 @@ from vllm_up._units import GIB, MIB
 
 MIN_FRACTION = 0.01
 UNIFIED_RESERVE_SHARE = 0.10
+_FLOOR_SHARE = 0.025
+_LEAST_FLOOR_BYTES = 128 * MIB
+# A plan stays this far above a floor that the user set.
+_ABOVE_FLOOR = 1.1
+# Of a budget in bytes, the most that is set aside for graphs, and for processes in unified memory.
+_BUDGET_GRAPH_SHARE, _BUDGET_PROCESS_SHARE = 0.15, 0.4
 # Serving allocates beyond the profiled peak, so a fraction of our choosing stops here.
 _HIGHEST_RAISE = 0.98
 # From 0.34 vLLM itself leaves at least this much free.
@@ -90,12 +96,26 @@ def round_up(fraction: float) -> float:
 
 def reserve_bytes(situation: Situation) -> tuple[int, int]:
     """The memory to leave for others, and the part of it that is never given up."""
-    if (given := situation.request.options.reserve_bytes) is not None:
-        return given, given
-    if situation.unified and situation.machine.ram:
-        default = int(situation.machine.ram.total_bytes * UNIFIED_RESERVE_SHARE)
-        return default, default // 2
-    return 0, 0
+    options, ram = situation.request.options, situation.machine.ram
+    reserve = kept = options.reserve_bytes or 0
+    if options.reserve_bytes is None and situation.unified and ram:
+        reserve = int(ram.total_bytes * UNIFIED_RESERVE_SHARE)
+        kept = reserve // 2
+    least = int(_ABOVE_FLOOR * floor_bytes(situation)) if options.floor_bytes else 0
+    return max(reserve, least), max(kept, least)
+
+
+def floor_bytes(situation: Situation) -> int:
+    """The least memory that has to stay available, or 0 where none is guarded."""
+    options, ram = situation.request.options, situation.machine.ram
+    if options.floor_bytes is not None:
+        return options.floor_bytes if situation.unified or situation.on_cpu else 0
+    if not situation.unified or ram is None:
+        return 0
+    default = int(ram.total_bytes * _FLOOR_SHARE)
+    # A smaller reserve must not make the guard end a start that keeps it.
+    given = options.reserve_bytes
+    return default if given is None else min(default, max(given // 2, _LEAST_FLOOR_BYTES))
 
 
 def graph_bytes(situation: Situation) -> int:
@@ -136,14 +156,51 @@ def read_budget(situation: Situation) -> Budget | None:
         no_room = asked if situation.regime.checks else MIN_FRACTION
         start = min(asked, ceiling) if ceiling >= MIN_FRACTION else no_room
     tightest = min(memory, key=lambda pool: _room(pool, reserve) / pool.total_bytes)
-    return Budget(tightest, reserve, allowance.usual, plain_fits, start, roomy, ceiling, utmost)
+    own = own_fraction(situation)
+    fractions = (min(each, own) for each in (start, roomy, ceiling, utmost))
+    return Budget(tightest, reserve, allowance.usual, plain_fits and asked <= own, *fractions)
+
+
+def own_fraction(situation: Situation) -> float:
+    """The fraction at which the server holds no more than `--up-memory`, or 1."""
+    size, memory = situation.request.options.memory_bytes, pools(situation)
+    if size is None or not memory:
+        return 1.0
+    graphs = min(2 * graph_bytes(situation), _BUDGET_GRAPH_SHARE * size)
+    counts_all = situation.regime is Regime.SUBTRACTS and not situation.on_cpu
+    if situation.on_cpu:
+        outside = _CPU.least + _IDLE_LEAST_BYTES
+    elif counts_all:
+        outside = graphs + _IDLE_LEAST_BYTES
+    elif situation.unified:
+        outside = min(_process_bytes(memory[0]) + graphs, _BUDGET_PROCESS_SHARE * size)
+    else:
+        outside = graphs + (_SEVERAL_GPUS if situation.request.workers > 1 else _ONE_GPU).tight
+
+    def share(pool: Pool) -> float:
+        # That regime's fraction is for everything on the GPU.
+        others = pool.total_bytes - pool.free_bytes if counts_all else 0
+        return (size - outside + others) / pool.sharers / pool.total_bytes
+
+    return max(MIN_FRACTION, round_down(min(map(share, memory))))
 
 
 def pools(situation: Situation) -> tuple[Pool, ...]:
     if situation.on_cpu:
-        return _cpu_pools(situation)
-    found = (_gpu_pool(situation, index, gpu) for index, gpu in enumerate(situation.gpus))
-    return tuple(pool for pool in found if pool and pool.total_bytes > 0)
+        measured = _cpu_pools(situation)
+    else:
+        found = (_gpu_pool(situation, index, gpu) for index, gpu in enumerate(situation.gpus))
+        measured = tuple(pool for pool in found if pool and pool.total_bytes > 0)
+    earlier = zip(measured, situation.earlier_memory, strict=False)
+    then = tuple(
+        replace(pool, free_bytes=free, spare_bytes=spare) for pool, (free, spare) in earlier
+    )
+    return then + measured[len(then) :]
+
+
+def _process_bytes(pool: Pool) -> int:
+    """What vLLM's processes take of unified memory: "a few GiB", and less on a small board."""
+    return min(4 * GIB, pool.total_bytes // 5)
 
 
 def _room(pool: Pool, reserved: int) -> int:
@@ -201,10 +258,8 @@ def _allowance(
     if _sizes_itself(situation, reserve):
         return Allowance(0, 0, 0)
     if situation.unified:
-        # vLLM's processes live in the same RAM: "a few GiB", and less on a small board, where
-        # models and so graphs are small too.
-        total = memory[0].total_bytes
-        processes, graphs = min(4 * GIB, total // 5), min(2 * graphs, total // 50)
+        # On a small board models are small, and so are their graphs.
+        processes, graphs = _process_bytes(memory[0]), min(2 * graphs, memory[0].total_bytes // 50)
         return Allowance(processes / 2, processes + graphs, processes + graphs)
     base = _SEVERAL_GPUS if situation.request.workers > 1 else _ONE_GPU
     if situation.machine.wsl:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from vllm_up._engine.log import Reading, Sighting, Sign, Weight
 from vllm_up._engine.scan import breaks_off_in
 from vllm_up._policy.causes import BY_NAME, CAUSES, DETAIL_FRAMES, SIGNS, Cause
-from vllm_up._policy.failure import Failure
+from vllm_up._policy.failure import Failure, Witness
 from vllm_up._policy.signs import RAISED_IN
 
 _BEFORE_SIZING = ("load", "profile")
@@ -40,6 +40,17 @@ def diagnose(reading: Reading, exit_code: int | None, context_floor: int = 0) ->
     if late and not reading.exception:
         return _named(reading, late[-1])
     return _by_traceback(reading, exit_code)
+
+
+def diagnose_attempt(
+    reading: Reading, exit_code: int | None, witness: Witness, context_floor: int = 0
+) -> Failure:
+    if witness.lack_of_ram and (witness.guard or not reading.named):
+        details = ["guard"] * bool(witness.guard) + ["build"] * witness.building
+        return _unnamed(reading, "host_oom", witness.lack_of_ram, *details)
+    if witness.stalled and not reading.named:
+        return diagnose_hang(reading)
+    return diagnose(reading, exit_code, context_floor)
 
 
 def diagnose_hang(reading: Reading) -> Failure:

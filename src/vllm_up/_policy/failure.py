@@ -16,3 +16,26 @@ class Failure:
     core_began: bool = True
     # The cache had been sized, so a lower fraction would have left more memory free.
     after_sizing: bool = True
+
+
+@dataclass(frozen=True)
+class Witness:
+    """What the supervisor saw of an attempt's end, which its log does not show."""
+
+    # It hung while its ranks were connecting.
+    stalled: bool = False
+    # Why the memory guard ended it, and whether compilers were running then.
+    guard: str | None = None
+    building: bool = False
+    # The cgroup's count of processes that the kernel has killed for memory went up.
+    oom_killed: bool = False
+
+    @property
+    def lack_of_ram(self) -> str | None:
+        if self.guard:
+            return f"the launcher ended vLLM: {self.guard}"
+        return (
+            "the kernel killed a process of this container for lack of RAM"
+            if self.oom_killed
+            else None
+        )

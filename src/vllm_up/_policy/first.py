@@ -1,6 +1,6 @@
 """The first attempt: the user's line, changed only where it would fail or endanger the host."""
 
-from vllm_up._policy.budget import Budget, read_budget
+from vllm_up._policy.budget import Budget, own_fraction, read_budget
 from vllm_up._policy.plan import Change, Plan
 from vllm_up._policy.shm import prepare_shm
 from vllm_up._policy.situation import Situation
@@ -52,6 +52,8 @@ def _cap(situation: Situation, budget: Budget, plan: Plan) -> Plan:
         reason += f"; vLLM takes about {show_bytes(budget.allowance_bytes)} outside its fraction"
     if budget.reserve_bytes:
         reason += f"; {show_bytes(budget.reserve_bytes)} is kept for others"
+    if budget.start == own_fraction(situation) and (size := situation.request.options.memory_bytes):
+        reason = f"--up-memory is {show_bytes(size)}, and vLLM takes some outside its fraction"
     if situation.ignores_fraction:
         return _cap_cpu_cache(situation, budget, plan, reason)
     if budget.start >= situation.asked_fraction:

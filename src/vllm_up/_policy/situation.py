@@ -27,6 +27,8 @@ class Situation:
     engine: Engine
     # An attempt's log showed the old engine, which 0.8 to 0.10.2 fall back to unasked.
     seen_v0: bool = False
+    # Free and spare bytes of each pool as an earlier launch saw them, for making its plan again.
+    earlier_memory: tuple[tuple[int, int], ...] = ()
 
     def spread_over(self, tensor_parallel_size: int) -> "Situation":
         use = grammar.Use(grammar.TENSOR_PARALLEL, (str(tensor_parallel_size),))

@@ -4,11 +4,13 @@ import shlex
 from collections.abc import Sequence
 
 from vllm_up._errors import LauncherError
+from vllm_up._policy.advice import DROP_CACHES
 from vllm_up._policy.budget import pools
 from vllm_up._policy.causes import BY_NAME
 from vllm_up._policy.decide import Verdict
 from vllm_up._policy.failure import Failure
 from vllm_up._policy.plan import Change, Plan
+from vllm_up._policy.recall import HOPELESS, TRYING, WORKED
 from vllm_up._policy.situation import Situation
 from vllm_up._report.reporter import Event
 from vllm_up._request.command import Value, flag_words
@@ -102,9 +104,48 @@ def gave_up(verdict: Verdict, tried: Sequence[tuple[Plan, Failure]]) -> Event:
     return Event("gave_up", "\n".join(lines), {**_facts(verdict.failure), **fields}, "error")
 
 
-def engine_died(exit_code: int) -> Event:
-    message = f"vLLM ended while serving, without being asked to; exiting with {exit_code}"
+def engine_died(exit_code: int, why: str | None) -> Event:
+    what = why or "vLLM ended while serving, without being asked to"
+    message = f"{what}; exiting with {exit_code}"
     return Event("engine_died", message, {"exit_code": exit_code}, "error")
+
+
+def waiting(holder: str, excuse: str | None) -> Event:
+    message = f"waiting for {holder}, which is starting on the same GPU"
+    if excuse:
+        message = f"not waiting for {holder}, which {excuse}"
+    return Event("waiting", message, {"holder": holder})
+
+
+def recalled(outcome: str, age_s: float) -> Event:
+    what = {
+        WORKED: "using the plan that worked last time",
+        TRYING: "going on where an earlier launch of this ended",
+        HOPELESS: f"this failed {age_s:.0f} s ago and nothing has changed, so it is not tried again",
+    }
+    return Event("recalled", f"{what[outcome]}; --up-fresh starts anew", {"outcome": outcome})
+
+
+def heartbeat(phase: str, silent_s: float, downloaded_bytes: int | None, rate: float) -> Event:
+    message = f"still in the {phase} phase; vLLM has been silent for {silent_s:.0f} s"
+    if downloaded_bytes:
+        message = f"downloading: {show_bytes(downloaded_bytes)} so far, {show_bytes(rate)} a second"
+    fields = {"phase": phase, "silent_s": round(silent_s), "downloaded_bytes": downloaded_bytes}
+    return Event("heartbeat", message, fields)
+
+
+def memory_unowned(size: int) -> Event:
+    message = (
+        f"{show_bytes(size)} is in use but held by no process that can be seen from here; unless "
+        f"another container uses the GPU, an earlier start left it: free it by {DROP_CACHES}"
+    )
+    return Event("warning", message, level="warning")
+
+
+def memory_missing(size: float, *, unified: bool) -> Event:
+    then = f"the driver may have kept it: free it by {DROP_CACHES}" if unified else "going on"
+    message = f"{show_bytes(size)} less is free than before the attempt; {then}"
+    return Event("warning", message, level="warning")
 
 
 def stopped(exit_code: int) -> Event:

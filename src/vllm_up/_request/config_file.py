@@ -1,5 +1,6 @@
 """The YAML file that `--config` names. vLLM reads it again itself; it is never edited."""
 
+import reprlib
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -28,6 +29,16 @@ def read_config(args: Sequence[str]) -> list[Use]:
             values = tuple("" if isinstance(item, list | dict) else str(item) for item in items)
             uses.append(Use(found[0], values, on=not found[1]))
     return uses
+
+
+def config_settings(args: Sequence[str]) -> dict[str, str]:
+    """Every setting of a file that `read_config` has accepted, in a text of bounded length."""
+    if "--config" not in args:
+        return {}
+    spell = reprlib.Repr()
+    spell.maxlevel, spell.maxlist, spell.maxdict, spell.maxstring = 3, 32, 32, 1000
+    settings = _load(args[args.index("--config") + 1])
+    return {str(name): spell.repr(value) for name, value in settings.items()}
 
 
 def _load(name: str) -> dict[object, object]:

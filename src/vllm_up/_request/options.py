@@ -28,10 +28,16 @@ class Options:
     keep: frozenset[str] = frozenset()
     allow: frozenset[str] = frozenset()
     min_context: int | None = None
+    memory_bytes: int | None = None
     reserve_bytes: int | None = None
+    # 0 is off, and None the default.
+    floor_bytes: int | None = None
     attempts: int = DEFAULT_ATTEMPTS
     # None where it was not given.
     stall_timeout_s: float | None = None
+    state_dir: str | None = None
+    fresh: bool = False
+    status_port: int | None = None
     log_format: str = "text"
 
 
@@ -63,6 +69,34 @@ def _size(text: str) -> int:
     if not match:
         raise ValueError
     return int(float(match[1]) * (1 << 10 * ("kmgt".index(match[2]) + 1)))
+
+
+def _some_size(text: str) -> int:
+    if (size := _size(text)) < 1:
+        raise ValueError
+    return size
+
+
+def _floor(text: str) -> int:
+    return 0 if text.lower() == "off" else _size(text)
+
+
+def _folder(text: str) -> str:
+    if not text:
+        raise ValueError
+    return text
+
+
+def _switch(text: str) -> bool:
+    if text.lower() not in ("1", "true", "yes", "on", "", "0", "false", "no", "off"):
+        raise ValueError
+    return text.lower() in ("1", "true", "yes", "on")
+
+
+def _port(text: str) -> int:
+    if not 0 < (port := int(text)) < 1 << 16:
+        raise ValueError
+    return port
 
 
 def _attempts(text: str) -> int:
@@ -117,12 +151,28 @@ OPTIONS = (
         f"Permit what changes answers or placement: {', '.join(PERMISSIONS)}.",
     ),
     Option(
+        "--up-memory",
+        "memory_bytes",
+        "SIZE",
+        _some_size,
+        "a size with a unit, such as 20G",
+        "All that this server may hold on each GPU, CUDA context and graphs included.",
+    ),
+    Option(
         "--up-reserve",
         "reserve_bytes",
         "SIZE",
         _size,
         "a size with a unit, such as 4G or 512MiB",
         "Memory to leave for others. Default: 10% of RAM on unified memory, else none.",
+    ),
+    Option(
+        "--up-memory-floor",
+        "floor_bytes",
+        "SIZE|off",
+        _floor,
+        "a size with a unit, such as 2G, or off",
+        "Unified memory: end a start rather than have less available. Default 2.5% of RAM.",
     ),
     Option(
         "--up-attempts",
@@ -139,6 +189,23 @@ OPTIONS = (
         _seconds,
         "a number of seconds above 0, or off",
         f"How long the ranks may take to connect. Default {DEFAULT_STALL_TIMEOUT_S}.",
+    ),
+    Option(
+        "--up-state-dir",
+        "state_dir",
+        "DIR",
+        _folder,
+        "a folder",
+        "Where plans are remembered. Default: vllm-up in the Hugging Face cache.",
+    ),
+    Option("--up-fresh", "fresh", "", _switch, "1 or 0", "Ignore what is remembered."),
+    Option(
+        "--up-status-port",
+        "status_port",
+        "PORT",
+        _port,
+        "a port from 1 to 65535",
+        "Serve /livez, /readyz, /status and /metrics from the first second.",
     ),
     Option(
         "--up-log-format",
@@ -198,8 +265,15 @@ def read_options(given: GivenOptions, env: Mapping[str, str]) -> Options:
         values[option.field] = value
     for option in OPTIONS:
         # Compose and Helm templates leave a variable empty to mean "not set".
-        if option.field not in values and env.get(option.variable, "").strip():
+        text = env.get(option.variable, "").strip()
+        # Kubernetes sets NAME_PORT to a URI for each Service, and one may be named vllmup-status.
+        injected = option.field == "status_port" and "://" in text
+        if option.field not in values and text and not injected:
             values[option.field] = _parse(option, option.variable, env[option.variable])
+    if values.get("memory_bytes") and "utilization" in values.get("keep", ()):
+        raise UsageError(
+            "--up-memory works through the fraction, which --up-keep utilization forbids"
+        )
     return Options(**values)
 
 
@@ -217,10 +291,11 @@ def as_variables(given: GivenOptions, env: Mapping[str, str]) -> dict[str, str]:
 
 
 def is_disabled(env: Mapping[str, str]) -> bool:
-    text = env.get("VLLMUP_DISABLE", "").strip().lower()
-    if text not in ("1", "true", "yes", "on", "", "0", "false", "no", "off"):
-        raise UsageError(f"VLLMUP_DISABLE must be 1 or 0, not {text!r}")
-    return text in ("1", "true", "yes", "on")
+    text = env.get("VLLMUP_DISABLE", "").strip()
+    try:
+        return _switch(text)
+    except ValueError:
+        raise UsageError(f"VLLMUP_DISABLE must be 1 or 0, not {text.lower()!r}") from None
 
 
 def _parse(option: Option, source: str, text: str) -> Any:

@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import stat
+import threading
 import time
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, field, fields, replace
@@ -27,10 +28,33 @@ class Status:
     # The process's start time, which tells it from a later one with the same id.
     born: str = ""
     began: float = 0.0
+    phase_began: float = 0.0
+    waiting_for: str | None = None
+    downloaded_bytes: int | None = None
 
     @property
     def alive(self) -> bool:
         return _born(self.pid) == self.born
+
+    def as_json(self) -> dict[str, Any]:
+        names = ("state", "phase", "attempt", "changes", "waiting_for", "downloaded_bytes")
+        times = {"elapsed_s": self.began, "phase_elapsed_s": self.phase_began}
+        running, now = self.state in ("starting", "ready"), time.time()
+        elapsed = {
+            name: round(max(0, now - at), 1) if running else None for name, at in times.items()
+        }
+        return {**{name: getattr(self, name) for name in names}, **elapsed}
+
+    def is_well(self) -> bool:
+        """Whether the server answers now, where there is one to ask."""
+        from vllm_up._supervisor.endpoint import Endpoint, answers
+
+        if self.state != "ready":
+            return False
+        try:
+            return self.endpoint is None or answers(Endpoint(**self.endpoint))
+        except TypeError:
+            return False
 
 
 class StatusFile:
@@ -40,16 +64,24 @@ class StatusFile:
         pid = os.getpid()
         writable = (folder for folder in _folders(env) if os.access(folder, os.W_OK))
         self._path = next(writable, Path("/tmp")) / f"{_prefix()}{pid}.json"
-        self._status = Status(pid=pid, born=_born(pid) or "", began=time.time())
+        now = time.time()
+        self.current = Status(pid=pid, born=_born(pid) or "", began=now, phase_began=now)
+        self._mutex = threading.Lock()
         self._remove_the_dead(env)
 
     def update(self, **changes: Any) -> bool:
         """False if the file could not be written."""
-        self._status = replace(self._status, **changes)
+        with self._mutex:
+            if changes.get("phase", self.current.phase) != self.current.phase:
+                changes["phase_began"] = time.time()
+            self.current = replace(self.current, **changes)
+            return self._write()
+
+    def _write(self) -> bool:
         scratch = self._path.with_suffix(f".{os.urandom(4).hex()}")
         try:
             with scratch.open("x") as file:
-                json.dump(asdict(self._status), file)
+                json.dump(asdict(self.current), file)
             scratch.replace(self._path)
         except OSError:
             with contextlib.suppress(OSError):
@@ -82,7 +114,7 @@ def is_supervised(env: Mapping[str, str]) -> bool:
     leader = stat_fields(os.getsid(0))
     parent = int(leader[1]) if len(leader) > 1 else 0
     found = (_read(folder / f"{_prefix()}{parent}.json") for folder in _folders(env))
-    return any(status and status.alive and status.phase != HANDED_OVER for status in found)
+    return any(status and status.alive and status.state == "starting" for status in found)
 
 
 def _folders(env: Mapping[str, str]) -> tuple[Path, ...]:
@@ -120,10 +152,12 @@ def _read(path: Path) -> Status | None:
         if not (trusted and stat.S_ISREG(info.st_mode) and info.st_size < _MAX_BYTES):
             return None
         data = json.loads(path.read_bytes())
-        status = Status(**{item.name: data[item.name] for item in fields(Status)})
+        status = Status(
+            **{item.name: data[item.name] for item in fields(Status) if item.name in data}
+        )
     except (OSError, ValueError, TypeError, KeyError, RecursionError):
         return None
     blank = Status()
-    names = (item.name for item in fields(Status) if item.name != "endpoint")
+    names = (item.name for item in fields(Status) if item.default is not None)
     well_typed = all(type(getattr(status, name)) is type(getattr(blank, name)) for name in names)
     return status if well_typed else None

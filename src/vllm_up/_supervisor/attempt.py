@@ -7,15 +7,20 @@ import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from vllm_up._engine.log import LogReader, Meaning, Reading
 from vllm_up._engine.scan import Rule, Scanner
+from vllm_up._machine.cgroup import read_oom_kills
+from vllm_up._policy.failure import Witness
+from vllm_up._policy.floor import Limits
 from vllm_up._report.output import Outputs
 from vllm_up._supervisor import tree
 from vllm_up._supervisor.endpoint import Endpoint
+from vllm_up._supervisor.guard import Guard
 from vllm_up._supervisor.leftovers import Leftovers
 from vllm_up._supervisor.readiness import Readiness
-from vllm_up._supervisor.stall import Stall
+from vllm_up._supervisor.stall import Activity, Stall
 from vllm_up._supervisor.streams import Streams, Watcher
 from vllm_up._supervisor.supervisor import STOP_SIGNALS, Supervisor
 
@@ -32,6 +37,7 @@ _UNNAMED_GRACE_S = 10.0
 # After a clean stop, vLLM's helpers need a moment to tidy up.
 _TIDY_S = 1.0
 _TICK_S = 0.1
+_COMPILERS = frozenset([b"ninja", b"nvcc", b"cicc", b"ptxas", b"cc1plus", b"hipcc"])
 
 
 @dataclass(frozen=True)
@@ -47,6 +53,9 @@ class Job:
     # The size of a private /dev/shm.
     shm_bytes: int | None = None
     stall_timeout_s: float = math.inf
+    limits: Limits | None = None
+    # The kernel's first choice to kill. It does not see GPU memory, so it might take sshd.
+    dies_first: bool = False
     # Whether a start has failed although vLLM would go on.
     rejects: Callable[[Reading], bool] = lambda _reading: False
     on_phase: Callable[[str], object] = lambda _phase: None
@@ -60,8 +69,7 @@ class Outcome:
     exit_code: int | None
     was_ready: bool
     stopped_by: int | None
-    # It hung while its ranks were connecting.
-    stalled: bool
+    witness: Witness
 
 
 class Attempt:
@@ -72,7 +80,10 @@ class Attempt:
         self._streams = Streams(outputs, self._watch)
         self._readiness = Readiness(job.endpoint, self._members, supervisor.signals.wake)
         self._stall = Stall(job.stall_timeout_s, self._members)
-        self._stalled = False
+        self._activity = Activity(self._members)
+        self._guard = job.limits and Guard(job.limits, self._end_for_memory, supervisor.warn)
+        self._stalled = self._building = False
+        self._last_output = time.monotonic()
         self._pid = 0
         self._phase = Reading.phase
         self._ready = False
@@ -82,10 +93,16 @@ class Attempt:
         self._forwarded: set[int] = set()
 
     def run(self) -> Outcome:
-        streams, job = self._streams, self._job
+        streams, job, guard = self._streams, self._job, self._guard
+        oom_kills = read_oom_kills(Path("/"))
         try:
             process = self._supervisor.spawn(
-                job.command, job.env, streams.stdout, streams.stderr, job.shm_bytes
+                job.command,
+                job.env,
+                streams.stdout,
+                streams.stderr,
+                shm_bytes=job.shm_bytes,
+                dies_first=job.dies_first,
             )
         finally:
             streams.close_child_ends()
@@ -93,6 +110,8 @@ class Attempt:
         # The supervisor reaps it, with every other child.
         process.returncode = 0
         self._readiness.start()
+        if guard:
+            guard.start()
         try:
             exit_code = self._wait()
             if self._ready and self._stopped_by:
@@ -105,7 +124,27 @@ class Attempt:
         # A server can come up and die between two probes. That is no failure to start either.
         came_up = reading.served and not reading.named
         was_ready = self._ready or (came_up and exit_code is not None and not self._stopped_by)
-        return Outcome(reading, exit_code, was_ready, self._stopped_by, self._stalled)
+        oom_killed = read_oom_kills(Path("/")) != oom_kills
+        witness = Witness(
+            self._stalled, guard.reason if guard else None, self._building, oom_killed
+        )
+        return Outcome(reading, exit_code, was_ready, self._stopped_by, witness)
+
+    @property
+    def silent_s(self) -> float:
+        return time.monotonic() - self._last_output
+
+    def idle_s(self) -> float:
+        """How long the engine has neither printed nor done anything. Call it from one thread."""
+        return min(self.silent_s, self._activity.idle_s()) if self._pid else 0
+
+    def _end_for_memory(self) -> None:
+        # Stopped, they take no more while we look who they are.
+        tree.send(-self._pid, signal.SIGSTOP)
+        members = self._members()
+        self._building = tree.runs_any(members, _COMPILERS)
+        for pid in (-self._pid, *members):
+            tree.send(pid, signal.SIGKILL)
 
     @property
     def _starting(self) -> bool:
@@ -132,6 +171,8 @@ class Attempt:
             self._kill_at = 0
         elif self._readiness.answered or self._log_shows_ready(reading):
             self._ready, self._kill_at = True, math.inf
+            if self._guard:
+                self._guard.serving = True
             self._job.on_ready(reading)
         elif reading.fatal:
             self._failed_at = self._failed_at or time.monotonic()
@@ -178,6 +219,7 @@ class Attempt:
         scanner = Scanner(self._job.rules)
 
         def see(data: bytes) -> None:
+            self._last_output = time.monotonic()
             # A server that answers is never diagnosed, so its log costs only the copy. One that
             # only seems ready by its log may yet fail.
             if not self._ready or self._job.endpoint is None:
@@ -202,6 +244,8 @@ class Attempt:
 
     def _clear(self) -> None:
         self._readiness.cancel()
+        if self._guard:
+            self._guard.cancel()
         self._leftovers.look(self._members)
         tree.kill_but_trackers(self._members(), _TRACKER_TIMEOUT_S)
         if stuck := tree.kill_all(self._pid, self._streams.names, _KILL_TIMEOUT_S):

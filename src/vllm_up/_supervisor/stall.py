@@ -16,27 +16,35 @@ _PAGE_BYTES = 4096
 _TRAFFIC = re.compile(rb"^(?:rchar|wchar|read_bytes): (\d+)", re.MULTILINE)
 
 
-class Stall:
+class Activity:
     """Hung ranks spin, so CPU time says nothing. Ranks at work move data or start processes."""
 
-    def __init__(self, timeout_s: float, members: Callable[[], set[int]]) -> None:
-        self._timeout_s, self._members = timeout_s, members
-        self._since: float | None = None
-        self._next_look = 0.0
+    def __init__(self, members: Callable[[], set[int]]) -> None:
+        self._members = members
+        self._since = time.monotonic()
         self._work: dict[int, int] = {}
 
+    def idle_s(self) -> float:
+        now, work = time.monotonic(), {pid: _moved_bytes(pid) for pid in self._members()}
+        moved = sum(abs(size - self._work.get(pid, 0)) for pid, size in work.items())
+        if work.keys() - self._work.keys() or moved > _WORK_BYTES:
+            self._since, self._work = now, work
+        return now - self._since
+
+
+class Stall:
+    def __init__(self, timeout_s: float, members: Callable[[], set[int]]) -> None:
+        self._timeout_s, self._members = timeout_s, members
+        self._activity: Activity | None = None
+        self._next_look = 0.0
+
     def has_lasted(self, *, connecting: bool) -> bool:
-        now = time.monotonic()
-        if not connecting:
-            self._since = None
+        if not connecting or time.monotonic() < self._next_look:
             return False
-        if self._since is None or now >= min(self._next_look, self._since + self._timeout_s):
-            self._next_look = now + _LOOK_EVERY_S
-            work = {pid: _moved_bytes(pid) for pid in self._members()}
-            moved = sum(abs(size - self._work.get(pid, 0)) for pid, size in work.items())
-            if self._since is None or work.keys() - self._work.keys() or moved > _WORK_BYTES:
-                self._since, self._work = now, work
-        return now >= self._since + self._timeout_s
+        self._activity = self._activity or Activity(self._members)
+        left_s = self._timeout_s - self._activity.idle_s()
+        self._next_look = time.monotonic() + min(_LOOK_EVERY_S, left_s)
+        return left_s <= 0
 
 
 def _moved_bytes(pid: int) -> int:

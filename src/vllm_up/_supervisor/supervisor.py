@@ -8,6 +8,7 @@ import subprocess
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from types import TracebackType
 from typing import TypeVar
 
@@ -20,6 +21,7 @@ T = TypeVar("T")
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGQUIT, signal.SIGHUP)
 _PR_SET_CHILD_SUBREAPER = 36
+_BACKGROUND_WAIT_S = 0.5
 
 
 class Supervisor:
@@ -63,6 +65,12 @@ class Supervisor:
             raise errors[0]
         return results[0]
 
+    def in_background(self, work: Callable[[], None]) -> None:
+        """Do something that may block while an engine runs. It is usually done on return."""
+        thread = threading.Thread(target=work, daemon=True)
+        thread.start()
+        thread.join(_BACKGROUND_WAIT_S)
+
     def sleep(self, duration_s: float) -> None:
         """Wait while no engine runs. A stop that has already arrived is obeyed even at zero."""
         deadline = time.monotonic() + duration_s
@@ -77,7 +85,9 @@ class Supervisor:
         env: Mapping[str, str],
         stdout: int,
         stderr: int,
+        *,
         shm_bytes: int | None,
+        dies_first: bool,
     ) -> "subprocess.Popen[bytes]":
         """Start a session, so that the terminal's Ctrl-C reaches vLLM once, through us."""
         mount_shm = mounter(shm_bytes) if shm_bytes else None
@@ -85,6 +95,9 @@ class Supervisor:
         def prepare() -> None:
             # The child reports itself, so there is no moment at which it is unguarded.
             self._guard_from_child()
+            if dies_first:
+                with contextlib.suppress(OSError):
+                    Path("/proc/self/oom_score_adj").write_text("1000")
             if mount_shm and not mount_shm():
                 os.write(2, b"vllm-up: warning: a larger /dev/shm could not be mounted\n")
 

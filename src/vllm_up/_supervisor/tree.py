@@ -90,6 +90,10 @@ def kill_but_trackers(pids: set[int], timeout_s: float) -> None:
         time.sleep(_POLL_S)
 
 
+def runs_any(pids: set[int], programs: frozenset[bytes]) -> bool:
+    return any(_command(pid).partition(b"\0")[0].rpartition(b"/")[2] in programs for pid in pids)
+
+
 def proc_is_ours() -> bool:
     """False where /proc is missing or belongs to another PID namespace: its ids are not ours."""
     try:

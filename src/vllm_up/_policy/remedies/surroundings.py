@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from vllm_up._policy.case import DEFAULT_SWAP_GIB, Case
 from vllm_up._policy.plan import Plan
+from vllm_up._policy.remedies.batches import shrink_failed_batch
 from vllm_up._policy.remedies.cache import shrink_cache
 from vllm_up._policy.shm import nccl_fits, prepare_shm, relieve_shm
 from vllm_up._request import grammar
@@ -38,6 +39,9 @@ def use_less_ram(case: Case) -> Plan | None:
     cache_is_ram = situation.unified or situation.on_cpu
     if cache_is_ram and not case.shows("swap") and (harder or not case.shows("build")):
         lighter = lighter.having(shrink_cache(lighter))
+    # No cache exists yet, so there it is the trial run that takes the memory.
+    if cache_is_ram and harder and case.failure.phase == "profile" and not case.shows("build"):
+        lighter = lighter.having(shrink_failed_batch(lighter))
     return lighter.plan
 
 

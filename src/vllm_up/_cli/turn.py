@@ -1,0 +1,66 @@
+"""Waits for this launcher's turn to start on its GPUs."""
+
+import os
+import socket
+
+import tenacity
+
+from vllm_up._policy.situation import Situation
+from vllm_up._report import events
+from vllm_up._report.reporter import Reporter
+from vllm_up._state.folders import state_folder
+from vllm_up._state.key import gpu_places
+from vllm_up._state.lock import Holder, StartLock
+from vllm_up._state.status import StatusFile
+from vllm_up._supervisor.supervisor import Supervisor
+
+_POLL_S = 0.2
+# However many are ahead.
+_LONGEST_WAIT_S = 1800
+
+
+class Turn:
+    def __init__(
+        self, situation: Situation, supervisor: Supervisor, reporter: Reporter, status: StatusFile
+    ) -> None:
+        self._supervisor, self._reporter, self._status = supervisor, reporter, status
+        self._folder = state_folder(situation.request)
+        model = reporter.masked(situation.request.model or "vLLM")
+        name = f"{model} (process {os.getpid()} on {socket.gethostname()})"
+        self.lock = StartLock(self._folder, gpu_places(situation), name)
+        # Nodes wait for each other, so one that waited here could hold up all.
+        self._needed = bool(situation.gpus) and not situation.one_of_several_nodes
+        self._told: Holder | None = None
+
+    def wait(self) -> None:
+        if not self._needed:
+            return
+        self._told = None
+        tenacity.Retrying(
+            retry=tenacity.retry_if_result(bool),
+            stop=tenacity.stop_after_delay(_LONGEST_WAIT_S),
+            wait=tenacity.wait_fixed(_POLL_S),
+            sleep=self._supervisor.sleep,
+            retry_error_callback=lambda _state: self._reporter.warn("waiting no longer"),
+        )(self._is_taken)
+        if self._told:
+            self._status.update(waiting_for=None)
+
+    def was_taken_since(self, when: float) -> bool:
+        return self._told is not None or self.lock.last_used > when
+
+    def _is_taken(self) -> bool:
+        try:
+            holder = self._supervisor.perform(self.lock.try_acquire)
+        except OSError as error:
+            self._needed = False
+            self._reporter.warn(
+                f"{self._folder} cannot be written ({error.strerror}), so servers on this GPU "
+                "do not wait for each other; see --up-state-dir"
+            )
+            return False
+        if holder and holder != self._told:
+            self._told = holder
+            self._status.update(phase="waiting", waiting_for=self._reporter.masked(holder.name))
+            self._reporter.emit(events.waiting(holder.name, holder.excuse))
+        return holder is not None

@@ -1,0 +1,85 @@
+"""What makes two launches the same thing: all that bears on memory, and no port or secret."""
+
+import hashlib
+import json
+import os
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import TypeGuard
+
+from vllm_up._machine.host import read_text
+from vllm_up._policy.budget import pools
+from vllm_up._policy.situation import Situation
+from vllm_up._request.config_file import config_settings
+
+# Flags that only say how the server is reached, named or logged.
+_IDLE_FLAG = re.compile(
+    r"port|host|uds|api-key|hf-token|ssl-[a-z-]+|served-model-name|root-path|allowed-[a-z]+"
+    r"|uvicorn-log-level|(?:no-)?(?:enable|disable)-log-[a-z]+|config"
+)
+_VARIABLE = re.compile(r"(?:VLLM|NCCL|PYTORCH|TORCH|TRITON)_|MAX_JOBS$")
+# Those of secrets and addresses, and those that Kubernetes sets for a Service.
+_IDLE_VARIABLE = re.compile(r"KEY|TOKEN$|SECRET|PASSWORD|_PORT|_HOST|_SERVICE_|_LOGGING_")
+
+
+def launch_key(args: Sequence[str], situation: Situation) -> str:
+    request, machine, options = situation.request, situation.machine, situation.request.options
+    parts = {
+        "model": request.model,
+        "config.json": read_text(Path(request.model, "config.json"))
+        if _is_folder(request.model)
+        else "",
+        "flags": sorted(_flags(args, request.model)),
+        "config": {
+            name: value for name, value in config_settings(args).items() if not _is_idle(name)
+        },
+        "env": {
+            name: value
+            for name, value in request.env.items()
+            if _VARIABLE.match(name) and not _IDLE_VARIABLE.search(name)
+        },
+        "vllm": situation.engine.version,
+        "memory": [pool.total_bytes >> 28 for pool in pools(situation)],
+        "gpus": [gpu.name for gpu in situation.gpus],
+        "limit": machine.cgroup and machine.cgroup.limit_bytes,
+        "shm": machine.shm and machine.shm.total_bytes,
+        "levers": [sorted(options.keep), sorted(options.allow), situation.min_context],
+        "budgets": [options.memory_bytes, options.reserve_bytes, options.floor_bytes],
+        "stall": options.stall_timeout_s,
+    }
+    return _digest(json.dumps(parts, sort_keys=True))
+
+
+def gpu_places(situation: Situation) -> list[str]:
+    """A name for each GPU in use, which no other GPU, host or boot has."""
+    boot = read_text(Path("/proc/sys/kernel/random/boot_id"))
+    names = (gpu.uuid or f"{gpu.name} {index}" for index, gpu in enumerate(situation.gpus))
+    return [_digest(boot + name) for name in list(names) or [""]]
+
+
+def _flags(args: Sequence[str], model: str | None) -> Iterator[tuple[str, list[str]]]:
+    """Each flag with its last values, in one spelling."""
+    found: dict[str, list[str]] = {}
+    values: list[str] = []
+    for word in args:
+        if re.match(r"--?[A-Za-z]", word):
+            name, equals, value = word.partition("=")
+            values = found[name.replace("_", "-")] = [value] if equals else []
+        else:
+            values.append(word)
+    for name, values in found.items():
+        if not _is_idle(name) and (name, values) != ("--model", [model]):
+            yield name, values
+
+
+def _is_idle(name: str) -> bool:
+    return _IDLE_FLAG.fullmatch(name.lstrip("-").replace("_", "-")) is not None
+
+
+def _is_folder(model: str | None) -> TypeGuard[str]:
+    return bool(model) and os.path.isfile(f"{model}/config.json")  # noqa: PTH113
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()[:32]

@@ -1,0 +1,86 @@
+"""Ends an engine before it takes the last of a host's memory, which would hang the host."""
+
+import itertools
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from pathlib import Path
+
+from vllm_up._machine.host import read_ram
+from vllm_up._policy.floor import Limits
+from vllm_up._units import GIB, show_bytes
+
+# Memory has been seen to fall by 4.4 GiB a second.
+_START_POLL_S = 0.04
+_STRICT_POLL_S, _SERVING_POLL_S = 0.1, 1.0
+# A fall is measured over this long, and is too steep if it would reach the floor within that.
+_WINDOW_S, _HORIZON_S = 0.5, 1.0
+# A warning is repeated only after memory has been this far above the floor.
+_RECOVERED = 1.5
+
+
+class Fall:
+    """Judges readings of available memory. Pure."""
+
+    def __init__(self, limits: Limits) -> None:
+        self._limits = limits
+        self._recent: deque[tuple[float, float]] = deque()
+
+    def danger(self, now_s: float, available_bytes: int) -> str | None:
+        floor, recent = self._limits.floor_bytes, self._recent
+        if available_bytes <= floor:
+            left = show_bytes(available_bytes)
+            return f"only {left} was available; the floor is {show_bytes(floor)}"
+        recent.append((now_s, min(available_bytes, self._limits.planned_bytes)))
+        while now_s - recent[0][0] > _WINDOW_S:
+            recent.popleft()
+        rate = (recent[0][1] - recent[-1][1]) / _WINDOW_S
+        # One large allocation is a step, not a slope.
+        steps = sum(later[1] < earlier[1] for earlier, later in itertools.pairwise(recent))
+        if steps > 1 and available_bytes - rate * _HORIZON_S <= floor:
+            return (
+                f"{show_bytes(available_bytes)} was available, less than planned, and falling by "
+                f"{rate / GIB:.1f} GiB a second towards the floor of {show_bytes(floor)}"
+            )
+        return None
+
+
+class Guard:
+    """It has a thread of its own, so that nothing the main loop waits for can delay it."""
+
+    def __init__(
+        self, limits: Limits, end_engine: Callable[[], None], warn: Callable[[str], None]
+    ) -> None:
+        # Why it ended the engine, once it has.
+        self.reason: str | None = None
+        self.serving = False
+        self._limits, self._end_engine, self._warn = limits, end_engine, warn
+        self._cancelled = threading.Event()
+
+    def start(self) -> None:
+        threading.Thread(target=self._watch, daemon=True).start()
+
+    def cancel(self) -> None:
+        self._cancelled.set()
+
+    def _watch(self) -> None:
+        limits, fall, warned = self._limits, Fall(self._limits), False
+        serving_poll_s = _STRICT_POLL_S if limits.strict else _SERVING_POLL_S
+        while not self._cancelled.wait(serving_poll_s if self.serving else _START_POLL_S):
+            if (ram := read_ram(Path("/"))) is None:
+                continue
+            available = ram.available_bytes
+            if self.serving and available > limits.floor_bytes:
+                warned &= available < _RECOVERED * limits.floor_bytes
+            elif self.serving and not limits.strict:
+                if not warned:
+                    self._warn(
+                        f"only {show_bytes(available)} of memory is available, and the host may "
+                        "hang if it runs out; raise --up-reserve, or set --up-memory-floor"
+                    )
+                warned = True
+            elif reason := fall.danger(time.monotonic(), available):
+                self.reason = reason
+                self._end_engine()
+                return
