@@ -91,6 +91,23 @@ def explain(context: Context, as_json: bool, log: str) -> int:
     return 0
 
 
+@launcher.command(short_help="Show the first attempt and a forecast, and start nothing.")
+def plan() -> None:
+    """Only listed here: like the main job, it takes vLLM's words as they are."""
+
+
+@launcher.command(short_help="Show this machine as the launcher sees it, and what to fix.")
+@click.option(
+    "--json", "as_json", is_flag=True, help="Print the snapshot that plan --machine reads."
+)
+@click.pass_obj
+def doctor(context: Context, as_json: bool) -> int:
+    """Show the GPUs, memory, /dev/shm, versions and cache disk, and the fix for each problem."""
+    from vllm_up._cli.doctor import show_doctor
+
+    return show_doctor(context.env, context.outputs, context.reporter, as_json=as_json)
+
+
 @launcher.command(short_help="Show the state of this container's launcher.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 @click.option("--check", is_flag=True, help="Exit 0 only if the server answers now.")

@@ -8,7 +8,7 @@ from pathlib import Path, PurePath
 
 from vllm_up._cli.handover import hand_over, replace_by
 from vllm_up._engine.locate import find_program, past_shim
-from vllm_up._errors import LauncherError, StoppedError, UsageError
+from vllm_up._errors import LauncherError, StoppedError
 from vllm_up._report.output import Outputs
 from vllm_up._report.reporter import Reporter
 from vllm_up._report.secrets import find_secrets
@@ -17,9 +17,6 @@ from vllm_up._request.grammar import scan
 from vllm_up._request.invocation import read_invocation
 from vllm_up._request.options import PRINT, GivenOptions, is_disabled, read_options, split_options
 from vllm_up._state.status import is_supervised
-
-# Never taken for a model or a program, so that adding them breaks no line.
-_RESERVED = ("plan", "doctor")
 
 
 def main(args: Sequence[str]) -> int:
@@ -47,9 +44,15 @@ def _dispatch(
     # tini's habit: `vllm-up -- CMD`.
     words = words[1:] if words[:1] == ("--",) else words
     first = words[0] if words else ""
-    if first in _RESERVED:
-        raise UsageError(f"`{first}` is a reserved word, and not a command of this release")
-    if first in ("status", "run", "explain") or words in (("--help",), ("-h",), ("--version",)):
+    if first == "plan":
+        from vllm_up._cli.plan import show_plan
+
+        return show_plan(words[1:], leading, env, outputs, reporter)
+    if first in ("status", "run", "explain", "doctor") or words in (
+        ("--help",),
+        ("-h",),
+        ("--version",),
+    ):
         from vllm_up._cli.commands import Context, invoke
 
         return invoke(words, Context(leading, env, outputs, reporter))

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 from vllm_up._cli.observe import observe
 from vllm_up._engine.locate import find_program, read_engine
+from vllm_up._forecast.advise import advise
+from vllm_up._policy.first import first_plan
 from vllm_up._policy.plan import Plan
 from vllm_up._policy.situation import Situation
 from vllm_up._report.reporter import Reporter
@@ -43,3 +45,10 @@ def observe_line(
         reporter.warn("vLLM's version could not be read, so only flags that all have are used")
     args = place_model(program, args, serve_takes_model_flag=engine.release > (0, 11, 0))
     return Line(program, args, observe(request, engine))
+
+
+def opening_plan(situation: Situation, reporter: Reporter) -> Plan:
+    plan, warnings = advise(situation, first_plan(situation))
+    for warning in warnings:
+        reporter.warn(warning)
+    return plan

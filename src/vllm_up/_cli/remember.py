@@ -5,6 +5,8 @@ from collections.abc import Callable
 
 from vllm_up._cli.prepare import Line
 from vllm_up._errors import StateError
+from vllm_up._forecast.advise import advise
+from vllm_up._policy.first import first_plan
 from vllm_up._policy.plan import Plan
 from vllm_up._policy.recall import WORKED, Recalled, Record, Step, memory_of, recall
 from vllm_up._policy.situation import Situation
@@ -29,7 +31,7 @@ class Memory:
         self._in_use = not situation.one_of_several_nodes
         self._has_file = False
 
-    def recall(self, first: Callable[[Situation], Plan]) -> Recalled | None:
+    def recall(self) -> Recalled | None:
         if not self._in_use:
             return None
         try:
@@ -42,7 +44,7 @@ class Memory:
         self._has_file = record is not None
         if record is None or self._situation.request.options.fresh:
             return None
-        recalled = recall(self._situation, record, first, place=self._place, now=time.time())
+        recalled = recall(self._situation, record, _opening, place=self._place, now=time.time())
         if recalled:
             self._memory, self._steps = record.memory, list(record.steps)
         return recalled
@@ -76,3 +78,7 @@ class Memory:
                 f"{self._path.parent} cannot be written ({error.strerror}), so this start is not "
                 "remembered; see --up-state-dir"
             )
+
+
+def _opening(situation: Situation) -> Plan:
+    return advise(situation, first_plan(situation))[0]

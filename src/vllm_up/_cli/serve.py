@@ -7,7 +7,7 @@ from dataclasses import asdict, replace
 import tenacity
 
 from vllm_up._cli.observe import await_memory, check_budget, observe, report_situation
-from vllm_up._cli.prepare import Line, observe_line, read_words
+from vllm_up._cli.prepare import Line, observe_line, opening_plan, read_words
 from vllm_up._cli.pulse import Pulse
 from vllm_up._cli.remember import Memory
 from vllm_up._cli.turn import Turn
@@ -17,7 +17,7 @@ from vllm_up._policy.causes import RULES
 from vllm_up._policy.decide import Verdict, as_run, decide
 from vllm_up._policy.diagnose import chose_too_little, diagnose_attempt
 from vllm_up._policy.failure import Failure
-from vllm_up._policy.first import context_floor, first_plan
+from vllm_up._policy.first import context_floor
 from vllm_up._policy.floor import memory_limits
 from vllm_up._policy.lost import LostMemory
 from vllm_up._policy.plan import Change, Plan
@@ -129,9 +129,10 @@ class _Launch:
         return replace(line, situation=self._supervisor.perform(lambda: observe(request, engine)))
 
     def _begin(self) -> Verdict | None:
-        recalled = self._supervisor.perform(lambda: self._memory.recall(first_plan))
+        perform = self._supervisor.perform
+        recalled = perform(self._memory.recall)
         if recalled is None:
-            self._adopt(self._supervisor.perform(lambda: first_plan(self._situation)))
+            self._adopt(perform(lambda: opening_plan(self._situation, self._reporter)))
             return None
         record, plan = recalled.record, recalled.plan
         outcome = record.outcome if recalled.verdict or record.outcome == WORKED else TRYING
