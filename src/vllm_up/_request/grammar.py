@@ -37,8 +37,11 @@ _SWITCHES = (
     NO_ALL_REDUCE,
     TEXT_ONLY,
     "--async-scheduling",
+    "--disable-hybrid-kv-cache-manager",
+    "--disable-sliding-window",
     "--enable-elastic-ep",
     "--enable-extensible-kv-cache",
+    "--enable-prefix-caching",
     "--grpc",
     "--headless",
     "--help",
@@ -62,29 +65,49 @@ _VALUED = (
     MEDIA_CACHE,
     MEDIA_LIMITS,
     "--api-key",
+    "--attention-backend",
+    "--block-size",
     "--compilation-config",
     "--cudagraph-capture-sizes",
     "--data-parallel-rank",
     "--data-parallel-size",
     "--data-parallel-size-local",
+    "--decode-context-parallel-size",
     "--device",
     "--device-ids",
     "--distributed-executor-backend",
+    "--download-dir",
+    "--hf-config-path",
+    "--hf-overrides",
     "--hf-token",
     "--host",
+    "--kv-cache-dtype-skip-layers",
+    "--load-format",
     "--logging-config",
+    "--mamba-cache-dtype",
+    "--mamba-cache-mode",
+    "--mamba-ssm-cache-dtype",
     "--model",
     "--nnodes",
     "--num-gpu-blocks-override",
+    "--performance-mode",
     "--pipeline-parallel-size",
     "--port",
     "--prefill-context-parallel-size",
+    "--quantization",
+    "--revision",
+    "--rope-scaling",
+    "--spec-method",
+    "--spec-model",
+    "--speculative-config",
+    "--speculative-model",
     "--ssl-cert-reqs",
     "--ssl-certfile",
     "--uds",
 )
 _SHORT = {
     "-cc": "--compilation-config",
+    "-dcp": "--decode-context-parallel-size",
     "-dp": "--data-parallel-size",
     "-dpl": "--data-parallel-size-local",
     "-dpn": "--data-parallel-rank",
@@ -92,6 +115,8 @@ _SHORT = {
     "-n": "--nnodes",
     "-pcp": "--prefill-context-parallel-size",
     "-pp": "--pipeline-parallel-size",
+    "-q": "--quantization",
+    "-sc": "--speculative-config",
     "-tp": TENSOR_PARALLEL,
 }
 # Every long spelling, with the flag it sets and whether it switches that flag off.
@@ -101,6 +126,9 @@ _LONG = {
     "--device-memory-utilization": (UTILIZATION, False),
     "--disable-chunked-prefill": (CHUNKED_PREFILL, True),
     "--enable-custom-all-reduce": (NO_ALL_REDUCE, True),
+    "--enable-hybrid-kv-cache-manager": ("--disable-hybrid-kv-cache-manager", True),
+    "--enable-sliding-window": ("--disable-sliding-window", True),
+    "--disable-prefix-caching": ("--enable-prefix-caching", True),
     "--disable-elastic-ep": ("--enable-elastic-ep", True),
     "--disable-extensible-kv-cache": ("--enable-extensible-kv-cache", True),
     "--no-disable-extensible-kv-cache": ("--enable-extensible-kv-cache", False),
@@ -116,6 +144,8 @@ class Use:
     on: bool = True
     start: int = 0
     end: int = 0
+    # What follows the dot in `--flag.key=value`, which sets one key of a JSON flag.
+    key: str = ""
 
 
 def scan(args: Sequence[str]) -> Iterator[Use]:
@@ -127,18 +157,18 @@ def scan(args: Sequence[str]) -> Iterator[Use]:
         if not (found := resolve(spelling)):
             continue
         flag, negated = found
-        end = start + 1
+        end, key = start + 1, spelling.partition(".")[2]
         # Old releases take `True` or `False` for this switch.
         if flag == CHUNKED_PREFILL:
             negated |= (attached if equals else "".join(args[end : end + 1])).lower() == "false"
         if equals:
-            yield Use(flag, (attached,), not negated, start, end)
+            yield Use(flag, (attached,), not negated, start, end, key)
             continue
         if flag not in _SWITCHES:
             limit = len(args) if flag == "--api-key" else min(len(args), end + 1)
             while end < limit and _is_value(args[end]):
                 end += 1
-        yield Use(flag, tuple(args[start + 1 : end]), not negated, start, end)
+        yield Use(flag, tuple(args[start + 1 : end]), not negated, start, end, key)
 
 
 def resolve(spelling: str) -> tuple[str, bool] | None:

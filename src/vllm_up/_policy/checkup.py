@@ -1,0 +1,133 @@
+"""What is wrong with a machine before any model is named, and the fix for each thing."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from vllm_up._machine.disk import Disk
+from vllm_up._machine.readings import Gpu
+from vllm_up._policy.budget import read_budget
+from vllm_up._policy.plan import Plan
+from vllm_up._policy.shm import advised_gib, nccl_fits
+from vllm_up._policy.situation import Situation
+from vllm_up._units import GIB, show_bytes
+
+# vLLM's default fraction has been 0.9 or more, so a GPU with less than that free is refused.
+_BUSY_SHARE = 0.9
+# The server, the engine core and a worker each import torch: 3 GiB together on the CPU backend.
+_LEAST_HEADROOM_BYTES = 4 * GIB
+# A model of 8 billion parameters is a download of 15 GiB.
+_LEAST_DISK_BYTES = 20 * GIB
+_MAX_HOLDERS = 5
+
+
+@dataclass(frozen=True)
+class Problem:
+    # A fixed word, for programs.
+    name: str
+    problem: str
+    fix: str
+
+
+def check_up(situation: Situation, disk: Disk | None, *, has_vllm: bool) -> list[Problem]:
+    return [
+        *_engine(situation, has_vllm=has_vllm),
+        *_gpus(situation),
+        *_memory(situation),
+        *_shm(situation),
+        *_disk(disk),
+    ]
+
+
+def who_holds(gpu: Gpu) -> str:
+    holders = sorted(gpu.holders or (), key=lambda holder: -(holder.used_bytes or 0))
+    named = [
+        f"process {holder.pid}"
+        + (f" ({show_bytes(holder.used_bytes)})" if holder.used_bytes else "")
+        for holder in holders[:_MAX_HOLDERS]
+    ]
+    more = len(holders) - len(named)
+    return ", ".join(named) + (f" and {more} more" if more else "")
+
+
+def _engine(situation: Situation, *, has_vllm: bool) -> Iterator[Problem]:
+    if not has_vllm:
+        fix = "activate vLLM's environment, or run this inside vLLM's image"
+        yield Problem("no_vllm", "vLLM was not found", fix)
+    elif situation.engine.version is None:
+        problem = "vLLM's version could not be read, so only flags that all releases have are used"
+        yield Problem("vllm_version", problem, "put the `bin` of vLLM's environment first on PATH")
+
+
+def _gpus(situation: Situation) -> Iterator[Problem]:
+    machine = situation.machine
+    for warning in machine.warnings:
+        if situation.on_cpu or machine.gpus:
+            yield Problem("probe", warning, "compare with `nvidia-smi` and `free` on the host")
+    if not situation.on_cpu and not machine.gpus:
+        fix = (
+            "check `nvidia-smi` and CUDA_VISIBLE_DEVICES; give a container `--gpus all`, "
+            "or on Jetson `--runtime nvidia`"
+        )
+        yield Problem("no_gpu", "; ".join(machine.warnings) or "no GPU was found", fix)
+    for index, gpu in enumerate(machine.gpus):
+        total, free = gpu.total_bytes, gpu.free_bytes
+        if total and free is not None and free < total * _BUSY_SHARE:
+            who = who_holds(gpu) or "what holds it (see `nvidia-smi` on the host)"
+            problem = f"GPU {index} has {show_bytes(total - free)} in use by others"
+            fix = f"stop {who}, or accept a smaller cache: the launcher fits vLLM into the rest"
+            yield Problem("gpu_busy", problem, fix)
+    if any(gpu.capability and gpu.capability < (8, 0) for gpu in machine.gpus):
+        fix = "pass `--dtype float16`, or permit it with `--up-allow float16`"
+        yield Problem("no_bfloat16", "a GPU is too old for bfloat16, which most models use", fix)
+    if machine.peer_access is False:
+        problem = "GPUs 0 and 1 cannot read each other's memory, so tensor parallelism is slower"
+        fix = "use GPUs that `nvidia-smi topo -p2p r` shows as OK, or --pipeline-parallel-size"
+        yield Problem("no_p2p", problem, fix)
+
+
+def _memory(situation: Situation) -> Iterator[Problem]:
+    cgroup, ram = situation.machine.cgroup, situation.machine.ram
+    if cgroup and cgroup.headroom_bytes < _LEAST_HEADROOM_BYTES:
+        problem = (
+            f"the cgroup's limit leaves {show_bytes(cgroup.headroom_bytes)} for vLLM's processes"
+        )
+        fix = "raise `--memory` of `docker run`, or `resources.limits.memory` under Kubernetes"
+        yield Problem("cgroup_limit", problem, fix)
+    if ram and ram.available_bytes < _LEAST_HEADROOM_BYTES:
+        problem = f"only {show_bytes(ram.available_bytes)} of RAM is available"
+        yield Problem("low_ram", problem, "stop what holds it (see `top -o %MEM` on the host)")
+    budget = read_budget(situation)
+    if situation.unified and budget and not budget.plain_fits:
+        problem = (
+            f"the GPU shares the host's RAM, and vLLM's default of {situation.asked_fraction:g} "
+            "of it would be refused or would starve the host"
+        )
+        fix = f"start through vllm-up, or pass `--gpu-memory-utilization {budget.start:g}`"
+        yield Problem("unified_memory", problem, fix)
+
+
+def _shm(situation: Situation) -> Iterator[Problem]:
+    shm, ranks = situation.machine.shm, max(1, len(situation.machine.gpus))
+    # With one GPU the worker lives inside the engine core, and needs no queue.
+    if shm is None or (ranks == 1 and not situation.on_cpu) or nccl_fits(situation, Plan(), ranks):
+        return
+    size = advised_gib(situation, ranks)
+    workers = "vLLM's queues" if ranks == 1 else f"{ranks} GPUs together"
+    problem = f"/dev/shm has {show_bytes(shm.free_bytes)} free, too little for {workers}"
+    fix = (
+        f"add `--shm-size={size}g` to `docker run`, or `shm_size: {size}g` in compose; under "
+        f"Kubernetes mount `emptyDir: {{medium: Memory, sizeLimit: {size}Gi}}` at /dev/shm. "
+        "Until then the launcher works around it"
+    )
+    yield Problem("shm", problem, fix)
+
+
+def _disk(disk: Disk | None) -> Iterator[Problem]:
+    if disk and not disk.writable:
+        problem = "the model cache is not writable, so no model can be downloaded"
+        yield Problem(
+            "cache_read_only", problem, "set HF_HOME to a folder that this user may write"
+        )
+    elif disk and disk.free_bytes < _LEAST_DISK_BYTES:
+        problem = f"the model cache's disk has {show_bytes(disk.free_bytes)} free"
+        yield Problem("cache_disk", problem, "free some space, or set HF_HOME to a larger disk")
