@@ -46,7 +46,7 @@ _GEMMA4 = {**_GEMMA, **_LONG, "sliding_window": 512, "global_head_dim": 512}
 
 FAMILIES: dict[str, Family] = {
     **_each(
-        "llama apertus arcee aria_text baichuan bloom chameleon cohere deepseek exaone falcon "
+        "llama apertus arcee aria_text baichuan bloom cohere deepseek falcon "
         "flex_olmo gpt2 gpt_bigcode gpt_neox gptj granite granitemoe granitemoeshared "
         "granite4_vision_text hunyuan_v1_dense hunyuan_v1_moe hunyuan_vl_text hyperclovax "
         "internlm internlm2 jais2 minicpm olmo olmo2 olmoe opt orion persimmon phi phi3 phi3_v "
@@ -54,14 +54,14 @@ FAMILIES: dict[str, Family] = {
         Family(implies_kv_heads=True),
     ),
     **_each(
-        "bailing_moe chatglm ernie4_5_moe ernie4_5_moe_vl ernie4_5_vl_moe_text glm4_moe "
+        "bailing_moe chameleon chatglm exaone ernie4_5_moe ernie4_5_moe_vl ernie4_5_vl_moe_text glm4_moe "
         "glm4v glm4v_text glm4v_moe_text glm_ocr_text mimo mixtral nemotron "
-        "phi4mm phi4_multimodal phimoe solar_open stablelm starcoder2",
+        "phi4mm phi4_multimodal phimoe stablelm starcoder2",
         Family(),
     ),
     **_each(
-        "ernie4_5 glm glm4 hy_v3 internlm3 minimax_m2 ministral ministral3 molmo2_text "
-        "paddleocr_vl paddleocr_vl_text qwen3_vl_text seed_oss",
+        "ernie4_5 glm glm4 hy_v3 internlm3 minimax_m2 ministral3 molmo2_text "
+        "paddleocr_vl paddleocr_vl_text qwen3_vl_text seed_oss solar_open",
         Family({"head_dim": 128}),
     ),
     **_each(
@@ -71,6 +71,7 @@ FAMILIES: dict[str, Family] = {
     ),
     "qwen3": Family({**_QWEN, "head_dim": 128}),
     "mistral": Family({**_LONG, "num_key_value_heads": 8, "sliding_window": 4096}),
+    "ministral": Family({"sliding_window": 4096}),
     "gemma": Family({"head_dim": 256, "max_position_embeddings": 8192}),
     **_each("gemma2 vaultgemma", Family({**_GEMMA, "max_position_embeddings": 8192}, period=2)),
     "gemma3_text": Family({**_GEMMA, **_LONG, "num_attention_heads": 8}, period=6),
@@ -78,7 +79,8 @@ FAMILIES: dict[str, Family] = {
         {"head_dim": 256, "sliding_window": 512, "num_kv_shared_layers": 15}, period=5
     ),
     "gemma4_text": Family(_GEMMA4, period=6),
-    "gemma4_unified_text": Family({"head_dim": 256, "global_head_dim": 512}, period=6),
+    "gemma4_unified_text": Family(
+{**_GEMMA4, "sliding_window": 1024, "max_position_embeddings": 262144}, period=6),
     "gpt_oss": Family({"head_dim": 64, "sliding_window": 128}, period=2),
     **_each("cohere2 exaone4 exaone_moe olmo3", Family({"sliding_window": 4096}, period=4)),
     **_each("afmoe cohere2_moe cwm", Family({"head_dim": 128}, lists_layers=True)),
