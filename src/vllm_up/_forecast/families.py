@@ -54,8 +54,8 @@ FAMILIES: dict[str, Family] = {
         Family(implies_kv_heads=True),
     ),
     **_each(
-        "bailing_moe chameleon chatglm exaone ernie4_5_moe ernie4_5_moe_vl ernie4_5_vl_moe_text glm4_moe "
-        "glm4v glm4v_text glm4v_moe_text glm_ocr_text mimo mixtral nemotron "
+        "bailing_moe chameleon chatglm exaone ernie4_5_moe ernie4_5_moe_vl "
+        "ernie4_5_vl_moe_text glm4_moe glm4v glm4v_text glm4v_moe_text glm_ocr_text mimo mixtral nemotron "
         "phi4mm phi4_multimodal phimoe stablelm starcoder2",
         Family(),
     ),
@@ -80,7 +80,8 @@ FAMILIES: dict[str, Family] = {
     ),
     "gemma4_text": Family(_GEMMA4, period=6),
     "gemma4_unified_text": Family(
-{**_GEMMA4, "sliding_window": 1024, "max_position_embeddings": 262144}, period=6),
+        {**_GEMMA4, "sliding_window": 1024, "max_position_embeddings": 262144}, period=6
+    ),
     "gpt_oss": Family({"head_dim": 64, "sliding_window": 128}, period=2),
     **_each("cohere2 exaone4 exaone_moe olmo3", Family({"sliding_window": 4096}, period=4)),
     **_each("afmoe cohere2_moe cwm", Family({"head_dim": 128}, lists_layers=True)),

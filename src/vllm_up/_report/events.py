@@ -121,7 +121,7 @@ def recalled(outcome: str, age_s: float) -> Event:
     what = {
         WORKED: "using the plan that worked last time",
         TRYING: "going on where an earlier launch of this ended",
-        HOPELESS: f"this failed {age_s:.0f} s ago and nothing has changed, so it is not tried again",
+        HOPELESS: f"this failed {age_s:.0f} s ago and nothing has changed, so it is not retried",
     }
     return Event("recalled", f"{what[outcome]}; --up-fresh starts anew", {"outcome": outcome})
 
