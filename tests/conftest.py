@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+from tests.rigs.docker import Docker
 from tests.rigs.installs import install
 from tests.rigs.simulation import SIM, Simulation
 
@@ -47,5 +48,27 @@ def launcher():
 def sim(tmp_path, libraries, launcher):
     simulation = Simulation(tmp_path, libraries, launcher)
     yield simulation
-    for running in simulation.running:
-        running.end()
+    simulation.end()
+
+
+@pytest.fixture(scope="session")
+def single_file(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("single")
+    subprocess.run([sys.executable, "-m", "vllm_up._containers.bundle", folder], check=True)
+    return str(folder / "vllm-up")
+
+
+@pytest.fixture(scope="session")
+def engine(tmp_path_factory):
+    found = Docker(tmp_path_factory.mktemp("docker"))
+    try:
+        found.open()
+        yield found
+    finally:
+        found.close()
+
+
+@pytest.fixture
+def docker(engine):
+    yield engine
+    engine.remove_containers()

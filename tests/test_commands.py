@@ -184,7 +184,8 @@ def test_no_secret_is_printed_or_stored(sim, log_format):
 def status(sim):
     """The exit code of `--check`, and the JSON."""
     run = sim.launch("status", "--json", "--check")
-    return run.wait(), json.loads(run.stdout)
+    code, shown = run.wait(), json.loads(run.stdout)
+    return code, {name: shown[name] for name in ("state", "phase", "attempt", "changes")}
 
 
 def test_status_follows_a_launch(sim):
@@ -262,4 +263,4 @@ def test_the_launch_needs_nowhere_to_write(sim):
     run = sim.serve(env={"HF_HOME": "", "TMPDIR": "/proc/nowhere", "HOME": "/proc/nowhere"})
 
     run.ready()
-    assert "not writable" in run.events("warning")[0]["message"]
+    assert "`vllm-up status` is blind" in run.events("warning")[0]["message"]

@@ -1,5 +1,6 @@
 """Starting a command as a user would, and watching it."""
 
+import contextlib
 import http.client
 import json
 import os
@@ -18,11 +19,11 @@ def free_port():
         return sock.getsockname()[1]
 
 
-def wait_for(condition, timeout_s=30):
+def wait_for(condition, timeout_s=30, every_s=0.02):
     deadline = time.monotonic() + timeout_s
     while not (result := condition()):
         assert time.monotonic() < deadline, f"not within {timeout_s} s"
-        time.sleep(0.02)
+        time.sleep(every_s)
     return result
 
 
@@ -95,6 +96,7 @@ class Running:
             popen = {"stdin": subprocess.DEVNULL, "stdout": out, "stderr": err, **popen}
             self.process = subprocess.Popen(command, env=env, cwd=stem.parent, **popen)
         self.pid = self.process.pid
+        self._leads_group = popen.get("start_new_session")
 
     @property
     def stdout(self):
@@ -125,6 +127,10 @@ class Running:
         self.process.send_signal(number)
 
     def end(self):
+        # A shell or a script does not pass a signal on.
+        if self._leads_group:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self.pid, signal.SIGTERM)
         for number in (signal.SIGTERM, signal.SIGKILL):
             self.send(number)
             try:

@@ -1,13 +1,17 @@
 """A simulated machine with a simulated vLLM installed on it."""
 
+import fcntl
 import json
 import os
+import shutil
 import sys
+import threading
 import uuid
 from pathlib import Path
 
-from tests.rigs.hardware import GIB, KIB, L4, SMALL
-from tests.rigs.process import Running, free_port, with_mounts
+from tests.rigs.hardware import GIB, L4, SMALL
+from tests.rigs.process import Running, free_port, read_proc, with_mounts
+from tests.sim.vllm import ledger
 
 SIM = Path(__file__).parents[1] / "sim"
 SERVE = """\
@@ -17,6 +21,8 @@ from vllm.server import serve
 serve(parse(sys.argv[2:], serve=True))
 """
 BEHAVIOUR = {
+    # Bytes, or None for all at once.
+    "allocates_per_s": None,
     "build_job_bytes": 0,
     # Or "broken" or "damaged".
     "compiler": "sound",
@@ -55,6 +61,7 @@ def facts_of_cards(cards):
         "memory": memory,
         "outside": 0.47 * GIB,
         "page_cache": 0,
+        "unified": False,
         "small_defaults": small_defaults,
     }
 
@@ -65,6 +72,7 @@ def facts_of_board(board):
         "outside": board.outside_gib * GIB,
         "page_cache": int(board.page_cache_gib * GIB),
         "small_defaults": True,
+        "unified": True,
     }
 
 
@@ -74,7 +82,8 @@ class Simulation:
         self.port = free_port()
         self.running = []
         self._mounts, self._may_mount = [], False
-        for name in ("bin", "site", "tmp"):
+        self._ended, self._kernel = threading.Event(), None
+        for name in ("bin", "held", "site", "tmp"):
             (folder / name).mkdir()
         (folder / "site/vllm").symlink_to(SIM / "vllm")
         self.env = {
@@ -101,18 +110,50 @@ class Simulation:
         self.env["LD_LIBRARY_PATH"] = ":".join(str(self.libraries / name) for name in drivers)
         self._hardware = facts_of_cards(cards)
 
-    def be(self, board, drivers=("nvml", "cuda")):
+    def be(self, board, drivers=("nvml", "cuda"), unowned_gib=0):
         self.plug([board.card], drivers)
-        total, available, cache = (
-            int(gib * GIB) for gib in (board.total_gib, board.available_gib, board.page_cache_gib)
-        )
-        sizes = {"MemTotal": total, "MemFree": available - cache, "MemAvailable": available}
-        if "Orin" in board.name:
-            sizes["NvMapMemUsed"] = 0
-        text = "".join(f"{name}: {size // KIB} kB\n" for name, size in sizes.items())
-        (self.folder / "meminfo").write_text(text)
+        sizes = {
+            "total": board.total_gib,
+            "available": board.available_gib,
+            "page_cache": board.page_cache_gib,
+            "unowned": unowned_gib,
+        }
+        facts = {name: int(gib * GIB) for name, gib in sizes.items()}
+        facts["more"] = {"NvMapMemUsed": 0} if "Orin" in board.name else {}
+        (self.folder / "board.json").write_text(json.dumps(facts))
+        (self.folder / "meminfo").touch()
+        ledger.show_meminfo(self.folder)
+        self._kernel = threading.Thread(target=self._give_memory_back)
+        self._kernel.start()
         self._mounts.append('mount --bind "$SIM_DIR/meminfo" /proc/meminfo')
         self._hardware = facts_of_board(board)
+
+    def _give_memory_back(self):
+        while not self._ended.wait(0.05):
+            ledger.show_meminfo(self.folder)
+
+    @property
+    def least_available(self):
+        with (self.folder / "meminfo").open() as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            return int((self.folder / "least").read_text())
+
+    def end(self):
+        for running in self.running:
+            running.end()
+        self._ended.set()
+        if self._kernel:
+            self._kernel.join()
+
+    def reboot(self):
+        """For what starts from now on, this is another boot, or another host."""
+        (self.folder / "boot").write_text(str(uuid.uuid4()))
+        self._mounts.append('mount --bind "$SIM_DIR/boot" /proc/sys/kernel/random/boot_id')
+
+    def is_idle(self):
+        """Whether nothing runs on this machine, not even a killed launcher's keeper."""
+        mark = f"SIM_DIR={self.folder}\0".encode()
+        return not any(mark in read_proc(path) for path in Path("/proc").glob("[0-9]*/environ"))
 
     def limit_shm(self, size, *, may_mount=False):
         self._mounts.append(f"mount -t tmpfs -o size={size} tmpfs /dev/shm")
@@ -121,6 +162,9 @@ class Simulation:
     def install(self, version="0.19.0", model=SMALL, nccl="2.27.5", **behaviour):
         assert set(behaviour) <= set(BEHAVIOUR)
         for name, number in (("vllm", version), ("nvidia_nccl_cu12", nccl)):
+            for other in set(self.folder.glob(f"site/{name}-*")):
+                if other.name != f"{name}-{number}.dist-info":
+                    shutil.rmtree(other)
             info = self.folder / f"site/{name}-{number}.dist-info"
             info.mkdir(exist_ok=True)
             (info / "METADATA").write_text(f"Name: {name}\nVersion: {number}\n")
@@ -159,8 +203,9 @@ class Simulation:
         return plain.output
 
     def forget(self):
-        for path in (*self.folder.glob("*.jsonl"), self.folder / "held"):
-            path.unlink(missing_ok=True)
+        for path in (*self.folder.glob("*.jsonl"), *self.folder.glob("held/*")):
+            path.unlink()
+        (self.folder / "least").unlink(missing_ok=True)
 
     @property
     def state(self):

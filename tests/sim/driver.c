@@ -3,13 +3,15 @@
  * $SIM_DIR/gpus has one device a line, and is read again on every call:
  *   uuid|name|kind|total|reserved|used|major|minor|parent
  * kind is one of: card, v1 (no v2 memory call), integrated, mig (a partitioned card), slice (of
- * the line `parent`), hang, crash. $SIM_DIR/held is "bytes gpus linger_ms": what the simulated
- * engine holds, until linger_ms after it last touched that file.
+ * the line `parent`), hang, crash. $SIM_DIR/held/ has what the simulated engines hold: see
+ * vllm/ledger.py.
  */
+#include <dirent.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/file.h>
 #include <sys/stat.h>
 #include <time.h>
 #include <unistd.h>
@@ -34,8 +36,10 @@ static FILE *open_state(const char *name) {
 
 static int is(const Device *d, const char *kind) { return !strcmp(d->kind, kind); }
 
-static void add_engine_memory(void) {
-    FILE *file = open_state("held");
+static void add_engine_memory(const char *name) {
+    char path[512];
+    snprintf(path, sizeof path, "held/%s", name);
+    FILE *file = open_state(path);
     if (!file) return;
     u64 bytes;
     int gpus, linger_ms;
@@ -44,7 +48,8 @@ static void add_engine_memory(void) {
     fstat(fileno(file), &info);
     clock_gettime(CLOCK_REALTIME, &now);
     double age_ms = (now.tv_sec - info.st_mtim.tv_sec) * 1e3 + (now.tv_nsec - info.st_mtim.tv_nsec) / 1e6;
-    if (fscanf(file, "%llu %d %d", &bytes, &gpus, &linger_ms) == 3 && age_ms < linger_ms)
+    int alive = flock(fileno(file), LOCK_SH | LOCK_NB) != 0;
+    if (fscanf(file, "%llu %d %d", &bytes, &gpus, &linger_ms) == 3 && (alive || age_ms < linger_ms))
         for (int i = 0; i < gpus && i < count; i++) {
             u64 room = devices[i].total - devices[i].reserved - devices[i].used;
             devices[i].used += bytes < room ? bytes : room;
@@ -61,7 +66,12 @@ static void load(void) {
                    &d->total, &d->reserved, &d->used, &d->major, &d->minor, &d->parent) != 9)
             break;
     fclose(file);
-    add_engine_memory();
+    char path[4096];
+    snprintf(path, sizeof path, "%s/held", getenv("SIM_DIR"));
+    DIR *held = opendir(path);
+    for (struct dirent *entry; held && (entry = readdir(held));)
+        if (entry->d_name[0] != '.') add_engine_memory(entry->d_name);
+    if (held) closedir(held);
 }
 
 static Device *device(void *handle) {

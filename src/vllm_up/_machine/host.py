@@ -32,7 +32,7 @@ def read_text(path: Path) -> str:
 def read_ram(root: Path) -> Ram | None:
     info = _meminfo(root / "proc/meminfo")
     try:
-        listed = sum(info.get(part, 0) for part in _LISTED)
+        listed = sum(info.get(part, 0) for part in _LISTED) if "AnonPages" in info else None
         return Ram(info["MemTotal"], info["MemFree"], info["MemAvailable"], listed)
     except KeyError:
         return None

@@ -49,6 +49,12 @@ def make_parser(release, serve, lacks=()):
     for flag in ("--enforce-eager", "--trust-remote-code", "--enable-auto-tool-choice"):
         add(flag, action="store_true")
     add("--disable-custom-all-reduce", action="store_true")
+    for flag in ("--served-model-name", "--distributed-executor-backend", "--master-addr"):
+        add(flag)
+    add("--speculative-config", type=json.loads)
+    add("--headless", since=(0, 9), action="store_true")
+    add("--node-rank", type=int, default=0)
+    add("--pipeline-parallel-size", type=int, default=1)
     add("--api-key", nargs="+")
     add("--port", type=int, default=8000)
     add("--nnodes", type=int, default=1)

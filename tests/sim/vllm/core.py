@@ -31,7 +31,7 @@ class Core:
 
     @property
     def free(self):
-        return self.free_before - self.held
+        return max(0, self.free_before - self.world.others_bytes()) - self.held
 
     def start(self):
         name = "an" if self.release < (0, 7) else "a V0" if self.regime == "A" else "a V1"
@@ -49,6 +49,7 @@ class Core:
             self.capture_model()
         self.compile_or_warm_up_model()
         sizes = {"seqs": self.config.seqs, "tokens": self.config.tokens, "left": self.free}
+        sizes["held"] = self.held
         return {"max_model_len": self.length, "graphs": self._graph_bytes(), **sizes}
 
     def init_device(self):
@@ -59,6 +60,7 @@ class Core:
             )
         if self.ranks > 1:
             self._connect()
+        self.others_before = self.world.others_bytes()
         seen = self.free - (self.world["page_cache"] if self.release <= (0, 11, 0) else 0)
         if self.regime in "CD" and seen < self.total * self.fraction:
             raise ValueError(
@@ -86,7 +88,9 @@ class Core:
                 f"Error in memory profiling. Initial free memory {self.free / GIB:.2f} GiB, "
                 f"current free memory {self.free / GIB + 2:.2f} GiB."
             )
-        cache = self.total * self.fraction - self.weights - self.peak
+        # What a neighbour took meanwhile looks like this engine's own.
+        came = max(0, self.world.others_bytes() - self.others_before)
+        cache = self.total * self.fraction - self.weights - self.peak - came
         if self.regime == "B":
             cache = self.total * self.fraction - (self.total - self.free)
         elif self.regime == "D":
@@ -134,8 +138,7 @@ class Core:
         world = self.world
         world.wait(world["compile_s"])
         # ninja starts two jobs more than there are cores.
-        if world["build_job_bytes"] * int(world.env.get("MAX_JOBS", "18")) > world["ram"]:
-            world.get_killed()
+        world.build(world["build_job_bytes"] * int(world.env.get("MAX_JOBS", "18")))
         if self.args.enforce_eager or self.config.v0:
             return
         if world["compiler"] == "broken":
@@ -198,7 +201,7 @@ class Core:
 
     def _take(self, size):
         fits = size <= self.free
-        self.held = self.held + size if fits else self.free_before
+        self.held += min(size, self.free)
         self.world.hold(self.held, self.ranks)
         if not fits:
             raise OutOfMemoryError("CUDA error: out of memory")
@@ -211,8 +214,8 @@ class Core:
         return "B" if self.release < (0, 9, 1) else "C" if self.release < (0, 20) else "D"
 
     def _memory(self):
-        """The tightest rank's total and free memory, less what an earlier engine still holds."""
+        """The tightest rank's total and free memory, before any engine took of it."""
         listed, gpus = self.world.env.get("CUDA_VISIBLE_DEVICES"), self.world["memory"]
         gpus = [gpus[int(index)] for index in listed.split(",")] if listed else gpus
         total, free = min(gpus[: self.ranks], key=lambda gpu: gpu[1])
-        return total, max(0, free - self.world.lingering_bytes() - self.world["late_neighbour"])
+        return total, max(0, free - self.world["late_neighbour"])

@@ -19,6 +19,13 @@ RELEASE, log, record = WORLD.release, WORLD.log, WORLD.record
 
 
 def serve(args):
+    if "://" in os.environ.get("VLLM_PORT", ""):
+        raise ValueError(f"VLLM_PORT '{os.environ['VLLM_PORT']}' appears to be a URI.")
+    if args.headless:
+        # Workers for an engine on another node: no server, and no word that they are done.
+        record("ready", **Core(args, WORLD).start())
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+        time.sleep(3600)
     listener = _bind(args)
     engine = Core(args, WORLD)
     if WORLD["ignores_sigterm_while_loading"]:

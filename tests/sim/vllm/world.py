@@ -4,16 +4,19 @@ import functools
 import json
 import os
 import signal
+import subprocess
 import sys
 import threading
 import time
 from importlib.metadata import entry_points, version
 from pathlib import Path
 
-from . import nccl
+from . import ledger, nccl
 from .distributed.device_communicators import shm_broadcast
 
 MIB, GIB = 1 << 20, 1 << 30
+BUILD_BYTES_PER_S = 4.4 * GIB
+_STEP_S = 0.02
 
 
 class KilledError(Exception):
@@ -49,11 +52,16 @@ class World:
     def wait(self, seconds):
         pass
 
-    def lingering_bytes(self):
+    def others_bytes(self):
+        """What other engines hold, living or dead."""
         return 0
 
     def hold(self, size, gpus):
         pass
+
+    def build(self, size):
+        if size > self["ram"]:
+            self.get_killed()
 
     def connect(self, ranks):
         pass
@@ -75,7 +83,7 @@ class RealWorld(World):
         facts = json.loads((self.folder / "world.json").read_text())
         super().__init__(facts, version("vllm"), os.environ, earlier)
         self.rings = []
-        self._held = None
+        self._entry, self._held, self._gpus = None, 0, 1
 
     def write(self, line):
         print(line, flush=True)
@@ -88,17 +96,25 @@ class RealWorld(World):
     def wait(self, seconds):
         time.sleep(seconds)
 
-    def lingering_bytes(self):
-        held = self.folder / "held"
-        if held.exists() and time.time() - held.stat().st_mtime < self["linger_s"]:
-            return int(held.read_text().split()[0])
-        return 0
+    def others_bytes(self):
+        return ledger.held_bytes(self.folder, but=self._entry and self._entry.path)
 
     def hold(self, size, gpus):
-        first, self._held = self._held is None, (int(size), gpus)
-        self._show_held()
-        if first:
-            threading.Thread(target=self._keep_showing_held, daemon=True).start()
+        if self._entry is None:
+            self._entry, self._gpus = ledger.Entry(self.folder, self["linger_s"]), gpus
+            threading.Thread(target=self._keep_touching, daemon=True).start()
+        self._grow(size, self["allocates_per_s"])
+
+    def build(self, size):
+        """On a board, compilers take from the same memory as the GPU."""
+        if not (size and self["unified"]):
+            super().build(size)
+            return
+        before = self._held
+        with subprocess.Popen(["nvcc", "600"], executable="sleep") as compiler:
+            self._grow(before + size, BUILD_BYTES_PER_S)
+            compiler.kill()
+        self._grow(before, None)
 
     def connect(self, ranks):
         allowed = self.env.get("VLLM_PLUGINS")
@@ -139,15 +155,16 @@ class RealWorld(World):
             for ring in self.rings:
                 ring.fill()
 
-    def _show_held(self):
-        scratch = self.folder / f"held.{threading.get_native_id()}"
-        scratch.write_text(f"{self._held[0]} {self._held[1]} {int(self['linger_s'] * 1000)}")
-        scratch.replace(self.folder / "held")
+    def _grow(self, size, rate):
+        while self._held != size:
+            self._held = min(size, self._held + rate * _STEP_S) if rate else size
+            self._entry.write(self._held, self._gpus)
+            time.sleep(_STEP_S if rate else 0)
 
-    def _keep_showing_held(self):
+    def _keep_touching(self):
         while True:
             time.sleep(0.05)
-            self._show_held()
+            self._entry.touch()
 
 
 real_world = functools.cache(RealWorld)
