@@ -94,7 +94,7 @@ def test_a_thor_that_keeps_memory_gets_the_hosts_command_and_no_spiral(sim):
     assert run.wait(180) == 75
     assert sim.least_available > 0
     assert len(sim.records("starts")) <= 2
-    assert "/proc/sys/vm/drop_caches" in run.events("gave_up")[0]["fix"]
+    assert "vm.drop_caches=3" in run.events("gave_up")[0]["fix"]
 
 
 def test_a_thor_that_keeps_some_memory_still_comes_up(sim):
@@ -103,9 +103,9 @@ def test_a_thor_that_keeps_some_memory_still_comes_up(sim):
 
     run = sim.serve("--max-model-len=262144")
 
-    assert run.ready(180)["attempt"] <= 3
+    assert run.ready(180)["attempt"] == 2
     assert sim.least_available > 0.05 * THOR.total_gib * GIB
-    assert "/proc/sys/vm/drop_caches" in messages(run)
+    assert "vm.drop_caches=3" in messages(run)
 
 
 def test_memory_that_no_process_holds_is_named_before_the_start(sim):
@@ -116,7 +116,7 @@ def test_memory_that_no_process_holds_is_named_before_the_start(sim):
 
     run.ready()
     assert "35.00 GiB is in use but held by no process" in messages(run)
-    assert "/proc/sys/vm/drop_caches" in messages(run)
+    assert "vm.drop_caches=3" in messages(run)
 
 
 @pytest.mark.parametrize("flags", [(), ("--up-memory-floor=4G",)], ids=["default", "own-floor"])
@@ -138,10 +138,10 @@ def test_while_serving_only_a_floor_of_the_users_ends_the_server(sim, flags):
 
 
 def test_the_guard_can_be_turned_off(sim):
-    sim.be(replace(THOR, available_gib=12))
-    sim.install("0.35.0", model=TINY, build_job_bytes=0.4 * GIB)
+    sim.be(replace(THOR, available_gib=16))
+    sim.install("0.35.0", model=TINY, build_job_bytes=0.6 * GIB)
 
-    assert sim.serve("--up-memory-floor=off", "--up-reserve=4G").ready()["attempt"] == 1
+    assert sim.serve("--up-memory-floor=off", "--up-reserve=2G").ready()["attempt"] == 1
     assert sim.least_available < 0.025 * THOR.total_gib * GIB
 
 

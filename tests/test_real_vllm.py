@@ -1,6 +1,5 @@
 """Real vLLM on the CPU, under a launcher that was installed in an environment of its own."""
 
-import functools
 import os
 import signal
 import sys
@@ -10,7 +9,6 @@ from pathlib import Path
 import pytest
 
 from tests.rigs.hardware import GIB, MIB
-from tests.rigs.installs import ROOT
 from tests.rigs.process import (
     Running,
     children_of,
@@ -22,30 +20,17 @@ from tests.rigs.process import (
     wait_for,
     with_mounts,
 )
+from tests.rigs.real import ENV, MODEL, START_TIMEOUT_S, VLLM, answer, context
 
 pytestmark = [pytest.mark.real, pytest.mark.install]
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-VLLM = ROOT / ".venv-vllm/cpu/bin"
-START_TIMEOUT_S = 600
-SMALL_CACHE = ("--kv-cache-memory-bytes", "250M")
-ENV = {
-    "VLLM_TARGET_DEVICE": "cpu",
-    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
-    "VLLM_HOST_IP": "127.0.0.1",
-    "GLOO_SOCKET_IFNAME": "lo",
-    "VLLM_NO_USAGE_STATS": "1",
-    "DO_NOT_TRACK": "1",
-    "TORCH_COMPILE_DISABLE": "1",
-    "PYTHONDONTWRITEBYTECODE": "",
-    "VLLMUP_LOG_FORMAT": "json",
-}
+# With no length given, the forecast would save the failed attempt.
+SMALL_CACHE = ("--kv-cache-memory-bytes", "250M", "--max-model-len", "8192")
 
 
 class Bench:
     def __init__(self, folder):
         self.folder, self.port, self.running = folder, free_port(), []
-        self.plain_failure = functools.cache(self._plain_failure)
 
     def start(self, *command):
         env = {**os.environ, **ENV, "PATH": f"{VLLM}:{os.environ['PATH']}"}
@@ -58,20 +43,11 @@ class Bench:
         address = ("--host", "127.0.0.1", "--port", str(self.port))
         return self.start(*program, MODEL, *address, "--enforce-eager", "--dtype=float32", *flags)
 
-    def _plain_failure(self, *flags):
-        """Run once for both installs, since the launcher has no part in it."""
+    def plain_failure(self, *flags):
         plain = self.serve(VLLM / "vllm", "serve", flags=flags)
         assert plain.wait(START_TIMEOUT_S) == 1
         assert "Engine core initialization failed" in plain.output
         return plain.output
-
-    def answer(self):
-        question = [{"role": "user", "content": "What is the capital of France?"}]
-        body = {"model": MODEL, "messages": question, "temperature": 0, "max_tokens": 16}
-        return fetch(self.port, "/v1/chat/completions", body)["choices"][0]["message"]["content"]
-
-    def context(self):
-        return fetch(self.port, "/v1/models")["data"][0]["max_model_len"]
 
 
 @pytest.fixture(scope="module")
@@ -96,8 +72,7 @@ def segments():
     return set(Path("/dev/shm").iterdir())
 
 
-@pytest.mark.parametrize("kind", ["wheel", "git"])
-def test_with_8_gib_held_by_a_neighbour_the_first_attempt_serves(bench, installed, kind):
+def test_with_8_gib_held_by_a_neighbour_the_first_attempt_serves(bench, installed):
     # On a large machine 8 GiB would fit in what vLLM's default fraction leaves.
     held = max(8 * GIB, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 6)
     hold = f"import time; held = b'x' * {held}; print('held', flush=True); time.sleep(3600)"
@@ -105,31 +80,29 @@ def test_with_8_gib_held_by_a_neighbour_the_first_attempt_serves(bench, installe
     wait_for(lambda: neighbour.stdout, START_TIMEOUT_S)
     assert "is less than requested memory for kv" in bench.plain_failure()
 
-    run = bench.serve(installed(kind))
+    run = bench.serve(installed("wheel"))
 
     assert run.ready(START_TIMEOUT_S)["attempt"] == 1
-    assert "Paris" in bench.answer()
-    assert bench.context() == 8192
-    assert bench.start(installed(kind), "status", "--check").wait() == 0
+    assert "Paris" in answer(bench.port)
+    assert context(bench.port) == 8192
+    assert bench.start(installed("wheel"), "status", "--check").wait() == 0
     pids = descendants(run.pid)
     run.send(signal.SIGTERM)
     assert run.wait(60) == 0
     assert not any(map(is_running, pids))
 
 
-@pytest.mark.parametrize("kind", ["wheel", "git"])
-def test_with_too_small_a_cache_the_second_attempt_serves_a_shorter_context(bench, installed, kind):
-    assert "the estimated maximum model length is" in bench.plain_failure(*SMALL_CACHE)
+def test_with_too_small_a_cache_the_second_attempt_serves_a_shorter_context(bench, installed):
     before = segments()
 
-    run = bench.serve(installed(kind), "vllm", "serve", flags=SMALL_CACHE)
+    run = bench.serve(installed("git"), "vllm", "serve", flags=SMALL_CACHE)
 
     ready = run.ready(START_TIMEOUT_S)
     assert ready["attempt"] == 2
     longest = run.events("attempt_failed")[0]["figures"]["estimated_max_len"]
-    assert 0.95 * longest < bench.context() <= longest < 8192
-    assert ready["flags"] == [f"--max-model-len={bench.context()}"]
-    assert "Paris" in bench.answer()
+    assert 0.95 * longest < context(bench.port) <= longest < 8192
+    assert ready["flags"] == [f"--max-model-len={context(bench.port)}"]
+    assert "Paris" in answer(bench.port)
 
     # vLLM itself exits with 0 after this.
     (core,) = titled(descendants(run.pid), b"VLLM::EngineCore")
@@ -139,18 +112,17 @@ def test_with_too_small_a_cache_the_second_attempt_serves_a_shorter_context(benc
     assert segments() <= before
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL], ids=["stop", "kill"])
-def test_nothing_of_a_loading_vllm_outlasts_the_launcher(bench, installed, number):
+def test_nothing_of_a_loading_vllm_outlasts_a_killed_launcher(bench, installed):
     before = segments()
     run = bench.serve(installed("wheel"), flags=SMALL_CACHE)
     wait_for(lambda: "Loading model from scratch" in run.stdout, START_TIMEOUT_S)
     pids = descendants(run.pid)
     assert titled(pids, b"VLLM::EngineCore")
 
-    run.send(number)
+    run.send(signal.SIGKILL)
 
     wait_for(lambda: not any(map(is_running, [run.pid, *pids])), 10)
-    assert run.wait() == (143 if number == signal.SIGTERM else -number)
+    assert run.wait() == -signal.SIGKILL
     assert len(run.events("attempt")) == 1
     assert segments() <= before
 

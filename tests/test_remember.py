@@ -12,7 +12,9 @@ import pytest
 
 from tests.rigs.hardware import L4, LLAMA_8B, SMALL
 from tests.rigs.process import free_port, wait_for
+from tests.rigs.situations import situation
 from vllm_up._state import records
+from vllm_up._state.key import launch_key
 
 STORED = Path(__file__).parent / "stored/launch-format-1.json"
 
@@ -213,14 +215,20 @@ def test_a_folder_that_cannot_be_written_is_one_warning(sim):
 @pytest.mark.parametrize(
     "saved", [bytes, lambda raw: b"\xef\xbb\xbf" + raw.replace(b"\n", b"\r\n")]
 )
-def test_a_file_of_format_1_is_still_found_and_used(sim, saved):
-    """Neither the file nor its name may change: users have such files."""
-    sim.install(model=LLAMA_8B)
-    sim.limit_shm("1g")
-    sim.state.mkdir(parents=True)
-    (sim.state / "NAME.json").write_bytes(saved(STORED.read_bytes()))
+def test_a_file_of_format_1_is_still_used(sim, learned, saved):
+    """Users have such files, so this one is never rewritten."""
+    stored(sim).write_bytes(saved(STORED.read_bytes()))
 
     assert attempts(sim) == 1
+    assert sim.served["max_model_len"] == learned
+
+
+def test_a_launch_keeps_the_name_that_format_1_gave_it():
+    line = "org/model --max-num-seqs 8 --up-keep graphs"
+
+    key = launch_key(line.split()[:3], situation(line, env={"NCCL_DEBUG": "INFO"}))
+
+    assert key == "c438537e825e5876fc34442c01087607"
 
 
 @pytest.mark.parametrize("seed", range(4))

@@ -55,7 +55,7 @@ def test_it_follows_a_launch_and_shows_no_secret(sim, port):
     late, metrics = fetch(port, "/status"), get(port, "/metrics")[1]
     assert (early["state"], late["state"], late["attempt"]) == ("starting", "ready", 2)
     assert late["elapsed_s"] > early["elapsed_s"]
-    assert late["changes"][0]["setting"] == "--max-model-len"
+    assert late["changes"][-1]["setting"] == "--max-model-len"
     assert "very-secret" not in str(late) + metrics
     samples = {
         (sample.name, *sample.labels.values()): sample.value

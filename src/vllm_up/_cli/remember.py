@@ -20,7 +20,7 @@ from vllm_up._state.key import gpu_places, launch_key
 class Memory:
     """No trouble with the volume is more than a warning."""
 
-    def __init__(self, line: Line, reporter: Reporter) -> None:
+    def __init__(self, line: Line, reporter: Reporter, *, can_write: bool = True) -> None:
         situation = self._situation = line.situation
         self._reporter = reporter
         self._path = state_folder(situation.request) / f"{launch_key(line.args, situation)}.json"
@@ -29,6 +29,7 @@ class Memory:
         self._steps: list[Step] = []
         # Nodes have to match, so none may go by what it alone has learned.
         self._in_use = not situation.one_of_several_nodes
+        self._can_write = can_write
         self._has_file = False
 
     def recall(self) -> Recalled | None:
@@ -71,9 +72,10 @@ class Memory:
 
     def _write(self, change: Callable[[], None]) -> None:
         try:
-            change()
+            if self._can_write:
+                change()
         except OSError as error:
-            self._in_use = False
+            self._can_write = False
             self._reporter.warn(
                 f"{self._path.parent} cannot be written ({error.strerror}), so this start is not "
                 "remembered; see --up-state-dir"

@@ -97,7 +97,9 @@ class _Launch:
         self._pulse = Pulse(model_folder(request), self._turn.lock, reporter, status)
         self._line = self._in_turn(line)
         self._situation = self._line.situation
-        self._memory = supervisor.perform(lambda: Memory(self._line, reporter))
+        self._memory = supervisor.perform(
+            lambda: Memory(self._line, reporter, can_write=self._turn.can_write)
+        )
         self._lost = LostMemory()
         self._plan = Plan()
         self._tried: list[tuple[Plan, Failure]] = []

@@ -3,8 +3,6 @@
 import os
 import socket
 
-import tenacity
-
 from vllm_up._policy.situation import Situation
 from vllm_up._report import events
 from vllm_up._report.reporter import Reporter
@@ -31,11 +29,14 @@ class Turn:
         # Nodes wait for each other, so one that waited here could hold up all.
         self._needed = bool(situation.gpus) and not situation.one_of_several_nodes
         self._told: Holder | None = None
+        self.can_write = True
 
     def wait(self) -> None:
-        if not self._needed:
-            return
         self._told = None
+        if not self._needed or not self._is_taken():
+            return
+        import tenacity
+
         tenacity.Retrying(
             retry=tenacity.retry_if_result(bool),
             stop=tenacity.stop_after_delay(_LONGEST_WAIT_S),
@@ -43,8 +44,7 @@ class Turn:
             sleep=self._supervisor.sleep,
             retry_error_callback=lambda _state: self._reporter.warn("waiting no longer"),
         )(self._is_taken)
-        if self._told:
-            self._status.update(waiting_for=None)
+        self._status.update(waiting_for=None)
 
     def was_taken_since(self, when: float) -> bool:
         return self._told is not None or self.lock.last_used > when
@@ -53,10 +53,10 @@ class Turn:
         try:
             holder = self._supervisor.perform(self.lock.try_acquire)
         except OSError as error:
-            self._needed = False
+            self._needed = self.can_write = False
             self._reporter.warn(
-                f"{self._folder} cannot be written ({error.strerror}), so servers on this GPU "
-                "do not wait for each other; see --up-state-dir"
+                f"{self._folder} cannot be written ({error.strerror}), so this start is not "
+                "remembered, and others on this GPU do not wait for it; see --up-state-dir"
             )
             return False
         if holder and holder != self._told:

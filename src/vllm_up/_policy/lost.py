@@ -9,12 +9,15 @@ from dataclasses import dataclass, replace
 from vllm_up._errors import EXIT_NO_FIT
 from vllm_up._policy.advice import DROP_CACHES
 from vllm_up._policy.budget import read_budget
+from vllm_up._policy.case import Case
 from vllm_up._policy.causes import BY_NAME
 from vllm_up._policy.decide import Verdict
 from vllm_up._policy.failure import Failure
 from vllm_up._policy.plan import Plan
 from vllm_up._policy.recall import fit_to_present
+from vllm_up._policy.remedies.context import cut_context, just_under
 from vllm_up._policy.situation import Situation
+from vllm_up._request.grammar import MAX_MODEL_LEN
 from vllm_up._units import GIB, show_bytes
 
 
@@ -28,16 +31,14 @@ class LostMemory:
         self, missing_bytes: float, now: Situation, plan: Plan, failure: Failure
     ) -> tuple["LostMemory", Plan | Verdict]:
         lost = replace(self, missing_bytes=self.missing_bytes + missing_bytes)
-        lower, budget = (
-            fit_to_present(now, plan, "memory did not come back, and less is free"),
-            read_budget(now),
-        )
-        if lower is None or budget is None:
+        lower = fit_to_present(now, plan, "memory did not come back, and less is free")
+        if lower is None or (budget := read_budget(now)) is None:
             return lost, plan
-        weights_gib = failure.figures.get("weights_gib", 0)
-        if self.fitted or budget.ceiling * budget.tightest.total_bytes <= weights_gib * GIB:
-            return lost, Verdict(failure, lost._fix, EXIT_NO_FIT)
-        return replace(lost, fitted=True), lower
+        room = budget.ceiling * budget.tightest.total_bytes
+        holds_weights = room > failure.figures.get("weights_gib", 0) * GIB
+        if not self.fitted and holds_weights and (fitted := _with_context(now, lower, failure)):
+            return replace(lost, fitted=True), fitted
+        return lost, Verdict(failure, lost._fix, EXIT_NO_FIT)
 
     def review(self, decision: Plan | Verdict, failure: Failure) -> Plan | Verdict:
         if not self.missing_bytes or BY_NAME[failure.cause].exit_code != EXIT_NO_FIT:
@@ -50,3 +51,15 @@ class LostMemory:
     def _fix(self) -> str:
         missing = show_bytes(self.missing_bytes)
         return f"free the {missing} that did not come back, by {DROP_CACHES}, and start again"
+
+
+def _with_context(now: Situation, lower: Plan, failure: Failure) -> Plan | None:
+    """`lower`, with no more context than the failed attempt's figures give its smaller cache."""
+    failed, case = Case(now, lower.failed[-1][0], failure), Case(now, lower, failure)
+    have, longest, total = failed.cache_bytes, failed.longest_context, failed.total_bytes
+    if not (have and have > 0 and longest and total) or lower.flags.get(MAX_MODEL_LEN) == "auto":
+        return lower
+    fits = longest * (1 + (case.fraction - failed.fraction) * total / have)
+    if fits >= (case.context or 0):
+        return lower
+    return cut_context(case, just_under(fits), f"that cache holds about {fits:.0f} tokens")

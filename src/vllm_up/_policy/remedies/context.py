@@ -23,12 +23,12 @@ def shorten_context(case: Case) -> Plan | None:
         return None
     floor = least_context(case)
     for fraction, fits in _cache_options(case, longest):
-        shorter = max(floor, _just_under(min(fits, length)))
+        shorter = max(floor, just_under(min(fits, length)))
         if shorter > fits:
             continue
         plan = case.plan
         if fraction > case.fraction:
-            plan = replace(plan, with_margins=(case.fraction, _just_under(longest)))
+            plan = replace(plan, with_margins=(case.fraction, just_under(longest)))
             plan = plan.with_flag(UTILIZATION, case.fraction, fraction, "to keep more context")
         return cut_context(case.having(plan), shorter, f"the cache holds about {fits:.0f} tokens")
     return None
@@ -85,7 +85,7 @@ def context_warning(situation: Situation) -> str:
     return cost
 
 
-def _just_under(tokens: float) -> int:
+def just_under(tokens: float) -> int:
     return int(tokens * _ESTIMATE_SHARE) // 16 * 16
 
 

@@ -23,7 +23,9 @@ def try_again(case: Case) -> Plan | None:
 def use_less_ram(case: Case) -> Plan | None:
     """All that costs next to nothing at once, and more of it the second time."""
     situation = case.situation
-    harder = case.repeats > 0 or case.last
+    # Weights that alone reach the floor are hardly helped by anything, so that gets one try.
+    by_weights = case.shows("guard") and case.failure.phase == "load" and not case.shows("build")
+    harder = case.repeats > 0 or case.last or by_weights
     lighter = case
     if not case.shows("swap"):
         jobs = 1 if harder else max(1, min(_FEW_JOBS, (situation.machine.cpus or 2) // 2))
