@@ -88,7 +88,8 @@ def test_the_flags_that_worked_work_without_the_launcher(sim):
         ("run --up-log-format=xml -- true", {}, "text or json"),
         ("run", {}, "COMMAND"),
         ("status --jsno", {}, "--jsno"),
-        ("doctor", {}, "reserved"),
+        ("doctor --jsno", {}, "--jsno"),
+        ("plan", {}, "needs a line"),
     ],
 )
 def test_a_mistake_in_our_options_is_one_line_and_exit_2(sim, words, env, named):

@@ -7,6 +7,8 @@ from dataclasses import dataclass, replace
 
 from vllm_up._cli.observe import observe
 from vllm_up._cli.prepare import Line, observe_line, opening_plan, read_words
+from vllm_up._cli.remember import Memory
+from vllm_up._engine.locate import past_shim
 from vllm_up._engine.release import Engine
 from vllm_up._errors import EngineMissingError, UsageError
 from vllm_up._forecast.alternatives import alternatives
@@ -14,19 +16,28 @@ from vllm_up._forecast.checkpoint import Checkpoint
 from vllm_up._forecast.fields import UnknownError
 from vllm_up._forecast.forecast import Forecast, Need, forecast, read_need
 from vllm_up._forecast.hub import read_hub
-from vllm_up._forecast.local import names_repository, read_local
+from vllm_up._forecast.local import read_local
+from vllm_up._forecast.place import names_repository
 from vllm_up._machine.readings import Machine
 from vllm_up._policy.plan import Plan
+from vllm_up._policy.recall import Recalled
 from vllm_up._policy.situation import Situation
 from vllm_up._report.outlook import Outlook, outlook_as_json, outlook_as_text
 from vllm_up._report.output import Outputs
 from vllm_up._report.reporter import Reporter, printable
-from vllm_up._request.command import place_model
+from vllm_up._request.command import flag_words, place_model
 from vllm_up._request.grammar import UTILIZATION, scan
 from vllm_up._request.invocation import Invocation, read_invocation
-from vllm_up._request.options import GivenOptions, is_disabled, read_options, split_options
+from vllm_up._request.options import (
+    LEVERS,
+    GivenOptions,
+    Options,
+    is_disabled,
+    read_options,
+    split_options,
+)
 from vllm_up._request.request import Request
-from vllm_up._state.snapshot import VARIABLES, read_snapshot
+from vllm_up._state.snapshot import read_snapshot
 
 HELP = """\
 Usage: vllm-up plan [--json] [--machine FILE] [serve] MODEL [vLLM's flags] [--up-... options]
@@ -68,6 +79,8 @@ def show_plan(
     invocation = read_invocation(own.line[1:] if own.line[:1] == ("--",) else own.line)
     if invocation is None or not own.line:
         raise UsageError("plan needs a line that serves a model. See `vllm-up plan --help`.")
+    if disabled := is_disabled(env):
+        options = Options(keep=frozenset(LEVERS), reserve_bytes=0)
     request = read_words(invocation.args, options, env, reporter)
     if own.machine_file is None:
         line = _here(invocation, request, reporter)
@@ -75,8 +88,12 @@ def show_plan(
         line = _elsewhere(own.machine_file, invocation, request, reporter)
     for warning in line.situation.machine.warnings:
         reporter.warn(warning)
-    plan = Plan() if is_disabled(env) else opening_plan(line.situation, reporter)
-    outlook = _outlook(line.situation, plan, reporter.masked(line.command(plan)))
+    plan, recalled = Plan(), None
+    if not disabled:
+        # What this machine remembers says nothing of another.
+        recalled = None if own.machine_file else Memory(line, reporter).recall()
+        plan = recalled.plan if recalled else opening_plan(line.situation, reporter)
+    outlook = _outlook(line.situation, plan, reporter.masked(line.command(plan)), recalled)
     if own.as_json:
         text = json.dumps(reporter.masked(outlook_as_json(outlook)))
     else:
@@ -108,7 +125,8 @@ def _here(invocation: Invocation, request: Request, reporter: Reporter) -> Line:
         reporter.warn("only Linux can be measured; plan for another machine with --machine FILE")
         return _line(invocation, _PLAIN_PROGRAM, Situation(request, Machine(), Engine()))
     try:
-        return observe_line(invocation.program, invocation.args, request, reporter)
+        program = past_shim(invocation.program, request.env)
+        return observe_line(program, invocation.args, request, reporter)
     except EngineMissingError:
         reporter.warn("vLLM was not found, so the plan is for a vLLM of unknown version")
         return _line(invocation, _PLAIN_PROGRAM, observe(request, Engine()))
@@ -118,8 +136,9 @@ def _elsewhere(name: str, invocation: Invocation, request: Request, reporter: Re
     snapshot = read_snapshot(name)
     if snapshot.engine is None or snapshot.engine.version is None:
         reporter.warn("the snapshot names no vLLM, so the plan is for one of unknown version")
-    env = {key: value for key, value in request.env.items() if key not in VARIABLES}
-    request = replace(request, env={**env, **snapshot.env})
+    # A laptop's own vLLM may be for the CPU.
+    env = {key: value for key, value in request.env.items() if key != "VLLM_TARGET_DEVICE"}
+    request = replace(request, env={**snapshot.env, **env})
     machine = snapshot.machine
     if chosen := request.text("--device-ids"):
         known = {str(index): gpu for index, gpu in enumerate(machine.gpus)}
@@ -139,11 +158,16 @@ def _line(invocation: Invocation, usual_program: Sequence[str], situation: Situa
     return Line(program, args, situation)
 
 
-def _outlook(situation: Situation, plan: Plan, argv: Sequence[str]) -> Outlook:
+def _outlook(
+    situation: Situation, plan: Plan, argv: Sequence[str], recalled: Recalled | None
+) -> Outlook:
+    if recalled:
+        situation = _as_remembered(situation, plan)
     try:
         checkpoint = _find_checkpoint(situation.request)
     except UnknownError as error:
-        return Outlook(situation, argv, plan, Forecast(Need(notes=(f"no forecast: {error}",))))
+        nothing = Forecast(Need(notes=(f"no forecast: {error}",)))
+        return Outlook(situation, argv, plan, recalled, nothing)
     need = read_need(situation, checkpoint)
     found = forecast(situation, plan, need)
     first = float(plan.flags.get(UTILIZATION, situation.asked_fraction))
@@ -151,11 +175,21 @@ def _outlook(situation: Situation, plan: Plan, argv: Sequence[str]) -> Outlook:
         situation,
         argv,
         plan,
+        recalled,
         found,
         checkpoint.source,
         alternatives(situation, checkpoint, found),
         needs_retry=not forecast(situation, plan, need, first).fits,
     )
+
+
+def _as_remembered(situation: Situation, plan: Plan) -> Situation:
+    """The forecast is for the command shown. It reads the fraction and `auto` from the plan."""
+    cures = {
+        flag: value for flag, value in plan.flags.items() if flag != UTILIZATION and value != "auto"
+    }
+    uses = (*situation.request.uses, *scan(flag_words(cures)))
+    return replace(situation, request=replace(situation.request, uses=uses))
 
 
 def _find_checkpoint(request: Request) -> Checkpoint:

@@ -1,27 +1,25 @@
-"""What the forecast adds to the main job: a warning, or an attempt saved. It never refuses."""
+"""The forecast's door into the main job. It only advises, and costs nothing without a config."""
 
-from dataclasses import replace
+import os
 
-from vllm_up._forecast.fields import UnknownError
-from vllm_up._forecast.forecast import Need, forecast, read_need
-from vllm_up._forecast.local import read_local
-from vllm_up._forecast.room import read_fractions
-from vllm_up._policy.budget import Budget, read_budget
-from vllm_up._policy.first import _logs_progress
+from vllm_up._forecast.place import config_folder
+from vllm_up._policy.budget import pools
 from vllm_up._policy.plan import Plan
 from vllm_up._policy.situation import Situation
-from vllm_up._request.grammar import MAX_MODEL_LEN, UTILIZATION
-from vllm_up._units import show_bytes
-
-# The fraction stays as it is while that costs less of the context than this.
-_NEGLIGIBLE_SHARE = 0.02
 
 
 def advise(situation: Situation, plan: Plan) -> tuple[Plan, list[str]]:
     """The first plan and any warnings, from local files alone."""
+    folder = config_folder(situation.request)
+    if not (folder and os.path.lexists(folder / "config.json") and pools(situation)):
+        return plan, []
+    from vllm_up._forecast.fields import UnknownError
+    from vllm_up._forecast.forecast import read_need
+    from vllm_up._forecast.local import read_local
+    from vllm_up._forecast.opening import advise_on
+
     try:
-        checkpoint = read_local(situation.request)
-        if checkpoint is None:
+        if (checkpoint := read_local(situation.request)) is None:
             return plan, []
         return advise_on(situation, plan, read_need(situation, checkpoint))
     except UnknownError:
@@ -29,68 +27,3 @@ def advise(situation: Situation, plan: Plan) -> tuple[Plan, list[str]]:
     # Advice is no reason for a launch to fail, whatever a stranger's config holds.
     except Exception as error:  # noqa: BLE001
         return plan, [f"the forecast failed ({type(error).__name__}); going on without it"]
-
-
-def advise_on(situation: Situation, plan: Plan, need: Need) -> tuple[Plan, list[str]]:
-    if (budget := read_budget(situation)) is None:
-        return plan, []
-    found = forecast(situation, plan, need)
-    if found.obstacle:
-        return plan, []
-    for load in found.loads:
-        if load.weights_bytes and load.weights_bytes > load.free_bytes:
-            return plan, [
-                f"the weights need about {show_bytes(load.weights_bytes)}, and {load.name} has "
-                f"{show_bytes(load.free_bytes)} free; starting anyway. `vllm-up plan` with this "
-                "line shows what would fit"
-            ]
-    if _may_let_engine_choose(situation, plan) and _surely_too_long(situation, plan, need):
-        return _let_engine_choose(situation, plan, need, budget), []
-    return plan, []
-
-
-def _may_let_engine_choose(situation: Situation, plan: Plan) -> bool:
-    request = situation.request
-    return (
-        situation.engine.has_auto_length
-        and not request.has(MAX_MODEL_LEN)
-        and MAX_MODEL_LEN not in plan.flags
-        and not request.keeps("context")
-        and not situation.one_of_several_nodes
-        # An override would hide a fraction that vLLM is about to refuse.
-        and not (request.has(UTILIZATION) and request.utilization is None)
-        and _logs_progress(request)
-    )
-
-
-def _surely_too_long(situation: Situation, plan: Plan, need: Need) -> bool:
-    """At the highest fraction, and even if the overhead were half of what is expected."""
-    hopeful = replace(need, overhead_bytes=(need.overhead_bytes or 0) // 2)
-    longest = forecast(situation, plan, hopeful).max_context
-    return longest is not None and longest < (need.context or 0)
-
-
-def _let_engine_choose(situation: Situation, plan: Plan, need: Need, budget: Budget) -> Plan:
-    """`auto` ends the retries, so the fraction is raised now as a retry would have raised it."""
-    fractions = read_fractions(situation, plan, budget)
-
-    def longest(fraction: float) -> int:
-        return forecast(situation, plan, need, fraction).max_context or 0
-
-    candidates = [budget.roomy]
-    if not budget.reserve_bytes:
-        candidates.append(min(budget.ceiling, situation.asked_fraction))
-    fraction = fractions.first
-    for candidate in (min(candidate, fractions.highest) for candidate in candidates):
-        if longest(fraction) < longest(candidate) * (1 - _NEGLIGIBLE_SHARE):
-            fraction = candidate
-    # Near the floor more has to be given up, and only vLLM's own figures may decide that.
-    if (tokens := longest(fraction)) < situation.min_context:
-        return plan
-    if fraction > fractions.first:
-        plan = replace(plan, with_margins=(fractions.first, longest(fractions.first)))
-        plan = plan.with_flag(UTILIZATION, fractions.first, fraction, "to keep more context")
-    reason = (
-        f"about {tokens} of the model's {need.context} tokens should fit, so vLLM picks how many"
-    )
-    return plan.with_flag(MAX_MODEL_LEN, None, "auto", reason)

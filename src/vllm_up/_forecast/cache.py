@@ -146,7 +146,7 @@ def _state_blocks(state: Recurrent, settings: Settings) -> int:
     if not settings.caches_prefixes:
         return 1
     mode = settings.state_mode or ("align" if settings.release >= (0, 28) else "all")
-    if state.kind is State.MAMBA2 and mode != "align":
+    if state.kind in (State.MAMBA1, State.MAMBA2) and mode != "align":
         raise UnknownError("the launcher cannot size a Mamba cache that keeps every block's state")
     return 3 if _keeps_checkpoint(settings) else 2
 

@@ -10,6 +10,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from vllm_up._engine.release import Release
+from vllm_up._forecast.dialects import translate
 from vllm_up._forecast.fields import Fields, UnknownError
 
 
@@ -18,6 +20,8 @@ class State(enum.Enum):
 
     GATED_DELTA = "gated delta net"
     KIMI_DELTA = "Kimi delta attention"
+    LIGHTNING = "lightning attention"
+    MAMBA1 = "Mamba"
     MAMBA2 = "Mamba 2"
     SHORT_CONVOLUTION = "short convolution"
 
@@ -33,6 +37,8 @@ class Family:
     lists_layers: bool = False
     latent: bool = False
     state: State | None = None
+    # Older releases store this family's cache in another way.
+    since: Release = ()
 
 
 def _each(names: str, family: Family) -> dict[str, Family]:
@@ -50,13 +56,14 @@ FAMILIES: dict[str, Family] = {
         "flex_olmo gpt2 gpt_bigcode gpt_neox gptj granite granitemoe granitemoeshared "
         "granite4_vision_text hunyuan_v1_dense hunyuan_v1_moe hunyuan_vl_text hyperclovax "
         "internlm internlm2 jais2 minicpm olmo olmo2 olmoe opt orion persimmon phi phi3 phi3_v "
-        "qwen solar",
+        "aquila granite_docling_text minicpmo minicpmv molmo mpt qwen solar xverse Yi",
         Family(implies_kv_heads=True),
     ),
     **_each(
-        "bailing_moe chameleon chatglm exaone ernie4_5_moe ernie4_5_moe_vl "
-        "ernie4_5_vl_moe_text glm4_moe glm4v glm4v_text glm4v_moe_text glm_ocr_text mimo mixtral nemotron "
-        "phi4mm phi4_multimodal phimoe stablelm starcoder2",
+        "bailing_moe chameleon chatglm cosmos3_edge_text dbrx exaone ernie4_5_moe ernie4_5_moe_vl "
+        "ernie4_5_vl_moe_text glm4_moe glm4v glm4v_text glm4v_moe glm4v_moe_text glm_ocr_text "
+        "iquestcoder mimo minicpm3 mixtral nemotron nemotron-nas param2moe phi4mm phi4_multimodal "
+        "phimoe sarvam_moe stablelm starcoder2 step3_text",
         Family(),
     ),
     **_each(
@@ -66,7 +73,7 @@ FAMILIES: dict[str, Family] = {
     ),
     **_each(
         "qwen2 qwen2_moe qwen2_vl qwen2_vl_text qwen2_5_vl qwen2_5_vl_text qwen2_5_omni_text "
-        "qwen3_moe qwen3_vl_moe_text qwen3_omni_moe_text smollm3",
+        "qwen3_moe qwen3_vl_moe_text qwen3_omni_moe_text smollm3 dots_ocr",
         Family(_QWEN),
     ),
     "qwen3": Family({**_QWEN, "head_dim": 128}),
@@ -84,16 +91,26 @@ FAMILIES: dict[str, Family] = {
     ),
     "gpt_oss": Family({"head_dim": 64, "sliding_window": 128}, period=2),
     **_each("cohere2 exaone4 exaone_moe olmo3", Family({"sliding_window": 4096}, period=4)),
-    **_each("afmoe cohere2_moe cwm", Family({"head_dim": 128}, lists_layers=True)),
+    **_each(
+        "afmoe beam cohere2_moe cwm flint kolibri1 laguna mellum muse_glimmer_text step3p5",
+        Family({"head_dim": 128}, lists_layers=True),
+    ),
+    **_each("granite_swa granitemoe_swa", Family(lists_layers=True)),
+    **_each("mimo_v2 mimo_v2_flash", Family(since=(0, 35))),
+    "dots1": Family({"use_sliding_window": False}),
     "llama4_text": Family({"head_dim": 128, "attention_chunk_size": 8192}, period=4),
     **_each(
-        "axk1 deepseek_v2 deepseek_v3 deepseek_v32 glm4_moe_lite glm_moe_dsa kimi_k2",
+        "axk1 deepseek_v2 deepseek_v3 deepseek_v32 glm4_moe_lite glm_moe_dsa kimi_k2 "
+        "longcat_flash mistral4 pangu_ultra_moe sarvam_mla",
         Family(latent=True),
     ),
     **_each(
         "qwen3_next qwen3_5_text qwen3_5_moe_text",
         Family({"head_dim": 256}, period=4, state=State.GATED_DELTA),
     ),
+    "olmo_hybrid": Family(period=4, state=State.GATED_DELTA),
+    "jamba": Family(state=State.MAMBA1),
+    **_each("minimax minimax_m1 minimax_text_01", Family(state=State.LIGHTNING)),
     "kimi_linear": Family(latent=True, state=State.KIMI_DELTA),
     "nemotron_h": Family({"head_dim": 128}, lists_layers=True, state=State.MAMBA2),
     **_each("bamba falcon_h1 granitemoehybrid", Family(lists_layers=True, state=State.MAMBA2)),
@@ -112,6 +129,12 @@ _NESTED_DEFAULTS: dict[str, dict[str, int]] = {
     "mistral": _SEVEN_BILLION,
     "qwen2": {**_SEVEN_BILLION, "vocab_size": 151936, "max_position_embeddings": 32768},
     "gemma3_text": {"vocab_size": 262208},
+}
+# The type of a language model that does not name its own, by the type of the whole.
+_INNER_TYPES = {
+    **dict.fromkeys(("idefics3", "llava", "llava_next", "smolvlm"), "llama"),
+    **dict.fromkeys(("deepseek_vl_v2", "kimi_vl"), "deepseek_v2"),
+    "step3_vl": "step3_text",
 }
 _TEXT_PARTS = ("text_config", "llm_config", "language_config")
 # Fields that change the cache in ways that are not worked out here.
@@ -139,20 +162,30 @@ def read_language(config: Fields) -> Language:
     if (family := FAMILIES.get(model_type)) is None:
         which = f"model type {model_type[:60]!r}" if model_type else "a config without a model_type"
         raise UnknownError(f"the launcher cannot size the cache of {which}")
+    nested = {} if text is config else _NESTED_DEFAULTS.get(model_type, {})
+    text = Fields({**nested, **family.defaults, **text.values})
+    text = Fields({**text.values, **translate(model_type, text)})
+    # DeepSeek's small vision models are of the same type as its large ones, without the latents.
+    if family.latent and text.get("qk_nope_head_dim") == text.get("qk_rope_head_dim") == 0:
+        family = replace(family, latent=False)
     for name in _UNSIZED + (() if family.latent else ("kv_lora_rank", "index_topk")):
         if text.get(name):
             raise UnknownError(f"the launcher cannot size the cache of a model with {name}")
-    if text.get("is_causal") is False or text.get("use_bidirectional_attention") in (True, "all"):
+    if _is_encoder(config, text):
         raise UnknownError("the launcher cannot size an encoder, which keeps no cache")
-    nested = {} if text is config else _NESTED_DEFAULTS.get(model_type, {})
-    values = {**nested, **family.defaults, **text.values}
-    return Language(model_type, family, replace(text, values=values))
+    return Language(model_type, family, text)
+
+
+def _is_encoder(config: Fields, text: Fields) -> bool:
+    # PaliGemma reads its prompt in both directions, and then decodes like any other.
+    both_ways = text.get("use_bidirectional_attention") in (True, "all")
+    return text.get("is_causal") is False or (both_ways and config.get("model_type") != "paligemma")
 
 
 def _implied_type(config: Fields) -> str:
     """The type of a part that does not name its own, by the whole's type or architecture."""
     if whole := config.text("model_type"):
-        return f"{whole}_text"
+        return _INNER_TYPES.get(whole, f"{whole}_text")
     names = config.get("architectures")
     name = str(names[0]).removesuffix("ForCausalLM") if isinstance(names, list) and names else ""
     return next((known for known in FAMILIES if known.replace("_", "") == name.lower()), "")

@@ -66,6 +66,11 @@ class Load:
         """A lower bound, where a part is unknown."""
         return (self.weights_bytes or 0) + (self.kv_bytes or 0) + (self.overhead_bytes or 0)
 
+    @property
+    def is_surely_short(self) -> bool:
+        room = self.usable_bytes if self.cache_room_bytes is None else self.cache_room_bytes
+        return self.needed_bytes > self.usable_bytes or (self.kv_bytes or 0) > room
+
 
 @dataclass(frozen=True)
 class Forecast:
@@ -100,7 +105,7 @@ class Forecast:
             return False
         if context and self.max_context is not None:
             return self.max_context >= context
-        return False if any(load.needed_bytes > load.usable_bytes for load in self.loads) else None
+        return False if any(load.is_surely_short for load in self.loads) else None
 
 
 def read_need(situation: Situation, checkpoint: Checkpoint) -> Need:
@@ -203,10 +208,10 @@ def _load(
 ) -> Load:
     usable = room.usable_bytes(situation, pool, fraction)
     weights = need.weights[stage] if need.weights else None
-    cache_room = longest = None
+    fixed = need.cache and room.fixed_cache_bytes(situation, plan, need.cache.block_bytes[stage])
+    cache_room, longest = fixed or None, None
     if need.cache and need.context and weights is not None and need.overhead_bytes is not None:
         cache_room = max(0, usable - weights - need.overhead_bytes)
-        fixed = room.fixed_cache_bytes(situation, plan, need.cache.block_bytes[stage])
         cache_room = min(cache_room, fixed or cache_room)
         longest = need.cache.longest(stage, cache_room, need.limit or need.context)
     return Load(

@@ -74,14 +74,14 @@ class _Lookup:
             answers.put(self._with_weights(checkpoint))
 
     def _with_weights(self, checkpoint: Checkpoint) -> Checkpoint:
-        info = self._hub.HfApi().model_info(
-            self._model, revision=self._revision, files_metadata=True, token=self._token
-        )
-        sizes = {
-            file.rfilename: int(file.size)
-            for file in info.siblings
-            if "/" not in file.rfilename and file.size is not None
-        }
+        api, how = self._hub.HfApi(), {"revision": self._revision, "token": self._token}
+        info = api.model_info(self._model, files_metadata=True, **how)
+        listed = {file.rfilename: file.size for file in info.siblings or ()}
+        # Some mirrors give sizes only in the listing of a folder.
+        if not any(listed.values()):
+            entries = api.list_repo_tree(self._model, **how)
+            listed = {entry.path: getattr(entry, "size", None) for entry in entries}
+        sizes = {name: int(size) for name, size in listed.items() if size and "/" not in name}
         _names, total = choose_weights(
             sizes, lambda name: parse_object(self._fetch(name, MAX_INDEX_BYTES), name)
         )

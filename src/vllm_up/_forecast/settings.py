@@ -24,6 +24,8 @@ _SPECULATION = ("--speculative-config", "--speculative-model", "--spec-model", "
 _UNSIZED_FLAGS = ("--kv-cache-dtype-skip-layers", "--hf-config-path")
 # Gemma 4 cannot split a video between batches, so vLLM makes a batch as large as one.
 _GEMMA4_VIDEO_TOKENS = 2496
+# By this release windows are held for two batches, and hybrids cache prefixes.
+_LARGEST_CACHES = (0, 28)
 
 
 @dataclass(frozen=True)
@@ -140,8 +142,11 @@ def _batch_defaults(situation: Situation) -> tuple[int, int]:
     if situation.on_cpu:
         ranks = situation.request.ranks_per_replica
         return 2048 * ranks, 128 * ranks
-    if situation.uses_v0 or not memory:
+    if situation.uses_v0:
         return 2048, 256
+    # Where the GPU is not known, the larger figure is the safe one.
+    if not memory:
+        return 8192, 1024
     gpu, total = situation.gpus[0], memory[0].total_bytes
     if total >= 160 * GIB and release >= (0, 28):
         return 16384, 1024
@@ -164,7 +169,7 @@ def pipeline_stages(request: Request, depth: int) -> tuple[range, ...]:
 
 
 def read_settings(situation: Situation, config: Fields, shape: Shape, context: int) -> Settings:
-    request, release = situation.request, situation.engine.release
+    request, release = situation.request, _assumed_release(situation)
     _require_known_layout(situation, shape)
     cache_dtype = _cache_dtype(situation, config)
     packs = shape.has(Kind.INDEXER) and _packs_latents(situation, cache_dtype)
@@ -197,6 +202,12 @@ def read_settings(situation: Situation, config: Fields, shape: Shape, context: i
     )
 
 
+def _assumed_release(situation: Situation) -> Release:
+    """Where the release is not known, the larger figure is the safe one."""
+    engine = situation.engine
+    return _LARGEST_CACHES if engine.version is None else engine.release
+
+
 def _require_known_layout(situation: Situation, shape: Shape) -> None:
     request = situation.request
     require_no_draft(request)
@@ -209,7 +220,7 @@ def _require_known_layout(situation: Situation, shape: Shape) -> None:
         unsized.append("VLLM_MLA_DISABLE")
     if unsized:
         raise UnknownError(f"the launcher cannot size the cache under {unsized[0]}")
-    too_old = situation.engine.release < (0, 7, 1) and shape.has(Kind.LATENT)
+    too_old = situation.engine.release < ((0, 7, 1) if shape.has(Kind.LATENT) else shape.since)
     if too_old or (shape.recurrent and situation.uses_v0):
         raise UnknownError("the launcher cannot size this model's cache on so old a vLLM")
 

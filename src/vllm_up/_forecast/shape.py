@@ -3,6 +3,8 @@
 import enum
 from dataclasses import dataclass
 
+from vllm_up._engine.release import Release
+from vllm_up._forecast.dialects import EACH_LAYER
 from vllm_up._forecast.families import Language, State
 from vllm_up._forecast.fields import MAX_HEADS, MAX_LAYERS, MAX_TOKENS, Fields, UnknownError
 
@@ -48,6 +50,8 @@ class Shape:
     # Only those that keep something. A layer with two kinds of cache is here twice.
     layers: tuple[Layer, ...]
     recurrent: Recurrent | None = None
+    # The first release that is known to store them so.
+    since: Release = ()
 
     def has(self, kind: Kind) -> bool:
         return any(layer.kind is kind for layer in self.layers)
@@ -88,7 +92,8 @@ def read_shape(language: Language) -> Shape:
     if all(layer.kind is Kind.STATE for layer in layers):
         raise UnknownError("the launcher cannot size a model without attention layers")
     has_state = any(layer.kind is Kind.STATE for layer in layers)
-    return Shape(depth, heads, tuple(layers), _recurrent(language) if has_state else None)
+    recurrent = _recurrent(language) if has_state else None
+    return Shape(depth, heads, tuple(layers), recurrent, family.since)
 
 
 def _depth(fields: Fields) -> int:
@@ -178,12 +183,15 @@ def _layer(language: Language, index: int, kind: Kind, heads: int) -> Layer:
     kv_heads = _kv_heads(language, fields, heads)
     if not size or kv_heads > heads:
         raise UnknownError("the numbers of heads in config.json do not go together")
-    return Layer(index, kind if window else Kind.FULL, kv_heads, 2 * size, window or 0)
+    width = size + (fields.optional("value_dim") or size)
+    return Layer(index, kind if window else Kind.FULL, kv_heads, width, window or 0)
 
 
 def _fields_of_layer(language: Language, index: int, kind: Kind) -> Fields:
     fields, own = language.fields, {}
-    if fields.get("per_layer_config"):
+    if differences := fields.get(EACH_LAYER):
+        own = differences[index]
+    elif fields.get("per_layer_config"):
         # The keys are indices, which may be padded with zeros.
         listed = fields.part("per_layer_config")
         if not listed.values or not language.model_type.startswith("gemma4"):
@@ -224,7 +232,7 @@ def _recurrent(language: Language) -> Recurrent:
         keys = fields.count("linear_num_key_heads") * key_size
         values = fields.count("linear_num_value_heads") * fields.count("linear_value_head_dim")
         past = fields.count("linear_conv_kernel_dim") - 1
-        dtype = "" if language.model_type == "qwen3_next" else fields.text("mamba_ssm_dtype")
+        dtype = fields.text("mamba_ssm_dtype") if "qwen3_5" in language.model_type else ""
         return Recurrent(kind, (2 * keys + values) * past, values * key_size, dtype=dtype)
     if kind is State.KIMI_DELTA:
         linear = fields.part("linear_attn_config")
@@ -234,6 +242,13 @@ def _recurrent(language: Language) -> Recurrent:
     if kind is State.SHORT_CONVOLUTION:
         past = fields.count("conv_L_cache") - 1
         return Recurrent(kind, fields.count("conv_dim", "hidden_size") * past)
+    if kind is State.LIGHTNING:
+        memory = fields.count("num_attention_heads") * fields.count("head_dim") ** 2
+        return Recurrent(kind, 0, memory)
+    if kind is State.MAMBA1:
+        inner = fields.count("mamba_expand") * fields.count("hidden_size")
+        past = fields.count("mamba_d_conv") - 1
+        return Recurrent(kind, inner * past, inner * fields.count("mamba_d_state"))
     if kind is None:
         raise UnknownError(
             f"the launcher cannot size the recurrent layers of {language.model_type}"

@@ -29,7 +29,7 @@ def stage_weights(
     """The bytes on one GPU of each pipeline stage."""
     request = situation.request
     if checkpoint.file_bytes is None:
-        raise UnknownError(f"the weights' files are missing or incomplete in {checkpoint.source}")
+        raise UnknownError(f"{checkpoint.source} does not show all of the weights' files")
     require_no_draft(request)
     if (request.count("--data-parallel-size") or 1) > 1 and any(map(text.get, _EXPERTS)):
         raise UnknownError("the launcher cannot tell how data parallelism divides the experts")

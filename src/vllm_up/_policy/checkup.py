@@ -3,9 +3,12 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from vllm_up._engine.release import Engine
 from vllm_up._machine.disk import Disk
-from vllm_up._machine.readings import Gpu
+from vllm_up._machine.readings import Gpu, Machine
+from vllm_up._policy.advice import DROP_CACHES
 from vllm_up._policy.budget import read_budget
+from vllm_up._policy.floor import unowned_bytes
 from vllm_up._policy.plan import Plan
 from vllm_up._policy.shm import advised_gib, nccl_fits
 from vllm_up._policy.situation import Situation
@@ -18,6 +21,14 @@ _LEAST_HEADROOM_BYTES = 4 * GIB
 # A model of 8 billion parameters is a download of 15 GiB.
 _LEAST_DISK_BYTES = 20 * GIB
 _MAX_HOLDERS = 5
+_NO_NVIDIA_GPU = (
+    "check `nvidia-smi` and CUDA_VISIBLE_DEVICES; give a container `--gpus all`, "
+    "or on Jetson `--runtime nvidia`"
+)
+_NO_AMD_GPU = (
+    "check `rocm-smi` and HIP_VISIBLE_DEVICES; give a container "
+    "`--device /dev/kfd --device /dev/dri --group-add video`"
+)
 
 
 @dataclass(frozen=True)
@@ -28,14 +39,21 @@ class Problem:
     fix: str
 
 
-def check_up(situation: Situation, disk: Disk | None, *, has_vllm: bool) -> list[Problem]:
+def check_up(
+    situation: Situation, cache: Disk | None, state: Disk | None, *, has_vllm: bool
+) -> list[Problem]:
     return [
         *_engine(situation, has_vllm=has_vllm),
         *_gpus(situation),
         *_memory(situation),
         *_shm(situation),
-        *_disk(disk),
+        *_disks(cache, state),
     ]
+
+
+def on_rocm(machine: Machine, engine: Engine | None) -> bool:
+    built_for = f"{engine.version} {engine.torch}" if engine else ""
+    return "rocm" in built_for or any(gpu.vendor == "amd" for gpu in machine.gpus)
 
 
 def who_holds(gpu: Gpu) -> str:
@@ -56,23 +74,25 @@ def _engine(situation: Situation, *, has_vllm: bool) -> Iterator[Problem]:
     elif situation.engine.version is None:
         problem = "vLLM's version could not be read, so only flags that all releases have are used"
         yield Problem("vllm_version", problem, "put the `bin` of vLLM's environment first on PATH")
+    if (situation.engine.torch or "").endswith("+cpu") and not situation.on_cpu:
+        fix = "install the torch that vLLM requires, or set VLLM_TARGET_DEVICE=cpu if that is meant"
+        yield Problem("cpu_torch", "this build of torch cannot use a GPU", fix)
 
 
 def _gpus(situation: Situation) -> Iterator[Problem]:
     machine = situation.machine
+    amd = on_rocm(machine, situation.engine)
+    tool = "rocm-smi" if amd else "nvidia-smi"
     for warning in machine.warnings:
         if situation.on_cpu or machine.gpus:
-            yield Problem("probe", warning, "compare with `nvidia-smi` and `free` on the host")
+            yield Problem("probe", warning, f"compare with `{tool}` and `free` on the host")
     if not situation.on_cpu and not machine.gpus:
-        fix = (
-            "check `nvidia-smi` and CUDA_VISIBLE_DEVICES; give a container `--gpus all`, "
-            "or on Jetson `--runtime nvidia`"
-        )
+        fix = _NO_AMD_GPU if amd else _NO_NVIDIA_GPU
         yield Problem("no_gpu", "; ".join(machine.warnings) or "no GPU was found", fix)
     for index, gpu in enumerate(machine.gpus):
         total, free = gpu.total_bytes, gpu.free_bytes
         if total and free is not None and free < total * _BUSY_SHARE:
-            who = who_holds(gpu) or "what holds it (see `nvidia-smi` on the host)"
+            who = who_holds(gpu) or f"what holds it (see `{tool}` on the host)"
             problem = f"GPU {index} has {show_bytes(total - free)} in use by others"
             fix = f"stop {who}, or accept a smaller cache: the launcher fits vLLM into the rest"
             yield Problem("gpu_busy", problem, fix)
@@ -96,6 +116,13 @@ def _memory(situation: Situation) -> Iterator[Problem]:
     if ram and ram.available_bytes < _LEAST_HEADROOM_BYTES:
         problem = f"only {show_bytes(ram.available_bytes)} of RAM is available"
         yield Problem("low_ram", problem, "stop what holds it (see `top -o %MEM` on the host)")
+    if unowned := unowned_bytes(situation):
+        problem = (
+            f"{show_bytes(unowned)} of unified memory is in use, but by no process that can be "
+            "seen from here"
+        )
+        fix = f"unless another container uses the GPU, free it by {DROP_CACHES}"
+        yield Problem("unowned_memory", problem, fix)
     budget = read_budget(situation)
     if situation.unified and budget and not budget.plain_fits:
         problem = (
@@ -122,12 +149,18 @@ def _shm(situation: Situation) -> Iterator[Problem]:
     yield Problem("shm", problem, fix)
 
 
-def _disk(disk: Disk | None) -> Iterator[Problem]:
-    if disk and not disk.writable:
+def _disks(cache: Disk | None, state: Disk | None) -> Iterator[Problem]:
+    if cache and not cache.writable:
         problem = "the model cache is not writable, so no model can be downloaded"
-        yield Problem(
-            "cache_read_only", problem, "set HF_HOME to a folder that this user may write"
-        )
-    elif disk and disk.free_bytes < _LEAST_DISK_BYTES:
-        problem = f"the model cache's disk has {show_bytes(disk.free_bytes)} free"
+        fix = "set HF_HOME to a folder that this user may write"
+        yield Problem("cache_read_only", problem, fix)
+    elif cache and cache.free_bytes < _LEAST_DISK_BYTES:
+        problem = f"the model cache's disk has {show_bytes(cache.free_bytes)} free"
         yield Problem("cache_disk", problem, "free some space, or set HF_HOME to a larger disk")
+    if state and not state.writable:
+        problem = (
+            f"{state.path} is not writable, so no start is remembered, and servers on one GPU do "
+            "not take turns"
+        )
+        fix = "set VLLMUP_STATE_DIR to a folder that this user may write"
+        yield Problem("state_read_only", problem, fix)

@@ -83,11 +83,11 @@ def _lets_engine_choose_length(situation: Situation, budget: Budget) -> bool:
         and not request.has(MAX_MODEL_LEN)
         and not request.keeps("context")
         and not lowered_by_margins
-        and _logs_progress(request)
+        and logs_progress(request)
     )
 
 
-def _logs_progress(request: Request) -> bool:
+def logs_progress(request: Request) -> bool:
     """The length that `auto` chose is read from the log, so the log must show it."""
     env = request.env
     return (

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from vllm_up._machine.readings import Gpu
-from vllm_up._policy.checkup import Problem, who_holds
+from vllm_up._policy.checkup import Problem, on_rocm, who_holds
 from vllm_up._report.table import Row, table, wrapped
 from vllm_up._state.snapshot import Snapshot
 from vllm_up._units import show_bytes
@@ -40,10 +40,12 @@ def describe_machine(snapshot: Snapshot, problems: Sequence[Problem], *, on_cpu:
 def _versions(snapshot: Snapshot) -> list[Row]:
     if (engine := snapshot.engine) is None:
         return [("vLLM", ["not found"])]
+    nccl = [".".join(map(str, engine.nccl)) if engine.nccl else "not found"]
     return [
         ("vLLM", [f"{engine.version or 'unknown version'} ({' '.join(snapshot.program)})"]),
         ("torch", [engine.torch or "not found"]),
-        ("NCCL", [".".join(map(str, engine.nccl)) if engine.nccl else "not found"]),
+        # AMD's counterpart comes with ROCm, not as a package.
+        ("NCCL", [] if on_rocm(snapshot.machine, engine) else nccl),
     ]
 
 

@@ -1,6 +1,7 @@
 """What `plan` shows: the first attempt and the forecast, as text or JSON."""
 
 import shlex
+import time
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from itertools import accumulate, pairwise
@@ -9,8 +10,9 @@ from typing import Any
 from vllm_up._forecast.alternatives import Alternative
 from vllm_up._forecast.forecast import Forecast, Load
 from vllm_up._policy.plan import Plan
+from vllm_up._policy.recall import HOPELESS, TRYING, WORKED, Recalled
 from vllm_up._policy.situation import Situation
-from vllm_up._report.events import describe_change, measured
+from vllm_up._report.events import describe_change, measured, recalled
 from vllm_up._report.table import Row, table, wrapped
 from vllm_up._request.command import flag_words
 from vllm_up._request.grammar import MAX_MODEL_LEN, UTILIZATION
@@ -27,6 +29,8 @@ class Outlook:
     # Already masked: quoting for a shell could disguise a secret.
     argv: Sequence[str]
     plan: Plan
+    # The earlier launch that the plan comes from.
+    recalled: Recalled | None
     forecast: Forecast
     source: str | None = None
     alternatives: Sequence[Alternative] = ()
@@ -39,6 +43,8 @@ def outlook_as_json(outlook: Outlook) -> dict[str, Any]:
     return {
         "argv": list(outlook.argv),
         "env": dict(outlook.plan.env),
+        "unset": sorted(outlook.plan.dropped),
+        "remembered": _outcome(outlook.recalled),
         "changes": [change.as_json() for change in outlook.plan.changes],
         "forecast": {
             "kv_bytes_per_gpu": found.kv_bytes_per_gpu,
@@ -61,7 +67,9 @@ def outlook_as_text(outlook: Outlook) -> str:
         ("machine", wrapped(measured(outlook.situation).message)),
         ("command", [shlex.join(outlook.argv)]),
         ("env", [shlex.quote(word) for word in flag_words(plan.env)]),
+        ("unset", sorted(plan.dropped)),
         ("changes", changes or ["none"]),
+        ("earlier", _earlier(outlook.recalled)),
     ]
     ways = [f"{way.setting} {way.value} ({way.effect})" for way in outlook.alternatives]
     longest = found.max_context
@@ -73,6 +81,21 @@ def outlook_as_text(outlook: Outlook) -> str:
         ("note", [line for note in found.need.notes for line in wrapped(note)]),
     ]
     return "\n\n".join(filter(None, map(table, [attempt, *_figures(outlook), verdict])))
+
+
+def _outcome(earlier: Recalled | None) -> str | None:
+    if earlier is None:
+        return None
+    return HOPELESS if earlier.verdict else WORKED if earlier.record.outcome == WORKED else TRYING
+
+
+def _earlier(earlier: Recalled | None) -> list[str]:
+    if earlier is None or (outcome := _outcome(earlier)) is None:
+        return []
+    said = [recalled(outcome, time.time() - earlier.record.saved_at).message]
+    if earlier.verdict:
+        said += f"fix: {earlier.verdict.fix}".split("\n")
+    return [line for text in said for line in wrapped(text)]
 
 
 def _figures(outlook: Outlook) -> list[list[Row]]:
@@ -141,12 +164,15 @@ def _verdict(outlook: Outlook) -> str:
         return f"does not fit: vLLM accepts at most {_tokens(need.limit)} for this model"
     if found.fits is None:
         measurable = found.loads or not (found.weights_bytes_per_gpu or found.kv_bytes_per_gpu)
-        return _UNKNOWN if measurable else f"{_UNKNOWN}: no memory was measured; see --machine"
+        why = "see the note" if measurable else "no memory was measured; see --machine"
+        return f"{_UNKNOWN}: {why}"
     if found.fits:
         retry = f", on a second attempt with {UTILIZATION} raised" if outlook.needs_retry else ""
         return f"should fit{retry}"
     if load := found.weights_overflow:
         return f"does not fit: the weights alone are too large for {load.name}"
+    if found.max_context is None and need.cache:
+        return f"does not fit with {_tokens(need.context)}{_cache_limit(found)}"
     if not found.max_context:
         return "does not fit: too little is left for the cache"
     return f"does not fit with {_tokens(need.context)}{_cache_limit(found)}; {_then(outlook)}"

@@ -38,6 +38,7 @@ class Snapshot:
     program: tuple[str, ...] = ()
     env: Mapping[str, str] = field(default_factory=dict)
     cache_disk: Disk | None = None
+    state_disk: Disk | None = None
 
 
 class _FieldError(Exception):
