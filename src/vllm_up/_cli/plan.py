@@ -6,11 +6,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from vllm_up._cli.observe import observe
-from vllm_up._cli.prepare import Line, observe_line, opening_plan, read_words
+from vllm_up._cli.prepare import Line, observe_line, read_words
 from vllm_up._cli.remember import Memory
 from vllm_up._engine.locate import past_shim
 from vllm_up._engine.release import Engine
 from vllm_up._errors import EngineMissingError, UsageError
+from vllm_up._forecast.advise import advise
 from vllm_up._forecast.alternatives import alternatives
 from vllm_up._forecast.checkpoint import Checkpoint
 from vllm_up._forecast.fields import UnknownError
@@ -19,6 +20,7 @@ from vllm_up._forecast.hub import read_hub
 from vllm_up._forecast.local import read_local
 from vllm_up._forecast.place import names_repository
 from vllm_up._machine.readings import Machine
+from vllm_up._policy.first import first_plan
 from vllm_up._policy.plan import Plan
 from vllm_up._policy.recall import Recalled
 from vllm_up._policy.situation import Situation
@@ -92,7 +94,8 @@ def show_plan(
     if not disabled:
         # What this machine remembers says nothing of another.
         recalled = None if own.machine_file else Memory(line, reporter).recall()
-        plan = recalled.plan if recalled else opening_plan(line.situation, reporter)
+        # Its warnings are for a start. Here the forecast says the same in full.
+        plan = recalled.plan if recalled else advise(line.situation, first_plan(line.situation))[0]
     outlook = _outlook(line.situation, plan, reporter.masked(line.command(plan)), recalled)
     if own.as_json:
         text = json.dumps(reporter.masked(outlook_as_json(outlook)))

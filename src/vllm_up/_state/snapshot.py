@@ -8,6 +8,7 @@ a default, and a field whose meaning changes needs a new name.
 import dataclasses
 import enum
 import json
+import re
 import types
 import typing
 from collections.abc import Mapping
@@ -72,11 +73,11 @@ def read_snapshot(name: str) -> Snapshot:
         raise refusal("is larger than the limit of 1 MiB")
     remake = "make one with `vllm-up doctor --json > FILE`"
     try:
-        stored = json.loads(data)
+        stored = _object_in(data)
     except (ValueError, RecursionError):
         raise refusal(f"is not valid JSON; {remake}") from None
     version = stored.get("format_version") if isinstance(stored, dict) else None
-    if type(version) is not int or not 0 < version < _MAX_NUMBER:
+    if not isinstance(version, int | float) or not 0 < version < _MAX_NUMBER:
         raise refusal(f"has no format_version; {remake}")
     if version > FORMAT_VERSION:
         raise refusal(
@@ -89,6 +90,13 @@ def read_snapshot(name: str) -> Snapshot:
         raise refusal(f"has no usable value for {str(error).lstrip('.')}") from None
     kept = {key: value for key, value in snapshot.env.items() if key in VARIABLES}
     return dataclasses.replace(snapshot, env=kept)
+
+
+def _object_in(data: bytes) -> Any:
+    """An image may print a banner before it, and a bug report puts a code fence around it."""
+    text = data.decode(json.detect_encoding(data))
+    start = re.search(r"^[ \t]*(\{)", text, re.MULTILINE)
+    return json.JSONDecoder().raw_decode(text, start.start(1) if start else 0)[0]
 
 
 def _read(kind: Any, value: Any, path: str) -> Any:
