@@ -1,0 +1,135 @@
+"""One start of a server for scripts/check-gpu: watching it, asking it, and ending all of it."""
+
+import contextlib
+import http.client
+import json
+import os
+import signal
+import socket
+import subprocess
+import time
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from vllm_up._machine.host import read_ram, read_text
+
+START_TIMEOUT_S = 420
+STOP_TIMEOUT_S, STRAGGLER_TIMEOUT_S = 20, 1
+
+
+class UnsafeError(Exception):
+    """Going on could run the host out of memory."""
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as sock:
+        return int(sock.getsockname()[1])
+
+
+def available_bytes() -> int:
+    ram = read_ram(Path("/"))
+    return ram.available_bytes if ram else 0
+
+
+class Start:
+    """With `floor_bytes`, it is killed as soon as the host has less than that available."""
+
+    def __init__(
+        self, command: Sequence[str], env: Mapping[str, str], log: Path, port: int, floor_bytes: int
+    ) -> None:
+        self.log, self._port, self._floor_bytes = log, port, floor_bytes
+        # Its processes when it was asked to stop.
+        self._stopped: set[int] = set()
+        with log.open("wb") as file:
+            self.process = subprocess.Popen(
+                command,
+                env=env,
+                stdin=subprocess.DEVNULL,
+                stdout=file,
+                stderr=file,
+                start_new_session=True,
+            )
+
+    @property
+    def output(self) -> str:
+        return self.log.read_text(errors="replace")
+
+    def events(self, name: str) -> list[dict[str, Any]]:
+        found = []
+        for line in self.output.splitlines():
+            if line.startswith(f'{{"event": "{name}"'):
+                with contextlib.suppress(ValueError):
+                    found.append(json.loads(line))
+        return found
+
+    def reaches(self, goal: Callable[[], object]) -> bool:
+        """False if it ends first, or takes too long."""
+        self._wait(lambda: goal() or self.process.poll() is not None, START_TIMEOUT_S)
+        return self.process.poll() is None and bool(goal())
+
+    def listens(self) -> bool:
+        with socket.socket() as sock:
+            return sock.connect_ex(("127.0.0.1", self._port)) == 0
+
+    def ask(self, path: str, body: object = None) -> bytes | None:
+        connection = http.client.HTTPConnection("127.0.0.1", self._port, timeout=120)
+        try:
+            method, data = ("GET", None) if body is None else ("POST", json.dumps(body))
+            connection.request(method, path, data, {"Content-Type": "application/json"})
+            response = connection.getresponse()
+            return response.read() if response.status == 200 else None
+        except (OSError, http.client.HTTPException):
+            return None
+        finally:
+            connection.close()
+
+    def stop(self) -> tuple[float, int]:
+        """SIGTERM, as from `docker stop`. Gives the seconds to its exit, and the processes left."""
+        self._stopped, began = self._family(), time.monotonic()
+        self.process.terminate()
+        self._wait(lambda: self.process.poll() is not None, STOP_TIMEOUT_S)
+        taken_s = time.monotonic() - began
+        self._wait(lambda: not self._family(), STRAGGLER_TIMEOUT_S)
+        return taken_s, len(self._family())
+
+    def end(self) -> None:
+        try:
+            if self.process.poll() is None and not self._stopped:
+                self.stop()
+        finally:
+            self._kill()
+
+    def _kill(self) -> None:
+        for pid in self._family():
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+        self.process.wait()
+
+    def _wait(self, condition: Callable[[], object], timeout_s: float) -> None:
+        deadline = time.monotonic() + timeout_s
+        while not condition() and time.monotonic() < deadline:
+            if self._floor_bytes and available_bytes() < self._floor_bytes:
+                self._kill()
+                raise UnsafeError("the host's memory ran low, so the start was killed")
+            time.sleep(0.05)
+
+    def _family(self) -> set[int]:
+        """Its descendants, and the orphans that are still in its session."""
+        processes = _processes()
+        family = {pid for pid, (_, session) in processes.items() if session == self.process.pid}
+        family |= self._stopped & processes.keys()
+        while more := {pid for pid, (parent, _) in processes.items() if parent in family} - family:
+            family |= more
+        return family
+
+
+def _processes() -> dict[int, tuple[int, int]]:
+    """The parent and the session of each living process."""
+    found = {}
+    for folder in Path("/proc").glob("[0-9]*"):
+        # "812 (python3) S 811 812 812 ..."
+        fields = read_text(folder / "stat").rpartition(")")[2].split()
+        if fields and fields[0] != "Z":
+            found[int(folder.name)] = (int(fields[1]), int(fields[3]))
+    return found
