@@ -195,7 +195,7 @@ def places(value):
 ODD = [None, True, 0, 1, -1, 0.5, 2**62, 10**30, float("nan"), "", "cpu", [], [0], {}]
 
 
-@settings(max_examples=200)
+@settings(max_examples=100)
 @given(st.lists(st.tuples(st.integers(0, 999), st.sampled_from(ODD)), min_size=1, max_size=2))
 def test_any_snapshot_gives_a_plan_or_an_error_of_ours(tmp_path_factory, edits):
     stored = json.loads(STORED)

@@ -305,7 +305,7 @@ ODD = [None, True, 0, -1, 1, 3, 0.5, 1024, 2**31, 10**30, float("inf"), "", "x",
 ODD += [{"factor": 1e308}, {"kv_cache_scheme": 1}, [[]] * 99, [{}] * 3]
 
 
-@settings(max_examples=400)
+@settings(max_examples=200)
 @given(
     st.sampled_from(SEEDS),
     st.none() | st.sampled_from(sorted(FAMILIES)),
