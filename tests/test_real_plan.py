@@ -9,7 +9,7 @@ import pytest
 from tests.forecast.models import HERE, printed_json
 from tests.rigs.hardware import MIB
 from tests.rigs.process import Running, children_of, fetch, free_port, titled, unavailable
-from tests.test_real_vllm import ENV, MODEL, START_TIMEOUT_S, VLLM
+from tests.rigs.real import ENV, MODEL, START_TIMEOUT_S, VLLM
 
 pytestmark = pytest.mark.real
 
