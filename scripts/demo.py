@@ -72,7 +72,7 @@ def main() -> None:
 
 def failing_line(port: int) -> tuple[list[str], dict[str, str]]:
     """A line whose cache holds about 5,600 tokens, for a model whose context is 8,192."""
-    env = {**os.environ, **QUIET, "VLLMUP_LOG_FORMAT": "text", "NO_COLOR": "1"}
+    env = {**os.environ, **QUIET, "VLLMUP_LOG_FORMAT": "text", "VLLMUP_FRESH": "1", "NO_COLOR": "1"}
     env.pop("PYTHONDONTWRITEBYTECODE", None)
     has_gpu = bool(measure(env, gpus=True).gpus) or Path("/dev/kfd").exists()
     vllm = shutil.which("vllm")
@@ -85,7 +85,7 @@ def failing_line(port: int) -> tuple[list[str], dict[str, str]]:
     engine = read_engine([vllm], env)
     on_cpu = not has_gpu or engine.cpu_build or env.get("VLLM_TARGET_DEVICE") == "cpu"
     line = [vllm, "serve", MODEL, "--host", "127.0.0.1", "--port", str(port), "--enforce-eager"]
-    line += ["--dtype", "float32" if on_cpu else "float16"]
+    line += ["--dtype", "float32" if on_cpu else "float16", "--max-model-len", "8192"]
     if "--kv-cache-memory-bytes" in engine.optional_flags:
         line += ["--kv-cache-memory-bytes", "250M" if on_cpu else "125M"]
     else:

@@ -9,7 +9,7 @@ from hypothesis import settings
 
 from tests.rigs.docker import Docker
 from tests.rigs.installs import install
-from tests.rigs.simulation import SIM, Simulation
+from tests.rigs.simulation import Simulation, build_driver
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=300
@@ -23,14 +23,7 @@ for number in (signal.SIGHUP, signal.SIGTSTP):
 
 @pytest.fixture(scope="session")
 def libraries(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("driver")
-    for name, file, flags in (("nvml", "libnvidia-ml", ()), ("cuda", "libcuda", ("-DCUDA",))):
-        (folder / name).mkdir()
-        output = folder / name / f"{file}.so.1"
-        subprocess.run(
-            ["cc", "-shared", "-fPIC", *flags, "-o", output, SIM / "driver.c"], check=True
-        )
-    return folder
+    return build_driver(tmp_path_factory.mktemp("driver"))
 
 
 @pytest.fixture(scope="session")

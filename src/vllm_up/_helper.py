@@ -1,8 +1,8 @@
 """Short-lived helper processes, so that a driver's crash or hang cannot take the launcher down."""
 
+import ast
 import atexit
 import contextlib
-import json
 import subprocess
 import sys
 from collections.abc import Sequence
@@ -13,6 +13,8 @@ from vllm_up._errors import ProbeError
 # The single file, if that is what this process runs from.
 ARCHIVE: str | None = getattr(__spec__.loader, "archive", None)
 
+_early: dict[tuple[str, ...], "subprocess.Popen[bytes]"] = {}
+
 
 def module_command(module: str) -> list[str]:
     """A command that runs `main()` of one of our modules, on this process's import path."""
@@ -20,27 +22,50 @@ def module_command(module: str) -> list[str]:
     return [sys.executable, "-S", "-c", code, *sys.path]
 
 
+def ask_early(command: Sequence[str]) -> None:
+    """Start what `ask` will soon be given, so that it works while the launcher loads."""
+    with contextlib.suppress(ProbeError):
+        _early[tuple(command)] = _start(command)
+
+
+def drop_early() -> None:
+    """End those that nobody asked."""
+    while _early:
+        process = _early.popitem()[1]
+        atexit.unregister(process.kill)
+        _end(process)
+
+
 def ask(command: Sequence[str], *, timeout_s: float) -> Any:
-    """Run a command and return the JSON on its last line of output."""
+    """Run a command and return the Python literal on its last line. JSON is slow to import."""
+    process = _early.pop(tuple(command), None) or _start(command)
+    try:
+        output, _ = process.communicate(timeout=timeout_s)
+    except subprocess.TimeoutExpired:
+        _end(process)
+        raise ProbeError(f"gave no answer in {timeout_s:g} s") from None
+    finally:
+        atexit.unregister(process.kill)
+    try:
+        return ast.literal_eval(output.splitlines()[-1].decode())
+    except (IndexError, SyntaxError, TypeError, ValueError):
+        raise ProbeError(f"ended with status {process.returncode} and no answer") from None
+
+
+def _start(command: Sequence[str]) -> "subprocess.Popen[bytes]":
     try:
         process = subprocess.Popen(
             command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
         )
     except OSError as error:
         raise ProbeError(f"could not be started ({error.strerror})") from error
-    # A stop signal ends the launcher while this call is still waiting on another thread.
+    # A stop signal ends the launcher while its answer is still awaited on another thread.
     atexit.register(process.kill)
-    try:
-        output, _ = process.communicate(timeout=timeout_s)
-    except subprocess.TimeoutExpired:
-        process.kill()
-        # A process that is stuck in a driver may never die.
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            process.communicate(timeout=1)
-        raise ProbeError(f"gave no answer in {timeout_s:g} s") from None
-    finally:
-        atexit.unregister(process.kill)
-    try:
-        return json.loads(output.splitlines()[-1])
-    except (IndexError, ValueError):
-        raise ProbeError(f"ended with status {process.returncode} and no answer") from None
+    return process
+
+
+def _end(process: "subprocess.Popen[bytes]") -> None:
+    process.kill()
+    # A process that is stuck in a driver may never die.
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        process.communicate(timeout=1)

@@ -29,7 +29,7 @@ def make_base_tar():
         unavailable("mmdebstrap is not installed; scripts/setup dev installs it")
     BASE_TAR.parent.mkdir(exist_ok=True)
     scratch = BASE_TAR.with_name(f"{os.getpid()}.tar")
-    packages = "--include=python3,python3-venv,python3-yaml,ca-certificates"
+    packages = "--include=python3,python3-venv,python3-yaml,ca-certificates,libstdc++6"
     command = ["mmdebstrap", "--quiet", "--variant=essential", packages, "bookworm", scratch]
     subprocess.run(command, check=True)
     scratch.replace(BASE_TAR)

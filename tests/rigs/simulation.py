@@ -4,6 +4,7 @@ import fcntl
 import json
 import os
 import shutil
+import subprocess
 import sys
 import threading
 import uuid
@@ -48,6 +49,16 @@ BEHAVIOUR = {
     "nccl_gpu": 1.45 * GIB,
     "wind_down_s": 0,
 }
+
+
+def build_driver(folder):
+    for name, file, flags in (("nvml", "libnvidia-ml", ()), ("cuda", "libcuda", ("-DCUDA",))):
+        (folder / name).mkdir(parents=True)
+        output = folder / name / f"{file}.so.1"
+        subprocess.run(
+            ["cc", "-shared", "-fPIC", *flags, "-o", output, SIM / "driver.c"], check=True
+        )
+    return folder
 
 
 def uuid_of(index, prefix="GPU"):
@@ -154,6 +165,10 @@ class Simulation:
         """Whether nothing runs on this machine, not even a killed launcher's keeper."""
         mark = f"SIM_DIR={self.folder}\0".encode()
         return not any(mark in read_proc(path) for path in Path("/proc").glob("[0-9]*/environ"))
+
+    def fill_disk(self, name):
+        folder = f'"$SIM_DIR/{name}"'
+        self._mounts.append(f"mount -t tmpfs -o size=4k tmpfs {folder} && echo >{folder}/full")
 
     def limit_shm(self, size, *, may_mount=False):
         self._mounts.append(f"mount -t tmpfs -o size={size} tmpfs /dev/shm")

@@ -105,7 +105,8 @@ def doctor(context: Context, as_json: bool) -> int:
     """Show the GPUs, memory, /dev/shm, versions and cache disk, and the fix for each problem."""
     from vllm_up._cli.doctor import show_doctor
 
-    return show_doctor(context.env, context.outputs, context.reporter, as_json=as_json)
+    options = read_options(context.leading, context.env)
+    return show_doctor(options, context.env, context.outputs, context.reporter, as_json=as_json)
 
 
 @launcher.command(short_help="Show the state of this container's launcher.")

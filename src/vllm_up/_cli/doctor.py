@@ -14,14 +14,14 @@ from vllm_up._policy.checkup import check_up
 from vllm_up._report.checkup import describe_machine
 from vllm_up._report.output import Outputs
 from vllm_up._report.reporter import Reporter, printable
-from vllm_up._request.options import Options, read_options
+from vllm_up._request.options import Options
 from vllm_up._request.request import Request
 from vllm_up._state import snapshot
 from vllm_up._state.folders import hub_cache, state_folder
 
 
 def show_doctor(
-    env: Mapping[str, str], outputs: Outputs, reporter: Reporter, *, as_json: bool
+    options: Options, env: Mapping[str, str], outputs: Outputs, reporter: Reporter, *, as_json: bool
 ) -> int:
     if sys.platform != "linux":
         raise UsageError("only Linux can be measured; run doctor on the machine that has vLLM")
@@ -30,7 +30,7 @@ def show_doctor(
     except EngineMissingError:
         program = ()
     engine = read_engine(program, env) if program else None
-    request = Request(Options(state_dir=read_options((), env).state_dir), env)
+    request = Request(Options(state_dir=options.state_dir), env)
     situation = observe(request, engine or Engine())
     variables = {name: env[name] for name in snapshot.VARIABLES if name in env}
     cache, state = read_disk(hub_cache(env)), read_disk(state_folder(request))

@@ -7,8 +7,9 @@ from dataclasses import replace
 from pathlib import Path, PurePath
 
 from vllm_up._cli.handover import hand_over, replace_by
-from vllm_up._engine.locate import find_program, past_shim
+from vllm_up._engine.locate import find_program, likeliest_question, past_shim
 from vllm_up._errors import LauncherError, StoppedError
+from vllm_up._helper import ask_early, module_command
 from vllm_up._report.output import Outputs
 from vllm_up._report.reporter import Reporter
 from vllm_up._report.secrets import find_secrets
@@ -74,6 +75,9 @@ def _dispatch(
         command = (*program, *place_model(program, vllm_args, serve_takes_model_flag=True))
         (replace_by if supervised else hand_over)(command, env)
     options = read_options(leading + among, env)
+    ask_early(likeliest_question(invocation.program, env))
+    if env.get("VLLM_TARGET_DEVICE", "").lower() != "cpu":
+        ask_early(module_command("vllm_up._machine.driver"))
     from vllm_up._cli.serve import serve
 
     return serve(invocation.program, vllm_args, options, env, outputs, reporter)

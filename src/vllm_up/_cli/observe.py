@@ -2,8 +2,6 @@
 
 from collections.abc import Callable
 
-import tenacity
-
 from vllm_up._engine.release import Engine
 from vllm_up._machine.measure import measure
 from vllm_up._policy.budget import pools
@@ -102,6 +100,8 @@ def await_memory(
 
 def _poll(supervisor: Supervisor, measure_bytes: Callable[[], float]) -> float:
     """Measure until the answer is zero or the time is up."""
+    import tenacity
+
     return tenacity.Retrying(
         retry=tenacity.retry_if_result(bool),
         stop=tenacity.stop_after_delay(MEMORY_RETURN_TIMEOUT_S),

@@ -4,8 +4,6 @@ import time
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 
-import tenacity
-
 from vllm_up._cli.observe import await_memory, check_budget, observe, report_situation
 from vllm_up._cli.prepare import Line, observe_line, opening_plan, read_words
 from vllm_up._cli.pulse import Pulse
@@ -13,6 +11,7 @@ from vllm_up._cli.remember import Memory
 from vllm_up._cli.turn import Turn
 from vllm_up._engine.log import Reading
 from vllm_up._errors import EXIT_FAILURE, EXIT_NO_FIT, LauncherError, StoppedError, UsageError
+from vllm_up._helper import drop_early
 from vllm_up._policy.causes import RULES
 from vllm_up._policy.decide import Verdict, as_run, decide
 from vllm_up._policy.diagnose import chose_too_little, diagnose_attempt
@@ -76,7 +75,9 @@ def _prepare(
         serve_status(host, options.status_port, lambda: status.current)
     if endpoint:
         require_free(endpoint)
-    return observe_line(program, args, request, reporter)
+    line = observe_line(program, args, request, reporter)
+    drop_early()
+    return line
 
 
 class _Launch:
@@ -109,11 +110,15 @@ class _Launch:
         report_situation(self._situation, self._reporter)
         if verdict := self._begin():
             return self._give_up(verdict)
-        exit_code = tenacity.Retrying(
-            retry=tenacity.retry_if_result(lambda code: code is None),
-            stop=tenacity.stop_after_attempt(self._limit),
-            sleep=self._supervisor.sleep,
-        )(self._attempt)
+        if (exit_code := self._attempt()) is None:
+            # Only now, as most launches need no retry.
+            import tenacity
+
+            exit_code = tenacity.Retrying(
+                retry=tenacity.retry_if_result(lambda code: code is None),
+                stop=tenacity.stop_after_attempt(self._limit - 1),
+                sleep=self._supervisor.sleep,
+            )(self._attempt)
         assert exit_code is not None
         return exit_code
 
@@ -149,6 +154,7 @@ class _Launch:
 
     def _attempt(self) -> int | None:
         """The launcher's exit code, or None if there is a new plan to try."""
+        self._supervisor.sleep(0)
         if self._after_failure and (verdict := self._recover()):
             return self._give_up(verdict)
         endpoint = asdict(self._endpoint) if self._endpoint else None

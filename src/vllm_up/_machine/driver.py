@@ -1,4 +1,4 @@
-"""Asks NVIDIA's driver for its devices. Runs in a helper process and prints one line of JSON.
+"""Asks NVIDIA's driver for its devices. Runs in a helper process and prints one Python literal.
 
 NVML gives live memory and ignores the visibility variables. libcuda obeys them and knows which
 devices are integrated, but is slow to start, so it is asked only where NVML leaves a doubt.
@@ -7,8 +7,6 @@ Neither creates a CUDA context.
 
 import contextlib
 import ctypes
-import json
-import uuid
 from collections.abc import Callable
 from typing import Any
 
@@ -44,7 +42,7 @@ def main() -> None:
     )
     cuda = None if plain else _cuda_devices()
     # A driver may have printed half a line of its own.
-    print("\n" + json.dumps({"nvml": devices, "cuda": cuda, "problem": problem}))
+    print("\n" + ascii({"nvml": devices, "cuda": cuda, "problem": problem}))
 
 
 def _ask(call: Callable[..., Any], *args: Any) -> Any:
@@ -106,6 +104,8 @@ def _cuda_devices() -> list[Device] | None:
 
 
 def _cuda_device(cuda: ctypes.CDLL, ordinal: int) -> Device:
+    import uuid
+
     device = ctypes.c_int()
     cuda.cuDeviceGet(ctypes.byref(device), ordinal)
 

@@ -60,24 +60,11 @@ class Reporter:
         self._last: threading.Event | None = None
 
     def emit(self, event: Event) -> None:
-        # Not at the top: a hand-over and a health check print no event.
-        import structlog
-
-        processors: list[structlog.typing.Processor] = [
-            structlog.processors.add_log_level,
-            self._mask,
-        ]
-        if self.log_format == "json":
-            processors += [
-                structlog.processors.TimeStamper(fmt="iso", utc=True),
-                structlog.processors.JSONRenderer(),
-            ]
-        else:
-            processors.append(self._render_text)
-        log = structlog.wrap_logger(structlog.ReturnLogger(), processors, structlog.BoundLogger)
+        message = self.masked(event.message)
         if event.level == "error" and self.keeps_last_words:
-            _write_termination_log(printable(self.masked(event.message)))
-        self._write(getattr(log, event.level)(event.name, message=event.message, **event.fields))
+            _write_termination_log(printable(message))
+        as_json = self.log_format == "json"
+        self._write(self._render_json(event) if as_json else self._render_text(event, message))
 
     def warn(self, message: str) -> None:
         self.emit(Event("warning", message, level="warning"))
@@ -98,16 +85,28 @@ class Reporter:
             return [self.masked(item) for item in value]
         return value
 
+    def _render_json(self, event: Event) -> str:
+        # Not at the top: it takes longer to import than the rest of a launch takes.
+        import structlog
+
+        processors: list[structlog.typing.Processor] = [
+            structlog.processors.add_log_level,
+            self._mask,
+            structlog.processors.TimeStamper(fmt="iso", utc=True),
+            structlog.processors.JSONRenderer(),
+        ]
+        log = structlog.wrap_logger(structlog.ReturnLogger(), processors, structlog.BoundLogger)
+        return str(getattr(log, event.level)(event.name, message=event.message, **event.fields))
+
     def _mask(self, _logger: object, _method: str, event: EventDict) -> EventDict:
         masked: EventDict = self.masked(event)
         return {"event": masked["event"], "level": masked["level"], **masked}
 
-    def _render_text(self, _logger: object, _method: str, event: EventDict) -> str:
-        level = event["level"]
-        prefix = f"\x1b[1;{_COLOURS[level]}mvllm-up:\x1b[0m" if self._colour else "vllm-up:"
-        message = printable(event["message"])
-        if event["event"] in ("warning", "error"):
-            message = f"{level}: {message}"
+    def _render_text(self, event: Event, message: str) -> str:
+        prefix = f"\x1b[1;{_COLOURS[event.level]}mvllm-up:\x1b[0m" if self._colour else "vllm-up:"
+        message = printable(message)
+        if event.name in ("warning", "error"):
+            message = f"{event.level}: {message}"
         return "\n".join(f"{prefix} {line}" for line in message.split("\n"))
 
     def _write(self, text: str) -> None:

@@ -1,6 +1,5 @@
 """Our own `--up-` options and their `VLLMUP_` variables."""
 
-import difflib
 import functools
 import math
 import re
@@ -253,6 +252,8 @@ def read_options(given: GivenOptions, env: Mapping[str, str]) -> Options:
     values: dict[str, Any] = {}
     for flag, text in given:
         if flag not in known:
+            import difflib
+
             close = difflib.get_close_matches(flag, known, n=1, cutoff=0.8)
             hint = f"did you mean {close[0]}?" if close else f"the options are {', '.join(known)}"
             raise UsageError(f"unknown option {flag!r}; {hint}")

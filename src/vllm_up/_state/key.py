@@ -2,16 +2,16 @@
 
 import hashlib
 import json
-import os
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TypeGuard
 
+from vllm_up._forecast.place import read_head
 from vllm_up._machine.host import read_text
 from vllm_up._policy.budget import pools
 from vllm_up._policy.situation import Situation
 from vllm_up._request.config_file import config_settings
+from vllm_up._units import MIB
 
 # Flags that only say how the server is reached, named or logged.
 _IDLE_FLAG = re.compile(
@@ -27,9 +27,7 @@ def launch_key(args: Sequence[str], situation: Situation) -> str:
     request, machine, options = situation.request, situation.machine, situation.request.options
     parts = {
         "model": request.model,
-        "config.json": read_text(Path(request.model, "config.json"))
-        if _is_folder(request.model)
-        else "",
+        "config.json": _config_text(request.model),
         "flags": sorted(_flags(args, request.model)),
         "config": {
             name: value for name, value in config_settings(args).items() if not _is_idle(name)
@@ -77,8 +75,12 @@ def _is_idle(name: str) -> bool:
     return _IDLE_FLAG.fullmatch(name.lstrip("-").replace("_", "-")) is not None
 
 
-def _is_folder(model: str | None) -> TypeGuard[str]:
-    return bool(model) and os.path.isfile(f"{model}/config.json")  # noqa: PTH113
+def _config_text(model: str | None) -> str:
+    """A folder can come to hold another model under the same name."""
+    try:
+        return read_head(Path(model, "config.json"), MIB).decode(errors="replace") if model else ""
+    except (OSError, ValueError):
+        return ""
 
 
 def _digest(text: str) -> str:

@@ -15,6 +15,8 @@ from vllm_up._supervisor.tree import stat_fields
 
 HANDED_OVER = "handed-over"
 _MAX_BYTES = 1 << 20
+# Taken at the import, which comes before any probe.
+_BEGAN = time.time()
 
 
 @dataclass(frozen=True)
@@ -64,8 +66,7 @@ class StatusFile:
         pid = os.getpid()
         writable = (folder for folder in _folders(env) if os.access(folder, os.W_OK))
         self._path = next(writable, Path("/tmp")) / f"{_prefix()}{pid}.json"
-        now = time.time()
-        self.current = Status(pid=pid, born=_born(pid) or "", began=now, phase_began=now)
+        self.current = Status(pid=pid, born=_born(pid) or "", began=_BEGAN, phase_began=_BEGAN)
         self._mutex = threading.Lock()
         self._remove_the_dead(env)
 

@@ -1,0 +1,1 @@
+"""The benchmarks. They use the rigs of the tests. Run them by scripts/benchmark."""

@@ -1,0 +1,45 @@
+"""Runs the chosen benchmarks, and prints a Markdown table for each."""
+
+import functools
+import os
+import platform
+import tempfile
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import click
+
+from scripts.benchmarks import overhead, real, rescue
+from tests.rigs.installs import install
+
+PARTS = ("overhead", "real", "rescue")
+MEASURES = ("Measure", "Target", "Result", "Holds")
+
+
+@click.command()
+@click.option("--rounds", type=click.IntRange(1), default=5, help="Of the starts of real vLLM.")
+@click.argument("parts", nargs=-1, type=click.Choice(PARTS))
+def main(rounds: int, parts: Sequence[str]) -> None:
+    """Nothing else should run on the machine meanwhile."""
+    print(f"{platform.machine()}, {os.cpu_count()} cores, Python {platform.python_version()}")
+    with tempfile.TemporaryDirectory(prefix="vllm-up-") as name:
+        folder = Path(name)
+        launcher = functools.cache(lambda: install("wheel", folder / "installed"))
+        for part in parts or PARTS:
+            (folder / part).mkdir(exist_ok=True)
+            if part == "overhead":
+                show(MEASURES, overhead.measure(launcher(), folder / part))
+            elif part == "real":
+                show(MEASURES, real.measure(launcher(), folder / part, rounds))
+            else:
+                show(rescue.HEAD, rescue.measure())
+
+
+def show(head: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    print()
+    for row in (head, ["---"] * len(head), *rows):
+        print(f"| {' | '.join(row)} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
