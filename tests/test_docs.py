@@ -13,7 +13,7 @@ def section(page, heading):
 
 
 def test_the_reference_lists_exactly_our_options():
-    rows = re.findall(r"\| `(--up-[a-z-]+) .*?` \| `(\w+)`", section("reference.md", "Options"))
+    rows = re.findall(r"\| `(--up-[a-z-]+).*?` \| `(\w+)`", section("reference.md", "Options"))
 
     assert rows == [(option.flag, option.variable) for option in OPTIONS]
 

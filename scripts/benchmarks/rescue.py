@@ -2,14 +2,21 @@
 
 import itertools
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from tests.rigs.failing_starts import CURABLE
 from tests.rigs.hardware import A100, A6000, GEMMA_31B, H100, L4, LLAMA_8B, MIXTRAL_AWQ, SMALL
 from tests.rigs.paper import Paper
 from vllm_up._request.options import split_options
 
-HEAD = ("Simulated starts", "Launcher", "Rescued", "Attempts", "Context kept")
+HEAD = (
+    "Simulated starts",
+    "Launcher",
+    "Rescued",
+    "Attempts",
+    "Context kept",
+    "Where the ladder works",
+)
 # As the existing retry wrappers do.
 LADDER_TRIES, LADDER_STEP = 3, 0.85
 
@@ -21,17 +28,27 @@ def measure() -> Iterator[Sequence[str]]:
     by_cause = [(Paper(**world), line) for _cause, line, world, *_ in CURABLE]
     for name, starts in (("One for each cure", by_cause), ("A grid", _grid())):
         failing = [start for start in starts if plain(*start) is None]
+        easy = [start for start in failing if ladder(*start)]
         for label, launcher in (("plain vLLM", plain), ("fixed ladder", ladder), ("vllm-up", ours)):
-            results = [(launcher(paper, line), paper) for paper, line in failing]
-            rescued = [
-                (found, paper.facts["model"]["context"]) for found, paper in results if found
-            ]
-            cost = ["", ""]
-            if rescued:
-                attempts = statistics.mean(found[0] for found, _ in rescued)
-                kept = statistics.mean(found[1] / context for found, context in rescued)
-                cost = [f"{attempts:.1f}", f"{kept:.0%}"]
-            yield name, label, f"{len(rescued)} of {len(failing)}", *cost
+            yield (
+                name,
+                label,
+                *_score(launcher, failing),
+                ", ".join(filter(None, _score(launcher, easy))),
+            )
+
+
+def _score(
+    launcher: Callable[[Paper, str], Rescue], starts: Sequence[tuple[Paper, str]]
+) -> list[str]:
+    """How many were rescued, and their mean attempts and share of the model's context."""
+    results = [(launcher(paper, line), paper.facts["model"]["context"]) for paper, line in starts]
+    rescued = [(found[0], found[1] / context) for found, context in results if found]
+    count = f"{len(rescued)} of {len(starts)}"
+    if not rescued:
+        return [count, "", ""]
+    attempts, kept = map(statistics.mean, zip(*rescued, strict=True))
+    return [count, f"{attempts:.1f}", f"{kept:.0%}"]
 
 
 def plain(paper: Paper, line: str) -> Rescue:
