@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 
 from vllm_up._engine import marks
 from vllm_up._engine.marks import Mark, Phase
+from vllm_up._engine.release import Wording, show_extent
 from vllm_up._engine.scan import Hit, Rule
 
 _MAX_SIGHTINGS_OF_A_SIGN = 16
@@ -45,7 +46,8 @@ class Weight(enum.IntEnum):
 class Sign:
     """Messages that point to a cause. See `scan` for how their patterns are matched."""
 
-    seen_in: str
+    # Who prints those of them that are not vLLM's own.
+    source: str
     patterns: tuple[str, ...]
     weight: Weight = Weight.EXACT
     # Which kind of its cause this is, where the cure depends on that.
@@ -55,6 +57,17 @@ class Sign:
     # It counts only under one of these frames, or only on a line that matches this.
     within: tuple[str, ...] = ()
     line: str = ""
+    # Those of the patterns that are vLLM's own.
+    wordings: tuple[Wording, ...] = ()
+
+    @property
+    def seen_in(self) -> str:
+        """For people, such as `vLLM 0.6.2+, torch`."""
+        if not self.wordings:
+            return self.source
+        extent = show_extent(wording.releases for wording in self.wordings)
+        own = "every vLLM" if extent == "all" else f"vLLM {extent}"
+        return f"{own}, {self.source}" if self.source else own
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ import sys
 from typing import Any
 
 _MODULE = "vllm.distributed.device_communicators.shm_broadcast"
+_CLASS = "ShmRingBuffer"
 _PARAMETERS = ["self", "n_reader", "max_chunk_bytes", "max_chunks", "name"]
 
 
@@ -26,7 +27,7 @@ def shrink() -> None:
 
 
 def _patch(most_bytes: int) -> None:
-    ring = importlib.import_module(_MODULE).ShmRingBuffer
+    ring = getattr(importlib.import_module(_MODULE), _CLASS)
     original = ring.__init__
     if hasattr(original, "shrunk_by_vllm_up"):
         return

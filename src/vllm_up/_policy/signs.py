@@ -3,13 +3,22 @@
 from typing import Any
 
 from vllm_up._engine.log import Sign, Weight
+from vllm_up._engine.release import Wording, said
 from vllm_up._engine.scan import SIZE, N
 
 HINT, ECHO, GENERAL = Weight.HINT, Weight.ECHO, Weight.GENERAL
 
 
-def _sign(seen_in: str, *patterns: str, **how: Any) -> Sign:
-    return Sign(seen_in, patterns, **how)
+def _sign(source: str, *rows: str | Wording, **how: Any) -> Sign:
+    """Messages of `source`. Any of vLLM's own among them is marked by `said`."""
+    patterns = tuple(row if isinstance(row, str) else row.pattern for row in rows)
+    wordings = tuple(row for row in rows if isinstance(row, Wording))
+    return Sign(source, patterns, wordings=wordings, **how)
+
+
+def _own(releases: str, *rows: str | Wording, **how: Any) -> Sign:
+    """Messages of vLLM's own, in these releases unless `said` gives others."""
+    return _sign("", *(said(releases, row) if isinstance(row, str) else row for row in rows), **how)
 
 
 def _count(name: str) -> str:
@@ -20,15 +29,15 @@ _FREE = rf"\((?P<free_gib>{N})/(?P<total_gib>{N}) GiB\)"
 _WANTED = rf"(?:[^()]{{0,80}}\((?P<utilization>{N}), (?:(?P<needed_gib>{N}) GiB)?)?"
 
 FREE_MEMORY = (
-    _sign("0.9.1+", rf"Free memory on device [\w:]{{0,12}} {_FREE} on startup is less{_WANTED}"),
-    _sign(
-        "0.20+, CPU",
-        rf"Available memory on node \d+ {_FREE} on startup is less{_WANTED}",
+    _own("0.9.1+", rf"Free memory on device [\w:]{{0,12}} {_FREE} on startup is less{_WANTED}"),
+    _own(
+        "0.20+",
+        said("0.20-0.32", rf"Available memory on node \d+ {_FREE} on startup is less{_WANTED}"),
         rf"Available memory on node \d+ {_FREE} on kv cache allocation is less"
         rf"(?:[^()]{{0,80}}\((?P<cache_gib>{N})(?:/(?P<needed_gib>{N}))? GiB)?",
     ),
-    _sign(
-        "0.9.1+, in part",
+    _own(
+        "0.9.1+",
         rf"on startup is less than{_WANTED}",
         rf"ValueError: Free memory on device(?: [\w:]{{0,12}} {_FREE})?",
         r"Decrease GPU memory utilization or reduce GPU memory used by other",
@@ -40,37 +49,41 @@ _ESTIMATE = rf"estimated maximum model length is {_count('estimated_max_len')}(?
 _STORED = rf"tokens that can be stored in KV cache(?: \({_count('kv_tokens')}\))?"
 
 KV_TOO_SMALL = (
-    _sign(
-        "0.7.3+",
-        r"To serve at least one request with the model"
-        rf"(?:s{{1,2}} max seq len \({_count('max_model_len')}\)"
-        rf"(?:, \(?(?P<needed_gib>{N}) Gi?B KV cache is needed"
-        rf"(?:[^()]{{0,80}}\((?P<available_gib>{N}) Gi?B\)(?:.{{0,80}}?{_ESTIMATE})?)?)?)?",
+    _own(
+        "0.7+",
+        said(
+            "0.7+",
+            r"To serve at least one request with the model"
+            rf"(?:s{{1,2}} max seq len \({_count('max_model_len')}\)"
+            rf"(?:, \(?(?P<needed_gib>{N}) Gi?B KV cache is needed"
+            rf"(?:[^()]{{0,80}}\((?P<available_gib>{N}) Gi?B\)(?:.{{0,80}}?{_ESTIMATE})?)?)?)?",
+            estimated_max_len="0.9.1+",
+        ),
     ),
-    _sign(
-        "0.3.2-0.10.2",
+    _own(
+        "to 0.10",
         rf"max seq len \({_count('max_model_len')}\) is larger(?: than the maximum number of "
         rf"{_STORED})?",
     ),
-    _sign(
-        "all, in part",
+    _own(
+        "0.7+",
         rf"larger than the available KV cache memory(?: \((?P<available_gib>{N}) Gi?B\))?",
-        _ESTIMATE,
-        _STORED,
+        said("0.9.1+", _ESTIMATE),
+        said("to 0.10", _STORED),
         weight=GENERAL,
     ),
 )
 
 NO_KV_MEMORY = (
-    _sign("all", r"No available memory for the c"),
-    _sign("0.14+", r"Cannot auto-fit max_model_len"),
-    _sign("0.33+, CPU", rf"The worker already uses (?P<used_gib>{N}) GiB"),
-    _sign("0.33+", r"Externally held weights on device"),
-    _sign(
-        "all, before the error",
-        r"# GPU blocks: 0,",
-        r"# cuda blocks: 0,",
-        r"Available KV cache memory: -\d",
+    _own("all", r"No available memory for the c"),
+    _own("0.14+", r"Cannot auto-fit max_model_len"),
+    _own("0.33+", rf"The worker already uses (?P<used_gib>{N}) GiB"),
+    _own("0.32+", r"Externally held weights on device"),
+    _own(
+        "all",
+        said("to 0.11.0", r"# GPU blocks: 0,", value="0"),
+        said("0.7-0.11.0", r"# cuda blocks: 0,", value="0"),
+        said("0.9.1+", r"Available KV cache memory: -\d", value="-1"),
         weight=HINT,
     ),
 )
@@ -91,7 +104,7 @@ OUT_OF_MEMORY = (
     ),
     _sign(
         "CUDA, ROCm, NCCL",
-        r"error: out of memory",
+        r"error: out of memory(?! while warming|! No free blocks)",
         r"Cuda failure \d{0,2} out of memory",
         r"Cuda error [^:]{1,120}:\d+ out of memory",
         r"HIP failure:? out of memory",
@@ -112,30 +125,41 @@ OUT_OF_MEMORY = (
     _sign("WSL2", r"CUDA driver error: device not ready", weight=GENERAL),
 )
 OOM_WEIGHTS = (
-    _sign("0.13-0.33", r"Failed to load model - not enough GPU memory"),
+    _own("0.13-0.33", r"Failed to load model - not enough GPU memory"),
+    _own("0.11.0", r"Failed to create unquantized linear weights"),
     _sign("InstantTensor", r"exceeds device memory budget"),
 )
 OOM_SAMPLER = (
-    _sign(
-        "0.8.5-0.33",
+    _own(
+        "0.8+",
         r"out of memory occurred when warming up"
         rf"(?:[^.]{{1,60}}? with {_count('max_num_seqs')} dummy)?",
+        said(
+            "0.34+",
+            r"Out of memory while warming up"
+            rf"(?:[^.]{{1,60}}? with {_count('max_num_seqs')} dummy)?",
+        ),
         detail="sampler",
     ),
 )
 
 MEMORY_CHANGED = (
-    _sign(
-        "all",
-        r"Error in memory profiling"
-        rf"(?:\. Initial free memory (?P<initial_free_gib>{SIZE}), "
-        rf"current free memory (?P<current_free_gib>{SIZE}))?",
+    _own(
+        "0.9.1+",
+        said(
+            "0.4+",
+            r"Error in memory profiling"
+            rf"(?:\. Initial free memory (?P<initial_free_gib>{SIZE}), "
+            rf"current free memory (?P<current_free_gib>{SIZE}))?",
+            initial_free_gib="0.9.1+",
+            current_free_gib="0.9.1+",
+        ),
         r"release GPU memory while vLLM is profiling",
     ),
 )
 
 MAMBA_SLOTS = (
-    _sign(
+    _own(
         "0.20+",
         rf"max_num_seqs \({_count('max_num_seqs')}\) exceeds available Mamba"
         rf"(?: cache blocks \({_count('mamba_slots')}\))?",
@@ -144,7 +168,7 @@ MAMBA_SLOTS = (
 )
 
 HOST_OOM = (
-    _sign("to 0.17", r"Too large swap space", detail="swap"),
+    _own("to 0.17", r"Too large swap space", detail="swap"),
     _sign(
         "compilers",
         r"Killed signal terminated program",
@@ -173,9 +197,9 @@ HOST_OOM = (
     _sign("Python", r"MemoryError", weight=GENERAL, line=r"(?<![A-Za-z])MemoryError\b"),
     _sign("a shell", r"Killed", weight=GENERAL, line=r"(?:^|\d+ )Killed(?:\W*$|\s+\S)"),
     _sign(
-        "0.9+, Docker, systemd",
-        r"Failed core proc\(s\): \{[^}]{0,400}?: -9[,}]",
-        r"exit code:? \(?(?:-9|137)(?!\d)",
+        "Docker, systemd",
+        said("0.9+", r"Failed core proc\(s\): \{[^}]{0,400}?: -9[,}]", value="{core: -9}"),
+        said("0.26+", r"exit code:? \(?(?:-9|137)(?!\d)", value="-9"),
         r"exited with (?:exit )?(?:code|status) (?:-9|137)(?!\d)",
         r"status=9/KILL",
         r"Signals\.SIGKILL",
@@ -185,7 +209,7 @@ HOST_OOM = (
 
 _SHM_FRAMES = (r"multiprocessing/shared_memory\.py", r"multiprocessing/synchronize\.py")
 SHM = (
-    _sign(
+    _own(
         "0.27+",
         r"Insufficient space in /dev/shm"
         rf"(?:.{{0,200}}?(?P<required_mib>{N}) MiB required(?:, (?P<free_mib>{N}) MiB free)?)?",
@@ -204,9 +228,9 @@ SHM = (
     _sign("Python", r"\[Errno 28\]", within=_SHM_FRAMES),
     _sign("a shell", r"Bus error", weight=GENERAL),
     _sign(
-        "0.9+, Docker",
-        r"Failed core proc\(s\): \{[^}]{0,400}?: -7[,}]",
-        r"exit code:? \(?(?:-7|135)(?!\d)",
+        "Docker",
+        said("0.9+", r"Failed core proc\(s\): \{[^}]{0,400}?: -7[,}]", value="{core: -7}"),
+        said("0.26+", r"exit code:? \(?(?:-7|135)(?!\d)", value="-7"),
         r"exited with (?:exit )?(?:code|status) (?:-7|135)(?!\d)",
         weight=ECHO,
     ),
@@ -296,7 +320,7 @@ COMPILE = (
 )
 
 CONTEXT_OVER_MODEL = (
-    _sign(
+    _own(
         "all",
         rf"User-specified max_model_len \({_count('max_model_len')}\) is greater"
         rf"(?: than the derived max_model_len \([\w.]{{1,60}}={_count('model_limit')}(?=\D))?",
@@ -305,25 +329,29 @@ CONTEXT_OVER_MODEL = (
 )
 
 DTYPE = (
-    _sign(
+    _own(
         "all",
         r"Bfloat16 is only supported on GPUs",
         r"torch\.bfloat16 is not supported for quantization method",
         detail="bfloat16",
     ),
-    _sign(
+    _own(
         "all",
         r"torch\.float\d\d is not supported for quantization method",
-        r"does not support float16",
+        said("0.9.1+", r"does not support float16"),
         detail="float16",
     ),
     _sign(
-        "0.8+",
-        r"FP8 KV cache is not supported",
-        r"does not support fp8 kv-cache",
-        r"requires a BF16 (?:main )?KV cache",
-        r"Unsupported (?:data type of kv cache|kv.?cache.?dtype)",
-        r"kv-cache is not supported with fp8 checkpoints",
+        "vLLM's kernels, Triton",
+        said("0.24+", r"FP8 KV cache is not supported"),
+        said("0.24+", r"bfloat16 KV cache is not supported"),
+        said("0.8.2-0.21, 0.27+", r"does not support fp8 kv-cache"),
+        said("0.8-0.20", r"is not compatible with FP8 KV cache"),
+        said("0.33+", r"--kv-cache-dtype \w{1,20} is not supported by"),
+        said("0.29+", r"requires a BF16[^.:]{0,40} KV cache"),
+        said("0.8-0.9, 0.11-0.23, 0.34+", r"Unsupported kv.?cache.?d?type"),
+        said("0.4.3+", r"kv-cache is not supported with fp8 checkpoints"),
+        r"Unsupported data type of kv cache",
         r"type fp8e4nv not supported in this architecture",
         detail="kv_dtype",
     ),
@@ -357,7 +385,7 @@ MODEL_NOT_FOUND = (
         r"Incorrect path_or_model_id",
         detail="path",
     ),
-    _sign("all", r"Cannot find any model weights"),
+    _own("all", r"Cannot find any model weights"),
     _sign(
         "the Hub",
         r"LocalEntryNotFoundError",
@@ -368,10 +396,10 @@ MODEL_NOT_FOUND = (
         detail="offline",
     ),
     _sign(
-        "0.6+",
-        r"Invalid repository ID or local directory",
-        r"Could not detect config format",
-        r"No supported config format found",
+        "Transformers",
+        said("0.8+", r"Invalid repository ID or local directory"),
+        said("0.8.3+", r"Could not detect config format"),
+        said("0.6.1-0.7", r"No supported config format found"),
         r"does not appear to have a file named",
         r"Can't load the configuration of",
         weight=GENERAL,
@@ -380,35 +408,37 @@ MODEL_NOT_FOUND = (
 
 UNSUPPORTED_MODEL = (
     _sign(
-        "all",
-        r"are not supported for now",
-        r"is not supported by ROCm for now",
-        r"was supported in vLLM until",
-        r"is not supported in-tree anymore",
+        "Transformers",
+        said("all", r"are not supported for now"),
+        said("all", r"is not supported by ROCm for now"),
+        said("0.10+", r"was supported in vLLM until"),
+        said("0.19+", r"is not supported in-tree anymore"),
         r"Transformers does not recognize this architecture",
-        r"has no vLLM implementation and the Transformers implementation is not",
-        r"No model architectures are specified",
-        r"Unknown quantization method",
+        said("0.7.2-0.9", r"has no vLLM implementation and the Transformers implementation is not"),
+        said("0.7.2+", r"Transformers implementation of .{1,120}? is not compatible"),
+        said("0.8.5+", r"Cannot find model module"),
+        said("0.10.1+", r"No model architectures are specified"),
+        said("all", r"Unknown quantization method"),
     ),
-    _sign(
+    _own(
         "all",
         r"is not supported for the current GPU",
         r"quantization is currently not supported in ROCm",
         detail="quantization",
     ),
-    _sign("0.6.6+", r"failed to be inspected", weight=GENERAL, detail="inspection"),
+    _own("0.6.4+", r"failed to be inspected", weight=GENERAL, detail="inspection"),
     _sign("Transformers", r"Unrecognized model in", weight=GENERAL),
 )
 
 REMOTE_CODE = (
     _sign(
-        "all",
+        "Transformers",
         r"contains custom code which must be executed",
         r"requires you to execute the \w{1,20} file",
         r"Please pass the argument trust_remote_code=True",
     ),
     # vLLM also says this of a tokenizer that is merely missing.
-    _sign("all", r"--trust-remote-code flag in the CLI", weight=GENERAL),
+    _own("all", r"--trust-remote-code flag in the CLI", weight=GENERAL),
 )
 
 BAD_ARGS = (
@@ -416,34 +446,47 @@ BAD_ARGS = (
         "argparse",
         r"error: (?:unrecognized arguments|argument [-\w/]{1,80}:|ambiguous option)",
         r"error: the following arguments are required",
-        r"you should provide the model as a positional",
+        said("0.5.5-0.11.0", r"you should provide the model as a positional"),
     ),
-    _sign(
+    _own(
         "all",
         rf"max_num_batched_tokens \(\d+\) must be greater than or equal to max_num_seqs "
         rf"\({_count('least_batched_tokens')}\)",
         rf"max_num_batched_tokens \(\d+\) is smaller than max_model_len "
         rf"\({_count('least_batched_tokens')}\)",
-        rf"max_tokens_per_mm_item \({_count('least_batched_tokens')}\) is larger",
-        rf"block_size \({_count('least_batched_tokens')}\) must be <= max_num_batched_tokens",
+        said("0.8.4+", rf"max_tokens_per_mm_item \({_count('least_batched_tokens')}\) is larger"),
+        said(
+            "0.17-0.26",
+            rf"block_size \({_count('least_batched_tokens')}\) must be <= max_num_batched_tokens",
+        ),
     ),
-    _sign(
+    _own(
         "all",
-        r"cannot be greater than (?:the )?max_(?:num_seqs|model_len)",
-        r"GPU memory utilization must be less than",
-        r"--enable-auto-tool-choice requires",
-        r"invalid (?:tool call|reasoning) parser",
+        said("0.7.3+", r"cannot be greater than (?:the )?max_(?:num_seqs|model_len)"),
+        said("to 0.11.0", r"GPU memory utilization must be less than"),
+        said("0.6+", r"--enable-auto-tool-choice requires"),
+        said("0.6.3+", r"invalid (?:tool call|reasoning) parser"),
         r"does not match the quantization method specified",
-        r"Chunked prefill (?:is not supported|cannot be used)",
+        # On some CPUs, and for some tasks, a healthy start says nearly the same.
+        said(
+            "0.4-0.10",
+            r"Chunked prefill (?:is not supported|cannot be used)(?!.{0,50}(?:disabl(?:e|ing) it|ALL pooling))",
+        ),
+        said("0.11.1+", r"customized max_cudagraph_capture_size"),
+        said("0.34+", r"max_cudagraph_capture_size cannot be combined with"),
+        said("0.29+", r"--language-model-only is incompatible with"),
+        said("0.17+", r"does not have enough slots to"),
     ),
-    _sign("0.9+", r"appears to be a URI", detail="port_uri"),
+    _own("0.9+", r"appears to be a URI", detail="port_uri"),
     _sign("pydantic", r"validation errors? for", weight=GENERAL),
 )
 
 DRIVER = (
     _sign(
-        "0.6.6+, torch",
-        r"Failed to infer device type",
+        "torch",
+        said("0.6.2+", r"Failed to infer device type"),
+        said("0.6", r"CUDA_VISIBLE_DEVICES is set to empty string"),
+        said("0.5.5+", r"Current node has no \w{1,8} available"),
         r"Device string must not be empty",
         r"No HIP GPUs are available",
         r"No CUDA GPUs are available",
@@ -483,8 +526,8 @@ DRIVER = (
         r"Failed to initialize NVML",
         weight=GENERAL,
     ),
-    _sign(
-        "0.6.6+, before the error",
+    _own(
+        "0.7-0.11.0",
         r"No platform detected",
         r"running on UnspecifiedPlatform",
         weight=HINT,
@@ -493,32 +536,45 @@ DRIVER = (
 )
 
 PARALLEL_LAYOUT = (
-    _sign(
+    _own(
         "all",
         rf"attention heads \({_count('heads')}\) must be divisible"
         rf"(?: by tensor parallel size \({_count('tensor_parallel_size')}\))?",
-        r"must be divisible by (?:pipeline parallel size|dcp_size|--decode-context)",
+        said("to 0.5.0", r"must be divisible by pipeline parallel size"),
+        said("0.10.2+", r"must be divisible by (?:dcp_size|dcp world size|--decode-context)"),
+        said("0.11.1+", r"must be divisible by nnodes"),
         r"size is not aligned with the quantized weight shape",
-        r"is not divisible by (?:weight quantization block_|group_size|min_thread_)",
+        said(
+            "0.3.3+", r"is not divisible by (?:weight quantization block_|group_size|min_thread_)"
+        ),
         r"Pipeline parallelism is (?:not|only) supported",
     ),
     _sign(
-        "all",
-        rf"World size \({_count('world_size')}\) is larger than the number of available GPUs"
-        rf"(?: \({_count('gpus')}\))?",
-        r"number of required \w{1,8} exceeds the total number",
-        r"please set tensor_parallel_size (?:\(\d+\) )?to less than max local gpu count",
-        r"local rank \d+ is out of bounds",
-        r"Cannot provide a placement group",
+        "CUDA, NCCL",
+        said(
+            "0.13+",
+            rf"World size \({_count('world_size')}\) is larger than the number of available GPUs"
+            rf"(?: \({_count('gpus')}\))?",
+        ),
+        said("all", r"number of required \w{1,8} exceeds the total number"),
+        said("0.9.1+", r"Not enough resources to allocate"),
+        said("0.24+", r"--device-ids index \d+ is out of range"),
+        said(
+            "0.4.3-0.10",
+            r"please set tensor_parallel_size (?:\(\d+\) )?to less than max local gpu count",
+        ),
+        said("0.11.1+", r"local rank \d+ is out of bounds"),
+        said("0.5.5+", r"Cannot provide a placement group"),
         r"invalid device ordinal",
         r"Duplicate GPU detected",
         detail="too_few_gpus",
     ),
-    _sign("all", r"AssertionError: \d{1,9} is not divisible by \d", weight=GENERAL),
-    _sign(
-        "Ray, which then waits",
+    _own("all", r"AssertionError: \d{1,9} is not divisible by \d", weight=GENERAL),
+    # With Ray, vLLM then waits.
+    _own(
+        "all",
         r"number of required \w{1,8} exceeds the total number",
-        r"Waiting for creating a placement group",
+        said("0.5.5+", r"Waiting for creating a placement group"),
         weight=HINT,
         detail="too_few_gpus",
     ),
@@ -532,7 +588,9 @@ PORT_IN_USE = (
         r"ZMQError: Address already in use",
         detail="internal_port",
     ),
-    _sign("all", r"\[Errno [49]8\] (?:Address already in use|error while attempting to bind)"),
+    _sign(
+        "the kernel", r"\[Errno [49]8\] (?:Address already in use|error while attempting to bind)"
+    ),
     _sign("Docker", r"port is already allocated", r"bind: address already in use"),
 )
 
@@ -549,18 +607,18 @@ DISK_FULL = (
 
 # Failures with a known cure but no name of their own, and some that only look like a named one.
 OTHER = (
-    _sign("0.14+, WSL2", r"UVA is not available", detail="uva"),
+    _own("0.14+", r"UVA is not available", detail="uva"),
     _sign("Jetson", r"NVMLError_NotSupported", weight=GENERAL, detail="nvml"),
-    _sign("0.6, Jetson", r"UnboundLocalError", within=("current_memory_usage",), detail="nvml"),
+    _sign("Jetson", r"UnboundLocalError", within=("current_memory_usage",), detail="nvml"),
     _sign("NCCL", r"NCCL WARN Cuda failure \d? invalid argument", detail="nccl_argument"),
     _sign("NCCL", r"Error while attaching to shared memory segment"),
-    _sign(
+    _own(
         "0.11.1+",
         r"No valid attention backend found",
-        r"is not valid for this configuration",
+        r"is not valid for this configuration(?! \()",
         detail="backend",
     ),
-    _sign("0.17+", r"Timed out waiting for engine core", weight=ECHO, detail="timeout"),
+    _own("0.17+", r"Timed out waiting for engine core", weight=ECHO, detail="timeout"),
 )
 
 # Where no message is known, an error that is raised under one of these still tells its cause.

@@ -1,0 +1,197 @@
+"""Runs each message in a wheel through the launcher's scanner."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+
+from vllm_up._engine import marks
+from vllm_up._engine.log import LogReader, Sign, Weight
+from vllm_up._engine.marks import Mark, Phase
+from vllm_up._engine.release import Wording
+from vllm_up._engine.scan import Hit, Rule, Scanner, T
+from vllm_up._policy.causes import CAUSES, RULES
+
+from .render import Message, messages_in
+from .subject import Finding, Findings, Subject, unless
+from .wheel import Wheel
+
+_Match = tuple[Message, Hit[Wording]]
+
+_QUIET = ("info", "warning")
+_MAX_QUOTE_CHARS = 160
+# What a healthy start puts before the words that open a phase.
+_LEAD_IN = re.compile(
+    r"(?:(?:Multi-thread l|L)oading \w+ (?=checkpoint)|Engine \d+:|Encoder|GPU|cuda|rocm|cpu|\d+) ?"
+)
+# What the expression behind a figure must speak of, so that two figures cannot change places.
+_FIGURE_SOURCES = {
+    "available_gib": r"avail|kv_cache",
+    "batched_tokens": r"batched_tokens",
+    "current_free_gib": r"^(?!.*init).*free",
+    "estimated_max_len": r"estimated",
+    "fitted_len": r"fit|final|max_model_len",
+    "free_gib": r"free|avail",
+    "free_mib": r"free",
+    "heads": r"heads",
+    "initial_free_gib": r"init",
+    "kv_blocks": r"gpu_blocks|num_blocks",
+    "kv_tokens": r"tokens|max_seq_len",
+    "mamba_slots": r"blocks",
+    "max_model_len": r"max_model_len|original|max_len",
+    "max_num_seqs": r"num_reqs|num_seqs",
+    "model_limit": r"derived",
+    "needed_gib": r"need|request",
+    "required_mib": r"required",
+    "tensor_parallel_size": r"tensor_parallel_size|world_size|tp_size",
+    "total_gib": r"total",
+    "utilization": r"util",
+    "weights_gib": r"memory",
+}
+
+_SIGNS = {
+    wording: (cause.name, sign)
+    for cause in reversed(CAUSES)
+    for sign in cause.signs
+    for wording in sign.wordings
+}
+
+
+def read_messages(wheel: Wheel) -> list[Message]:
+    """All but those for debugging, which no usual log holds."""
+    found = (message for path in wheel.files for message in messages_in(path, wheel.tree(path)))
+    return [message for message in found if message.level != "debug"]
+
+
+def check_messages(subject: Subject) -> Findings:
+    messages = read_messages(subject.wheel)
+    matches = _match(messages)
+    for wording, (cause, sign) in _SIGNS.items():
+        # The reader takes no sign but a hint from a line of level WARNING or below.
+        loud = sign.weight is not Weight.HINT
+        found = [match for match in matches[wording] if not (loud and match[0].level in _QUIET)]
+        yield from _check_wording(subject, cause, wording, found, messages)
+        if found and not subject.is_among(wording.releases):
+            yield f"{cause}: listed for {wording.releases} only, but here: {_quote(found[0][0])}"
+    for wording, meaning in marks.WORDINGS.items():
+        name = meaning.name.lower() + (" phase" if isinstance(meaning, Phase) else " mark")
+        unfit = _QUIET if meaning in (Mark.FATAL, Mark.LAST_WORDS) else ("raise",)
+        found = [match for match in matches[wording] if match[0].level not in unfit]
+        yield from _check_wording(subject, name, wording, found, messages)
+        yield from _check_strays(name, meaning, found)
+    yield from _check_healthy_lines(messages)
+
+
+def _scan(rules: Iterable[Rule[T]], text: str) -> list[Hit[T]]:
+    return list(Scanner(rules).feed(text.encode(errors="replace") + b"\n"))
+
+
+def _match(messages: Sequence[Message]) -> dict[Wording, list[_Match]]:
+    by_value = defaultdict(list)
+    for wording in (*_SIGNS, *marks.WORDINGS):
+        by_value[wording.value].append(Rule(wording.pattern, wording))
+    matches = defaultdict(list)
+    for value, rules in by_value.items():
+        for message in messages:
+            if message.numbers or not value:
+                for hit in _scan(rules, message.having(value) if value else message.text):
+                    matches[hit.meaning].append((message, hit))
+    return matches
+
+
+def _check_wording(
+    subject: Subject, name: str, wording: Wording, found: list[_Match], messages: Sequence[Message]
+) -> Findings:
+    if not subject.is_among(wording.releases):
+        return
+    if not found:
+        yield f"{name}: no message matches `{_shorten(wording.pattern)}`" + _near(wording, messages)
+        return
+    yield None
+    for figure in re.findall(r"\(\?P<(\w+)>", wording.pattern):
+        if subject.is_among(wording.figures.get(figure, "all")):
+            yield _check_figure(name, figure, found)
+
+
+def _check_figure(name: str, figure: str, found: list[_Match]) -> Finding:
+    having = [match for match in found if figure in match[1].figures]
+    if not having:
+        return f"{name}: {figure} is no longer read from {_quote(found[0][0])}"
+    if any(_is_traced(figure, *match) for match in having):
+        return None
+    message, hit = having[0]
+    source = _source(figure, message, hit)
+    return f"{name}: {figure} is read from `{source}`, in {_quote(message)}"
+
+
+def _source(figure: str, message: Message, hit: Hit[Wording]) -> str:
+    value = hit.figures[figure]
+    return dict(message.numbers).get(value, f"{value:g}")
+
+
+def _is_traced(figure: str, message: Message, hit: Hit[Wording]) -> bool:
+    return bool(re.search(_FIGURE_SOURCES.get(figure, ""), _source(figure, message, hit)))
+
+
+def _check_strays(name: str, meaning: Mark | Phase, found: list[_Match]) -> Findings:
+    """Matching ignores case and spaces, so a pattern may turn up inside another line."""
+    for message, hit in found:
+        if message.level not in _QUIET:
+            continue
+        if isinstance(meaning, Phase) and not _opens(message.text, hit.meaning.pattern):
+            yield f"{name}: also taken from {_quote(message)}"
+        for figure in hit.figures:
+            if not _is_traced(figure, message, hit):
+                yield f"{name}: {figure} is also taken from {_quote(message)}"
+
+
+def _opens(text: str, pattern: str) -> bool:
+    first_word = re.split(r"[ (]", pattern)[0].lower()
+    lead_in = _LEAD_IN.match(text)
+    starts = (text, text[lead_in.end() :] if lead_in else "")
+    return any(start.lower().startswith(first_word) for start in starts)
+
+
+def _check_healthy_lines(messages: Sequence[Message]) -> Findings:
+    """An INFO line must be no sign even without its level, which a pasted log may lack."""
+    rules = [rule for rule in RULES if isinstance(rule.meaning, Sign)]
+    mistaken = []
+    for message in messages:
+        if message.level in _QUIET:
+            prefix = "WARNING 01-01 00:00:00 " if message.level == "warning" else ""
+            reader = LogReader()
+            for hit in _scan(rules, prefix + message.text.replace("\n", f"\n{prefix}")):
+                reader.take(hit)
+            mistaken += [
+                f"{cause}: a line of level {message.level} is taken for it: {_quote(message)}"
+                for seen in reader.reading.sightings
+                if not (seen.sign.weight is Weight.HINT and seen.sign.wordings)
+                for cause in _causes_of(seen.sign)
+            ][:1]
+    yield from mistaken or [unless(messages, "the wheel holds no message at all")]
+
+
+def _causes_of(sign: Sign) -> Iterator[str]:
+    return (cause.name for cause in CAUSES if sign in cause.signs)
+
+
+def _near(wording: Wording, messages: Sequence[Message]) -> str:
+    """The message that shares most of the pattern's words, if it shares most of them."""
+    plain = re.sub(r"\(\?P<\w+>|\\\w", " ", wording.pattern).lower()
+    words = list(dict.fromkeys(re.findall(r"[a-z_]{3,}", plain)))
+
+    def likeness(message: Message) -> tuple[int, int]:
+        text = message.text.lower()
+        return sum(word in text for word in words), -len(text)
+
+    best = max(messages, key=likeness, default=None)
+    return f"; nearest is {_quote(best)}" if best and 2 * likeness(best)[0] > len(words) else ""
+
+
+def _shorten(pattern: str) -> str:
+    """A pattern up to its first figure."""
+    head, group, _rest = pattern.partition("(?P<")
+    return head.removesuffix("(?:") + "..." * bool(group)
+
+
+def _quote(message: Message) -> str:
+    return f"{message.text[:_MAX_QUOTE_CHARS]!r} ({message.level}, {message.place})"

@@ -1,0 +1,120 @@
+"""Checks vLLM's queues in /dev/shm, and all that the launcher's hook relies on."""
+
+import ast
+import configparser
+import re
+
+from vllm_up._hook import vllm_up_queues as hook
+from vllm_up._policy import shm
+from vllm_up._units import MIB
+
+from .subject import Findings, Subject, assignment, evaluate, unless
+from .wheel import Wheel
+
+_RING_FILE = hook._MODULE.removeprefix("vllm.").replace(".", "/") + ".py"
+_EXECUTOR = r"v1/executor/multiproc_executor\.py"
+# The processes that make rings: the engine core and the workers.
+_PLUGIN_LOADERS = ("v1/engine/core.py", "v1/worker/worker_base.py")
+
+
+def check_queues(subject: Subject) -> Findings:
+    wheel, situation = subject.wheel, subject.situation()
+    if not shm._has_queues(situation, 2):
+        return
+    refuses = shm._checks_queues(situation)
+    ring = _method(wheel, hook._CLASS, "__init__")
+    if ring:
+        checks = "check_shm_free_space(" in ast.unparse(ring)
+        now = "now checks" if checks else "no longer checks"
+        yield unless(checks == refuses, f"a ring {now} the free space in /dev/shm")
+    assumed = {
+        "broadcast": shm._BROADCAST_BYTES,
+        "response": shm._RESPONSE_BYTES,
+        "group": shm._GROUP_BYTES,
+    }
+    for name, (chunk_bytes, chunks) in _rings(wheel).items():
+        if chunk_bytes is None or chunks is None:
+            yield f"the size of the {name} queue cannot be found"
+            continue
+        # Where vLLM refuses by a size, the launcher foresees that by the same. Else it is a bound.
+        size, most_chunks = (
+            chunk_bytes * chunks,
+            shm._GROUP_CHUNKS if name == "group" else shm._CHUNKS,
+        )
+        yield unless(
+            size == assumed[name] if refuses else size <= assumed[name],
+            f"the {name} queue takes {size / MIB:g} MiB, not {assumed[name] // MIB}",
+        )
+        yield unless(chunks <= most_chunks, f"the {name} queue has {chunks} chunks")
+    if refuses or shm._reads_variable(situation):
+        yield unless(_overflows(wheel), "a message larger than a chunk no longer goes by socket")
+    if refuses:
+        yield from _check_hook(wheel, ring)
+
+
+def _check_hook(wheel: Wheel, ring: ast.FunctionDef | None) -> Findings:
+    yield unless(ring, f"{hook._MODULE} has no class {hook._CLASS} for the hook to patch")
+    if ring:
+        names = [arg.arg for arg in ast.walk(ring.args) if isinstance(arg, ast.arg)]
+        yield unless(names == hook._PARAMETERS, f"{hook._CLASS} now takes {', '.join(names)}")
+        handle = _method(wheel, hook._CLASS, "handle")
+        tells = handle and "self.max_chunk_bytes" in ast.unparse(handle)
+        yield unless(tells, "readers no longer learn the chunk size from the ring")
+    entry_points = configparser.ConfigParser()
+    entry_points.read(shm.HOOK_FOLDER.glob("*.dist-info/entry_points.txt"))
+    (group,) = entry_points.sections()
+    loads = wheel.paths(r"plugins/__init__\.py", f'"{group}"')
+    yield unless(loads, f"the plugin group {group} is no longer loaded")
+    for path in _PLUGIN_LOADERS:
+        calls = (node for node in wheel.nodes(path) if isinstance(node, ast.Call))
+        yield unless(
+            any(ast.unparse(call.func) == "load_general_plugins" for call in calls),
+            f"{path} no longer loads plugins",
+        )
+
+
+def _method(wheel: Wheel, owner: str, name: str) -> ast.FunctionDef | None:
+    for node in wheel.tree(_RING_FILE).body:
+        if isinstance(node, ast.ClassDef) and node.name == owner:
+            methods = (line for line in node.body if isinstance(line, ast.FunctionDef))
+            return next((method for method in methods if method.name == name), None)
+    return None
+
+
+def _rings(wheel: Wheel) -> dict[str, tuple[float | None, float | None]]:
+    """The size and the number of each queue's chunks."""
+    rings: dict[str, tuple[float | None, float | None]] = dict.fromkeys(
+        ("broadcast", "response", "group"), (None, None)
+    )
+    queue = _method(wheel, "MessageQueue", "__init__")
+    names = [arg.arg for arg in queue.args.args] if queue else []
+    defaults = dict(zip(names[::-1], queue.args.defaults[::-1] if queue else [], strict=False))
+    variable = re.search(rf"{shm._QUEUE_VARIABLE}: int = (\d+)", wheel.text("envs.py"))
+    from_variable = variable and wheel.paths(_EXECUTOR, f"envs.{shm._QUEUE_VARIABLE}")
+    for target, call in map(assignment, wheel.nodes(_EXECUTOR)):
+        if isinstance(call, ast.Call) and ast.unparse(call.func) == "MessageQueue":
+            given = dict(zip(names[1:], call.args, strict=False))
+            given |= {word.arg: word.value for word in call.keywords if word.arg}
+            size, count = ({**defaults, **given}.get(n) for n in ("max_chunk_bytes", "max_chunks"))
+            chunk_bytes = evaluate(size)
+            if variable and from_variable and isinstance(size, ast.Name):
+                chunk_bytes = int(variable[1]) * MIB
+            rings["response" if "response" in target else "broadcast"] = (
+                chunk_bytes,
+                evaluate(count),
+            )
+    for target, call in map(assignment, wheel.nodes(r"distributed/parallel_state\.py")):
+        if target == "mq_broadcaster" and isinstance(call, ast.Call) and len(call.args) > 2:
+            rings["group"] = evaluate(call.args[1]), evaluate(call.args[2])
+    return rings
+
+
+def _overflows(wheel: Wheel) -> bool:
+    """By the ring's own chunk size, which the hook sets, and not by the one that was asked for."""
+    enqueue = _method(wheel, "MessageQueue", "enqueue")
+    return any(
+        isinstance(node, ast.If)
+        and re.search(r">=? self\.buffer\.max_chunk_bytes", ast.unparse(node.test))
+        and any("socket.send" in ast.unparse(line) for line in node.body)
+        for node in (ast.walk(enqueue) if enqueue else ())
+    )
