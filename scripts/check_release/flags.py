@@ -4,7 +4,7 @@ import ast
 import json
 import re
 
-from vllm_up._engine.release import _FLAG_RELEASES
+from vllm_up._engine.release import _FLAG_RELEASES, NEWEST_RELEASE
 from vllm_up._policy import shm
 from vllm_up._policy.case import Case
 from vllm_up._policy.failure import Failure
@@ -16,46 +16,39 @@ from vllm_up._request.invocation import SERVER_MODULE
 from .parser import Flag, read_flags
 from .subject import Findings, Subject, launcher_nodes, unless
 
-# What the launcher only reads from a user's line and environment, or passes only where it is known
-# to exist. Anything that is neither here nor in its own table is expected in every release.
-_RELEASES = {
-    grammar.ACTIVE_SEQS: "0.31+",
-    grammar.KV_TRANSFER: "0.6.5+",
-    grammar.LONG_PREFILL: "0.7.3+",
+# Flags and variables that the launcher passes, where they have not always been there. Its own
+# table has those of the flags that it looks for in an installation.
+_PASSED = {
+    **dict.fromkeys(
+        (
+            grammar.UTILIZATION,
+            grammar.MAX_MODEL_LEN,
+            grammar.MAX_NUM_SEQS,
+            grammar.BATCHED_TOKENS,
+            grammar.ENFORCE_EAGER,
+            grammar.TENSOR_PARALLEL,
+            grammar.NO_ALL_REDUCE,
+            grammar.DTYPE,
+            grammar.KV_CACHE_DTYPE,
+            "--model",
+        ),
+        "all",
+    ),
     grammar.MEDIA_LIMITS: "0.5.5+",
-    "--async-scheduling": "0.10+",
-    "--compilation-config": "0.6.5+",
-    "--config": "0.6+",
-    "--cudagraph-capture-sizes": "0.11.1+",
-    "--data-parallel-rank": "0.9.2+",
-    "--data-parallel-size": "0.8.3+",
-    "--data-parallel-size-local": "0.9+",
-    "--device": "to 0.9",
-    "--device-ids": "0.24+",
-    "--device-memory-utilization": "0.31+",
-    "--distributed-executor-backend": "0.4.3+",
-    "--enable-elastic-ep": "0.17+",
-    "--enable-extensible-kv-cache": "0.34+",
-    "--grpc": "0.18+",
-    "--headless": "0.9+",
-    "--hf-token": "0.8.4+",
-    "--logging-config": "0.31+",
-    "--nnodes": "0.11.1+",
-    "--num-gpu-blocks-override": "0.4.1+",
-    "--prefill-context-parallel-size": "0.12+",
-    "--ssl-cert-reqs": "0.4+",
-    "--uds": "0.10.1+",
-    "-cc": "0.12+",
-    "VLLM_CPU_KVCACHE_SPACE": "0.4.1+",
+    "VLLM_CPU_KVCACHE_SPACE": "0.4.2+",
     "VLLM_DISABLE_COMPILE_CACHE": "0.6.5+",
-    "VLLM_ENABLE_V1_MULTIPROCESSING": "0.6.4+",
-    "VLLM_LOGGING_CONFIG_PATH": "0.4.2+",
-    "VLLM_LOGGING_LEVEL": "0.4.3+",
     "VLLM_MQ_MAX_CHUNK_BYTES_MB": "0.9.1+",
     "VLLM_PLUGINS": "0.5.5+",
-    "VLLM_TARGET_DEVICE": "0.4.2+",
-    "VLLM_USE_V1": "0.6.4-0.10",
 }
+# The others it only reads from a user's line. An old release that lacks one refuses that line
+# itself, so they are looked for in the newest alone, where a loss may be a new name. All but these.
+_RETIRED = (
+    "--device",
+    "--mamba-cache-mode",
+    "--rope-scaling",
+    "--speculative-model",
+    "VLLM_USE_V1",
+)
 # argparse makes --help itself. The switch is there before its feature is.
 _NOT_DECLARED, _EARLY = "--help", (grammar.CHUNKED_PREFILL, "0.4.0-0.4.1")
 _ALIASES = {**grammar._SHORT, "--device-memory-utilization": grammar.UTILIZATION}
@@ -78,7 +71,7 @@ def check_flags(subject: Subject) -> Findings:
             seen = subject.engine.has_flag(name)
             yield unless(seen == bool(flag), f"the launcher misreads whether there is {name}")
     for alias, name in _ALIASES.items():
-        if name in declared and subject.is_among(_RELEASES.get(alias, "all")):
+        if name in declared and (alias in declared or _is_expected(subject, alias)):
             yield unless(alias in declared[name].spellings, f"{alias} no longer stands for {name}")
     yield from _check_auto(subject, declared.get(grammar.MAX_MODEL_LEN))
     yield from _check_values(subject, declared)
@@ -91,7 +84,7 @@ def check_flags(subject: Subject) -> Findings:
 def check_variables(subject: Subject) -> Findings:
     for name in launcher_variables():
         is_set = name == shm._QUEUE_VARIABLE and shm._reads_variable(subject.situation())
-        if is_set or subject.is_among(_RELEASES.get(name, "all")):
+        if is_set or _is_expected(subject, name):
             read = re.compile(rf"""(?:getenv|environ\.get|environ)[(\[]\s*["']{name}["']""")
             texts = (subject.wheel.text(path) for path in subject.wheel.paths(".*", name))
             yield unless(any(map(read.search, texts)), f"{name} is no longer read")
@@ -106,7 +99,9 @@ def _is_expected(subject: Subject, name: str) -> bool:
     if name in _FLAG_RELEASES:
         first, gone = _FLAG_RELEASES[name]
         return first <= subject.release < gone
-    return subject.is_among(_RELEASES.get(name, "all"))
+    if name in _PASSED:
+        return subject.is_among(_PASSED[name])
+    return subject.release == NEWEST_RELEASE and name not in _RETIRED
 
 
 def _check_auto(subject: Subject, length: Flag | None) -> Findings:

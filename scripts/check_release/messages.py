@@ -1,10 +1,11 @@
 """Runs each message in a wheel through the launcher's scanner."""
 
+import itertools
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from vllm_up._engine import marks
+from vllm_up._engine import marks, scan
 from vllm_up._engine.log import LogReader, Sign, Weight
 from vllm_up._engine.marks import Mark, Phase
 from vllm_up._engine.release import Wording
@@ -19,6 +20,9 @@ _Match = tuple[Message, Hit[Wording]]
 
 _QUIET = ("info", "warning")
 _MAX_QUOTE_CHARS = 160
+_LOGS = re.compile(r"logger\.(?:info|warning|error|exception|critical|fatal)|desc=")
+# A shorter pair of words, such as `is not`, is in nearly every file.
+_LEAST_PAIR_CHARS = 12
 # What a healthy start puts before the words that open a phase.
 _LEAD_IN = re.compile(
     r"(?:(?:Multi-thread l|L)oading \w+ (?=checkpoint)|Engine \d+:|Encoder|GPU|cuda|rocm|cpu|\d+) ?"
@@ -56,33 +60,63 @@ _SIGNS = {
 }
 
 
-def read_messages(wheel: Wheel) -> list[Message]:
+def read_messages(wheel: Wheel, paths: Iterable[str]) -> list[Message]:
     """All but those for debugging, which no usual log holds."""
-    found = (message for path in wheel.files for message in messages_in(path, wheel.tree(path)))
+    found = (message for path in paths for message in messages_in(path, wheel.tree(path)))
     return [message for message in found if message.level != "debug"]
 
 
 def check_messages(subject: Subject) -> Findings:
-    messages = read_messages(subject.wheel)
-    matches = _match(messages)
-    for wording, (cause, sign) in _SIGNS.items():
-        # The reader takes no sign but a hint from a line of level WARNING or below.
-        loud = sign.weight is not Weight.HINT
-        found = [match for match in matches[wording] if not (loud and match[0].level in _QUIET)]
+    messages, matches = _read_and_match(subject)
+    for wording, (cause, _sign) in _SIGNS.items():
+        found = matches[wording]
         yield from _check_wording(subject, cause, wording, found, messages)
         if found and not subject.is_among(wording.releases):
             yield f"{cause}: listed for {wording.releases} only, but here: {_quote(found[0][0])}"
     for wording, meaning in marks.WORDINGS.items():
         name = meaning.name.lower() + (" phase" if isinstance(meaning, Phase) else " mark")
-        unfit = _QUIET if meaning in (Mark.FATAL, Mark.LAST_WORDS) else ("raise",)
-        found = [match for match in matches[wording] if match[0].level not in unfit]
-        yield from _check_wording(subject, name, wording, found, messages)
-        yield from _check_strays(name, meaning, found)
+        yield from _check_wording(subject, name, wording, matches[wording], messages)
+        yield from _check_strays(name, meaning, matches[wording])
     yield from _check_healthy_lines(messages)
 
 
-def _scan(rules: Iterable[Rule[T]], text: str) -> list[Hit[T]]:
-    return list(Scanner(rules).feed(text.encode(errors="replace") + b"\n"))
+def _read_and_match(subject: Subject) -> tuple[list[Message], dict[Wording, list[_Match]]]:
+    """Parsing takes the time, so a file that logs nothing is parsed only if it may fill a gap."""
+    wheel = subject.wheel
+    logging = [path for path, text in wheel.files.items() if _LOGS.search(text)]
+    messages = read_messages(wheel, logging)
+    matches = _match(messages)
+    gaps = [
+        _words(wording)
+        for wording in (*_SIGNS, *marks.WORDINGS)
+        if subject.is_among(wording.releases) and not matches[wording]
+    ]
+    rest = {path: wheel.text(path).lower() for path in sorted(wheel.files.keys() - set(logging))}
+    likely = [path for path, text in rest.items() if any(_may_say(text, gap) for gap in gaps)]
+    more = read_messages(wheel, likely)
+    for wording, found in _match(more).items():
+        matches[wording] += found
+    return messages + more, matches
+
+
+def _may_say(text: str, words: Sequence[str]) -> bool:
+    """Whether a source has two of the words as a sentence would, side by side."""
+    pairs = [f"{first} {second}" for first, second in itertools.pairwise(words)]
+    telling = [pair for pair in pairs if len(pair) >= _LEAST_PAIR_CHARS] or pairs or words
+    return any(pair in text for pair in telling)
+
+
+def _scanner(rules: Sequence[Rule[T]]) -> Callable[[str], list[Hit[T]]]:
+    """Scans a text as a log of its own. Few texts hold any rule's first words."""
+    leads = [(rule, scan._lead(rule.pattern)) for rule in rules]
+
+    def hits(text: str) -> list[Hit[T]]:
+        data = text.encode(errors="replace") + b"\n"
+        squeezed = scan._squeeze(data).replace(b"\n", b"")
+        likely = [rule for rule, lead in leads if lead in squeezed]
+        return list(Scanner(likely).feed(data)) if likely else []
+
+    return hits
 
 
 def _match(messages: Sequence[Message]) -> dict[Wording, list[_Match]]:
@@ -91,11 +125,22 @@ def _match(messages: Sequence[Message]) -> dict[Wording, list[_Match]]:
         by_value[wording.value].append(Rule(wording.pattern, wording))
     matches = defaultdict(list)
     for value, rules in by_value.items():
+        hits = _scanner(rules)
         for message in messages:
             if message.numbers or not value:
-                for hit in _scan(rules, message.having(value) if value else message.text):
-                    matches[hit.meaning].append((message, hit))
+                for hit in hits(message.having(value) if value else message.text):
+                    if _counts_at(hit.meaning, message.level):
+                        matches[hit.meaning].append((message, hit))
     return matches
+
+
+def _counts_at(wording: Wording, level: str) -> bool:
+    """The reader takes no trouble but a hint from a line of level WARNING or below."""
+    if wording in _SIGNS:
+        return _SIGNS[wording][1].weight is Weight.HINT or level not in _QUIET
+    if marks.WORDINGS[wording] in (Mark.FATAL, Mark.LAST_WORDS):
+        return level not in _QUIET
+    return level != "raise"
 
 
 def _check_wording(
@@ -153,13 +198,13 @@ def _opens(text: str, pattern: str) -> bool:
 
 def _check_healthy_lines(messages: Sequence[Message]) -> Findings:
     """An INFO line must be no sign even without its level, which a pasted log may lack."""
-    rules = [rule for rule in RULES if isinstance(rule.meaning, Sign)]
+    hits = _scanner([rule for rule in RULES if isinstance(rule.meaning, Sign)])
     mistaken = []
     for message in messages:
         if message.level in _QUIET:
             prefix = "WARNING 01-01 00:00:00 " if message.level == "warning" else ""
             reader = LogReader()
-            for hit in _scan(rules, prefix + message.text.replace("\n", f"\n{prefix}")):
+            for hit in hits(prefix + message.text.replace("\n", f"\n{prefix}")):
                 reader.take(hit)
             mistaken += [
                 f"{cause}: a line of level {message.level} is taken for it: {_quote(message)}"
@@ -176,8 +221,7 @@ def _causes_of(sign: Sign) -> Iterator[str]:
 
 def _near(wording: Wording, messages: Sequence[Message]) -> str:
     """The message that shares most of the pattern's words, if it shares most of them."""
-    plain = re.sub(r"\(\?P<\w+>|\\\w", " ", wording.pattern).lower()
-    words = list(dict.fromkeys(re.findall(r"[a-z_]{3,}", plain)))
+    words = {word for word in _words(wording) if len(word) > 2}
 
     def likeness(message: Message) -> tuple[int, int]:
         text = message.text.lower()
@@ -185,6 +229,11 @@ def _near(wording: Wording, messages: Sequence[Message]) -> str:
 
     best = max(messages, key=likeness, default=None)
     return f"; nearest is {_quote(best)}" if best and 2 * likeness(best)[0] > len(words) else ""
+
+
+def _words(wording: Wording) -> list[str]:
+    plain = re.sub(r"\(\?P<\w+>|\\\w", " ", wording.pattern).lower()
+    return re.findall(r"[a-z_]+", plain)
 
 
 def _shorten(pattern: str) -> str:

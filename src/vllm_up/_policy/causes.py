@@ -8,10 +8,12 @@ from dataclasses import dataclass
 
 from vllm_up._engine.log import Sign, make_rules
 from vllm_up._errors import EXIT_NO_FIT, EXIT_NO_RETRY
-from vllm_up._policy import advice, signs
+from vllm_up._policy import advice
 from vllm_up._policy.case import Case
 from vllm_up._policy.plan import Plan
 from vllm_up._policy.remedies import batches, cache, context, graphs, permitted, surroundings
+from vllm_up._policy.signs import asked, memory, system
+from vllm_up._policy.signs.frames import FRAMES
 
 Remedy = Callable[[Case], Plan | None]
 
@@ -64,14 +66,14 @@ CAUSES = (
     Cause(
         "free_memory",
         "less memory is free than vLLM was told to take",
-        signs.FREE_MEMORY,
+        memory.FREE_MEMORY,
         advice.free_the_memory,
         (cache.cap_again,),
     ),
     Cause(
         "kv_too_small",
         "the KV cache cannot hold one request of the full context",
-        signs.KV_TOO_SMALL,
+        memory.KV_TOO_SMALL,
         advice.make_room_for_context,
         (
             cache.raise_by_shortfall,
@@ -85,7 +87,7 @@ CAUSES = (
     Cause(
         "no_kv_memory",
         "no memory is left for the KV cache",
-        signs.NO_KV_MEMORY,
+        memory.NO_KV_MEMORY,
         advice.make_room_for_cache,
         (
             graphs.trade_graphs_for_cache,
@@ -99,7 +101,7 @@ CAUSES = (
     Cause(
         "oom_weights",
         "memory ran out while the weights were loading",
-        (*signs.OOM_WEIGHTS, *signs.OUT_OF_MEMORY),
+        (*memory.OOM_WEIGHTS, *memory.OUT_OF_MEMORY),
         advice.make_room_for_model,
         (permitted.use_more_gpus, *_LESS_WEIGHT),
         frames=(
@@ -117,7 +119,7 @@ CAUSES = (
     Cause(
         "oom_profile",
         "memory ran out in a trial run of the largest batch",
-        (*signs.OOM_SAMPLER, *signs.OUT_OF_MEMORY),
+        (*memory.OOM_SAMPLER, *memory.OUT_OF_MEMORY),
         advice.make_room_for_batches,
         (
             batches.give_up_cache_for_warm_up,
@@ -139,7 +141,7 @@ CAUSES = (
     Cause(
         "oom_graphs",
         "memory ran out while CUDA graphs were being captured",
-        signs.OUT_OF_MEMORY,
+        memory.OUT_OF_MEMORY,
         advice.make_room_beside_cache,
         _GRAPH_REMEDIES,
         _WARM_UP_RESORTS,
@@ -156,7 +158,7 @@ CAUSES = (
     Cause(
         "oom_kv_alloc",
         "memory ran out while the KV cache was being allocated",
-        signs.OUT_OF_MEMORY,
+        memory.OUT_OF_MEMORY,
         advice.make_cache_smaller,
         (cache.drop_spare_cache, context.take_margins_back, cache.shrink_cache),
         frames=(
@@ -173,7 +175,7 @@ CAUSES = (
     Cause(
         "oom_unknown",
         "GPU memory ran out",
-        signs.OUT_OF_MEMORY,
+        memory.OUT_OF_MEMORY,
         advice.make_room_somewhere,
         _GRAPH_REMEDIES,
         _WARM_UP_RESORTS,
@@ -181,7 +183,7 @@ CAUSES = (
     Cause(
         "memory_changed",
         "another process freed memory while vLLM was measuring its own",
-        signs.MEMORY_CHANGED,
+        memory.MEMORY_CHANGED,
         advice.start_again,
         (surroundings.try_again,),
         may_repeat=True,
@@ -189,24 +191,24 @@ CAUSES = (
     Cause(
         "mamba_slots",
         "the cache has fewer slots of recurrent state than there may be sequences",
-        signs.MAMBA_SLOTS,
+        memory.MAMBA_SLOTS,
         advice.fit_the_slots,
         (batches.fit_mamba_slots,),
     ),
     Cause(
         "host_oom",
         "the host or the container ran out of RAM",
-        signs.HOST_OOM,
+        memory.HOST_OOM,
         advice.make_room_in_ram,
         (surroundings.use_less_ram,),
     ),
     _final(
-        "shm", "/dev/shm is too small", signs.SHM, advice.enlarge_shm, surroundings.use_less_shm
+        "shm", "/dev/shm is too small", system.SHM, advice.enlarge_shm, surroundings.use_less_shm
     ),
     _final(
         "p2p",
         "the GPUs cannot reach each other directly",
-        signs.P2P,
+        system.P2P,
         advice.do_without_p2p,
         surroundings.drop_custom_all_reduce,
         surroundings.drop_p2p,
@@ -214,7 +216,7 @@ CAUSES = (
     _final(
         "compile",
         "the model or one of its kernels could not be compiled",
-        signs.COMPILE,
+        system.COMPILE,
         advice.do_without_compiling,
         surroundings.skip_compile_cache,
         graphs.skip_compiling,
@@ -222,73 +224,73 @@ CAUSES = (
     _final(
         "context_over_model",
         "the context is longer than the model's own limit",
-        signs.CONTEXT_OVER_MODEL,
+        asked.CONTEXT_OVER_MODEL,
         advice.keep_to_the_limit,
         context.use_model_limit,
     ),
     _final(
         "dtype",
         "this GPU or model cannot use the number format",
-        signs.DTYPE,
+        asked.DTYPE,
         advice.change_the_dtype,
         permitted.use_float16,
     ),
     _final(
         "auth",
         "the Hub refused access to the model",
-        signs.AUTH,
+        asked.AUTH,
         "accept the model's licence on its page, and set HF_TOKEN to a token of that account"
         "\nin Docker: `-e HF_TOKEN`, before the image's name",
     ),
     _final(
         "model_not_found",
         "the model was not found",
-        signs.MODEL_NOT_FOUND,
+        asked.MODEL_NOT_FOUND,
         "check the model's name and --revision, or that its folder holds config.json and weights"
         "\na private model looks like a missing one until HF_TOKEN is set",
     ),
     _final(
         "unsupported_model",
         "this vLLM cannot run this model",
-        signs.UNSUPPORTED_MODEL,
+        asked.UNSUPPORTED_MODEL,
         "use the vLLM and Transformers releases that the model's card names, or another checkpoint",
     ),
     _final(
         "remote_code",
         "the model needs code from its own repository",
-        signs.REMOTE_CODE,
+        asked.REMOTE_CODE,
         "pass --trust-remote-code if you trust its authors: their code then runs on this machine",
     ),
-    _final("bad_args", "vLLM refused its arguments", signs.BAD_ARGS, advice.mend_the_line),
+    _final("bad_args", "vLLM refused its arguments", asked.BAD_ARGS, advice.mend_the_line),
     _final(
         "driver",
         "vLLM has no GPU that it can use",
-        signs.DRIVER,
+        system.DRIVER,
         "see that `nvidia-smi` or `rocm-smi` works where vLLM runs, in the container too",
     ),
     _final(
         "parallel_layout",
         "the model cannot be split over the GPUs as asked",
-        signs.PARALLEL_LAYOUT,
+        asked.PARALLEL_LAYOUT,
         advice.split_otherwise,
     ),
     _final(
         "port_in_use",
         "something else has taken vLLM's address",
-        signs.PORT_IN_USE,
+        system.PORT_IN_USE,
         advice.free_the_port,
     ),
     _final(
         "disk_full",
         "a disk is full",
-        signs.DISK_FULL,
+        system.DISK_FULL,
         "see `df -h`, and free or enlarge the disk that the error names"
         "\nor move weights by HF_HOME, compiled code by VLLM_CACHE_ROOT, and the rest by TMPDIR",
     ),
     Cause(
         "other",
         "vLLM failed for a reason that the launcher cannot name",
-        signs.OTHER,
+        system.OTHER,
         advice.find_the_cause,
         (graphs.try_eager,),
         exit_code=None,
@@ -308,5 +310,5 @@ DETAIL_FRAMES = {
 
 BY_NAME = {cause.name: cause for cause in CAUSES}
 SIGNS = tuple(dict.fromkeys(sign for cause in CAUSES for sign in cause.signs))
-_FRAMES = (frame for cause in CAUSES for frame in (*cause.frames, *cause.outer_frames))
-RULES = make_rules(SIGNS, dict.fromkeys((*_FRAMES, *DETAIL_FRAMES, *signs.FRAMES)))
+_OWN_FRAMES = (frame for cause in CAUSES for frame in (*cause.frames, *cause.outer_frames))
+RULES = make_rules(SIGNS, dict.fromkeys((*_OWN_FRAMES, *DETAIL_FRAMES, *FRAMES)))
