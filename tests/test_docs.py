@@ -3,7 +3,6 @@
 import re
 
 from tests.rigs.installs import ROOT
-from vllm_up._policy.causes import BY_NAME
 from vllm_up._request.options import OPTIONS
 
 
@@ -16,9 +15,3 @@ def test_the_reference_lists_exactly_our_options():
     rows = re.findall(r"\| `(--up-[a-z-]+) .*?` \| `(\w+)`", section("reference.md", "Options"))
 
     assert rows == [(option.flag, option.variable) for option in OPTIONS]
-
-
-def test_the_manual_lists_exactly_our_causes():
-    cells = re.findall(r"^\| (`.*?`) \|", section("causes.md", "Remedies"), re.MULTILINE)
-
-    assert set(re.findall(r"`(\w+)`", " ".join(cells))) == set(BY_NAME)

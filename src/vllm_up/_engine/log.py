@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 
 from vllm_up._engine import marks
 from vllm_up._engine.marks import Mark, Phase
-from vllm_up._engine.release import Wording, show_extent
+from vllm_up._engine.release import Wording
 from vllm_up._engine.scan import Hit, Rule
 
 _MAX_SIGHTINGS_OF_A_SIGN = 16
@@ -59,15 +59,6 @@ class Sign:
     line: str = ""
     # Those of the patterns that are vLLM's own.
     wordings: tuple[Wording, ...] = ()
-
-    @property
-    def seen_in(self) -> str:
-        """For people, such as `vLLM 0.6.2+, torch`."""
-        if not self.wordings:
-            return self.source
-        extent = show_extent(wording.releases for wording in self.wordings)
-        own = "every vLLM" if extent == "all" else f"vLLM {extent}"
-        return f"{own}, {self.source}" if self.source else own
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """The table of causes: how each shows in the log, what cures it, and what to tell the user.
 
-A new cause is one row here, its messages in `signs`, and a log in tests/test_diagnosis.py.
+docs/causes.md is written from it, and says how to add a cause.
 """
 
 from collections.abc import Callable

@@ -100,7 +100,7 @@ OUT_OF_MEMORY = (
         r"NvMapMemAllocInternalTagged",
         detail="jetson",
     ),
-    sign("torch, in part", r"torch\.(?:cuda\.)?OutOfMemoryError", weight=GENERAL),
+    sign("torch", r"torch\.(?:cuda\.)?OutOfMemoryError", weight=GENERAL),
     sign("WSL2", r"CUDA driver error: device not ready", weight=GENERAL),
 )
 OOM_WEIGHTS = (
@@ -178,7 +178,7 @@ HOST_OOM = (
     sign(
         "Docker, systemd",
         said("0.9+", r"Failed core proc\(s\): \{[^}]{0,400}?: -9[,}]", value="{core: -9}"),
-        said("0.26+", r"exit code:? \(?(?:-9|137)(?!\d)", value="-9"),
+        said("0.4.2+", r"exit code:? \(?(?:-9|137)(?!\d)", value="-9"),
         r"exited with (?:exit )?(?:code|status) (?:-9|137)(?!\d)",
         r"status=9/KILL",
         r"Signals\.SIGKILL",

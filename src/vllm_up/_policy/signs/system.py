@@ -11,8 +11,8 @@ SHM = (
         r"Insufficient space in /dev/shm"
         rf"(?:.{{0,200}}?(?P<required_mib>{N}) MiB required(?:, (?P<free_mib>{N}) MiB free)?)?",
     ),
-    # Under Ray the driver may wait for ever for the worker that died of this.
-    sign("NCCL to 2.18", r"SIGBUS received", r"Fatal Python error: Bus error", fatal=True),
+    # To NCCL 2.18. Under Ray the driver may wait for ever for the worker that died of this.
+    sign("NCCL", r"SIGBUS received", r"Fatal Python error: Bus error", fatal=True),
     sign(
         "NCCL, torch",
         r"failed to extend /dev/shm/",
@@ -27,7 +27,7 @@ SHM = (
     sign(
         "Docker",
         said("0.9+", r"Failed core proc\(s\): \{[^}]{0,400}?: -7[,}]", value="{core: -7}"),
-        said("0.26+", r"exit code:? \(?(?:-7|135)(?!\d)", value="-7"),
+        said("0.4.2+", r"exit code:? \(?(?:-7|135)(?!\d)", value="-7"),
         r"exited with (?:exit )?(?:code|status) (?:-7|135)(?!\d)",
         weight=ECHO,
     ),
@@ -81,7 +81,7 @@ COMPILE = (
         detail="nvcc",
     ),
     sign(
-        "a damaged cache",
+        "a damaged compile cache",
         r"UnpicklingError",
         r"EOFError: Ran out",
         r"JSONDecodeError",
@@ -94,7 +94,7 @@ COMPILE = (
         detail="damaged_cache",
     ),
     sign(
-        "a damaged cache",
+        "a damaged compile cache",
         r"Bytes object is corrupted",
         r"torch_compile_cache",
         r"torchinductor_",
@@ -120,8 +120,8 @@ DRIVER = (
     sign(
         "torch",
         said("0.6.2+", r"Failed to infer device type"),
-        said("0.6", r"CUDA_VISIBLE_DEVICES is set to empty string"),
-        said("0.5.5+", r"Current node has no \w{1,8} available"),
+        said("0.6-0.8", r"CUDA_VISIBLE_DEVICES is set to empty string"),
+        said("0.5.5-0.32", r"Current node has no \w{1,8} available"),
         r"Device string must not be empty",
         r"No HIP GPUs are available",
         r"No CUDA GPUs are available",
