@@ -35,18 +35,19 @@ def main(args: Sequence[str]) -> int:
         epilog="Exits 0 if all holds, 1 if something has moved, 2 if a wheel could not be checked.",
     )
     parser.add_argument("wheels", nargs="+", metavar="VERSION|latest|PATH.whl")
-    code = 0
-    for name in parser.parse_args(args).wheels:
+    parser.add_argument("--only", action="append", choices=CHECKS, help="run only this check")
+    options, code = parser.parse_args(args), 0
+    for name in options.wheels:
         try:
-            code = max(code, _report(Subject(open_wheel(name))))
+            code = max(code, _report(Subject(open_wheel(name)), options.only or list(CHECKS)))
         except CheckError as error:
             print(f"check-release: {name}: {error}", file=sys.stderr, flush=True)
             code = EXIT_NOT_CHECKED
     return code
 
 
-def _report(subject: Subject) -> int:
-    findings = [(area, found) for area, check in CHECKS.items() for found in check(subject)]
+def _report(subject: Subject, areas: Sequence[str]) -> int:
+    findings = [(area, found) for area in areas for found in CHECKS[area](subject)]
     moved = dict.fromkeys(f"  {area}: {found}" for area, found in findings if found)
     title = f"vLLM {subject.wheel.version}"
     if subject.release != subject.wheel.release:

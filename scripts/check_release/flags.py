@@ -64,15 +64,17 @@ def check_flags(subject: Subject) -> Findings:
             yield unless(flag, f"{name} is gone")
         elif name in _FLAG_RELEASES:
             yield unless(not flag, f"{name} is here, in a release that is listed without it")
-        if flag:
-            now = "takes no value" if flag.bare else "needs a value"
-            yield unless(flag.bare == (name in grammar._SWITCHES), f"{name} now {now}")
+        if flag and name in grammar._SWITCHES:
+            yield unless(flag.bare, f"{name} now needs a value")
+        elif flag:
+            yield unless(flag.valued, f"{name} now takes no value")
         if name in _FLAG_RELEASES:
             seen = subject.engine.has_flag(name)
             yield unless(seen == bool(flag), f"the launcher misreads whether there is {name}")
     for alias, name in _ALIASES.items():
         if name in declared and (alias in declared or _is_expected(subject, alias)):
             yield unless(alias in declared[name].spellings, f"{alias} no longer stands for {name}")
+    yield from _check_prefixes(declared)
     yield from _check_auto(subject, declared.get(grammar.MAX_MODEL_LEN))
     yield from _check_values(subject, declared)
     module = SERVER_MODULE.removeprefix("vllm.").replace(".", "/") + ".py"
@@ -102,6 +104,16 @@ def _is_expected(subject: Subject, name: str) -> bool:
     if name in _PASSED:
         return subject.is_among(_PASSED[name])
     return subject.release == NEWEST_RELEASE and name not in _RETIRED
+
+
+def _check_prefixes(declared: dict[str, Flag]) -> Findings:
+    """The launcher takes a prefix for the flag that it begins, unless vLLM has one of that name."""
+    for spelling, flag in declared.items():
+        if found := grammar.resolve(spelling):
+            name, negated = found
+            yield unless(
+                negated or name in flag.spellings, f"the launcher takes {spelling} for {name}"
+            )
 
 
 def _check_auto(subject: Subject, length: Flag | None) -> Findings:

@@ -20,7 +20,9 @@ class Flag:
     spellings: tuple[str, ...]
     # The name of its converter, or the annotation of the field that it is made from.
     kind: str
+    # Whether it may stand alone, and whether it may have a value.
     bare: bool
+    valued: bool
     # Empty where it takes anything of its kind.
     choices: frozenset[str]
 
@@ -74,17 +76,17 @@ def _from_call(
     action, nargs, kind = (
         ast.unparse(words[name]) if name in words else "" for name in ("action", "nargs", "type")
     )
-    bare = action.endswith(("'store_true'", "BooleanOptionalAction"))
-    bare |= nargs == "'?'" and "const" in words
-    return Flag(spellings, kind, bare, _strings(words.get("choices"), aliases))
+    is_switch = action.endswith(("'store_true'", "BooleanOptionalAction"))
+    bare = is_switch or (nargs == "'?'" and "const" in words)
+    return Flag(spellings, kind, bare, not is_switch, _strings(words.get("choices"), aliases))
 
 
 def _from_field(
     spellings: tuple[str, ...], annotation: ast.expr, aliases: dict[str, ast.expr]
 ) -> Flag:
     kind = ast.unparse(annotation)
-    bare = kind in ("bool", "bool | None", "Optional[bool]")
-    return Flag(spellings, kind, bare, _strings(annotation, aliases))
+    bare = kind in ("bool", "bool | None", "Optional[bool]", "SkipValidation[bool]")
+    return Flag(spellings, kind, bare, not bare, _strings(annotation, aliases))
 
 
 def _strings(node: ast.expr | None, aliases: dict[str, ast.expr]) -> frozenset[str]:

@@ -18,8 +18,7 @@ NEWEST_RELEASE: Release = (0, 35, 0)
 UNKNOWN_RELEASE: Release = (0, 20, 0)
 
 # Text that first appears in a release. Source and vendor builds call themselves `0.1.dev123`, or
-# carry changes ahead of their number, so these date them. Newest first, and one for each release
-# at which the launcher acts differently.
+# carry changes ahead of their number, so these date them. Newest first.
 _LANDMARKS: tuple[tuple[Release, str, str], ...] = (
     ((0, 34, 0), "v1/worker/extensible_kv_cache.py", ""),
     ((0, 27, 0), "distributed/device_communicators/shm_broadcast.py", "Insufficient space in"),
@@ -40,6 +39,30 @@ _LANDMARKS: tuple[tuple[Release, str, str], ...] = (
     ((0, 4, 1), "engine/arg_utils.py", "--num-gpu-blocks-override"),
     ((0, 3, 0), "worker/worker.py", ""),
 )
+
+# A flag that each release in between brought. These say nothing of how a build treats memory, and
+# a vendor may have carried one back, so they date only a build that has no number.
+_NEW_FLAGS: dict[Release, str] = {
+    (0, 35, 0): "--encoder-cache-size",
+    (0, 33, 0): "--watchdog-config",
+    (0, 32, 0): "--enable-shm-tensor-arena",
+    (0, 31, 0): "--logging-config",
+    (0, 30, 0): "--dp-sync-interval",
+    (0, 29, 0): "--max-num-queued-reqs",
+    (0, 28, 0): "--mm-processor-device",
+    (0, 26, 0): "--max-num-scheduled-tokens",
+    (0, 25, 0): "--model-class-overrides",
+    (0, 22, 0): "--spec-method",
+    (0, 21, 0): "--mm-encoder-attn-dtype",
+    (0, 19, 0): "--reasoning-config",
+    (0, 18, 0): "--shutdown-timeout",
+    (0, 17, 0): "--performance-mode",
+    (0, 16, 0): "--kernel-config",
+    (0, 15, 0): "--mm-encoder-only",
+    (0, 12, 0): "--optimization-level",
+    (0, 10, 0): "--async-scheduling",
+    (0, 7, 1): "--override-generation-config",
+}
 
 # The first release with each optional flag, and the first without. Used where the installation's
 # own `engine/arg_utils.py` cannot be read.
@@ -159,7 +182,10 @@ def describe_engine(
             release = since
             break
     if (arguments := read_source("engine/arg_utils.py")) is not None:
-        flags = {flag for flag in _FLAG_RELEASES if re.search(f"[\"']{flag}[\"']", arguments)}
+        declared = set(re.findall(r"[\"'](--[\w-]+)[\"']", arguments))
+        if not stated:
+            release = max([release, *(new for new, flag in _NEW_FLAGS.items() if flag in declared)])
+        flags = declared.intersection(_FLAG_RELEASES)
         has_auto = "human_readable_int_or_auto" in arguments
         # 0.4.0 and 0.4.1 have the flag, but not yet the feature.
         if release and release < _FLAG_RELEASES[grammar.CHUNKED_PREFILL][0]:
