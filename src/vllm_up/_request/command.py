@@ -30,4 +30,8 @@ def place_model(
     named = [use for use in scan(args) if use.flag == "--model" and use.values]
     if serve_takes_model_flag or positional or len(named) != 1:
         return tuple(args)
-    return (named[0].values[0], *args[: named[0].start], *args[named[0].end :])
+    use = named[0]
+    # In first place, a name that begins with a dash would be taken for a flag.
+    if use.key or use.values[0].startswith("-"):
+        return tuple(args)
+    return (use.values[0], *args[: use.start], *args[use.end :])

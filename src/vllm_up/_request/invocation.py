@@ -28,7 +28,7 @@ def read_invocation(words: Sequence[str]) -> Invocation | None:
     first = words[0] if words else ""
     if first == "serve":
         return _serve((), words[1:])
-    if PurePath(first).name == "vllm" and words[1:2] == ("serve",):
+    if PurePath(first).name == "vllm" and tuple(words[1:2]) == ("serve",):
         return _serve(() if first == "vllm" else (first, "serve"), words[2:])
     if is_python(first):
         return _module(words)

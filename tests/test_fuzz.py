@@ -1,0 +1,310 @@
+"""Generated logs, command lines and config files, against what their readers promise."""
+
+import json
+import re
+from dataclasses import asdict
+
+import pytest
+import yaml
+from hypothesis import HealthCheck, assume, example, given, settings
+from hypothesis import strategies as st
+
+from tests.rigs.logs import CASES, REAL, real
+from vllm_up._engine.log import LogReader
+from vllm_up._engine.saved import read_starts
+from vllm_up._engine.scan import Scanner
+from vllm_up._errors import ConfigError, LauncherError
+from vllm_up._policy.causes import BY_NAME, RULES
+from vllm_up._policy.diagnose import diagnose
+from vllm_up._policy.explanation import explain
+from vllm_up._request import grammar
+from vllm_up._request.command import place_model, write_command
+from vllm_up._request.config_file import config_settings
+from vllm_up._request.invocation import SERVER_MODULE, names_server, read_invocation
+from vllm_up._request.options import OPTIONS, Options, read_options, split_options
+from vllm_up._request.request import read_request
+
+# A third of the profile's examples, so that a longer run needs only another profile.
+quick = settings(
+    max_examples=settings().max_examples // 3, suppress_health_check=[HealthCheck.too_slow]
+)
+
+LOGS = [*(case["log"] for case in CASES), *map(real, REAL)]
+LINES = sorted(
+    {
+        line
+        for log in LOGS
+        for line in log.splitlines()
+        if re.search(r"Error|ERROR.*[Ff]ail|GiB|Traceback|Captur|Loading|Initializing|nccl", line)
+    }
+)
+NUMBERS = st.sampled_from(["0", "1", "-1", "0.0", "7", "1,000", "9" * 18, "9" * 400, "1e999", "."])
+PREFIXES = st.sampled_from(
+    ["", "", "(Worker_TP1 pid=2) ", "WARNING 01-02 03:04:05 [a.py:1] ", "a-1  | ", "\x1b[1;3m"]
+)
+ODD = st.sampled_from(["\\", "\\n", "\\u00", "\r", "\0", "\x1b[", '{"', "\ufeff", "#012", "&quot;"])
+JSON = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | st.sampled_from(LINES),
+    lambda inner: st.lists(inner, max_size=3),
+    max_leaves=3,
+)
+KEYS = st.sampled_from("message log MESSAGE level levelname name process time event x".split())
+
+
+@st.composite
+def damaged(draw, texts):
+    text = draw(texts)
+    numbers = [found.span() for found in re.finditer(r"\d+(?:\.\d+)?(?=[ ),/.]|$)", text)]
+    if numbers:
+        for start, end in sorted(draw(st.sets(st.sampled_from(numbers), max_size=4)), reverse=True):
+            text = text[:start] + draw(NUMBERS) + text[end:]
+    at = draw(st.integers(0, len(text)))
+    forms = [text, text, text[:at], text[at:], f"{text[:at]}\n{text[at:]}"]
+    return draw(PREFIXES) + draw(st.sampled_from([*forms, text[:at] + draw(ODD) + text[at:]]))
+
+
+PIECES = st.one_of(
+    damaged(st.sampled_from(LINES)),
+    damaged(st.sampled_from([case["log"] for case in CASES])),
+    st.dictionaries(KEYS, JSON, max_size=4).map(json.dumps),
+).map(str.encode)
+MIXTURES = st.lists(PIECES | st.binary(max_size=20), max_size=6).map(b"\n".join)
+
+
+def in_chunks(data, size):
+    return [data[at : at + size] for at in range(0, len(data), size)]
+
+
+def live(chunks):
+    reader, scanner = LogReader(), Scanner(RULES)
+    for chunk in [*chunks, b""]:
+        for hit in scanner.feed(chunk):
+            reader.take(hit)
+    failure = diagnose(reader.reading, 1)
+    return failure.cause, failure.figures, failure.phase, bool(reader.reading.fatal)
+
+
+def saved(chunks):
+    found = explain(read_starts(chunks, RULES))
+    return found.cause, found.figures, found.attempts
+
+
+@quick
+@given(MIXTURES)
+def test_any_log_gets_an_explanation_that_is_valid_json(log):
+    found = explain(read_starts([log], RULES))
+
+    assert found.cause in (None, *BY_NAME)
+    assert found.advice
+    assert bool(found.evidence) == bool(found.cause)
+    assert json.loads(json.dumps(asdict(found), allow_nan=False, ensure_ascii=False).encode())
+
+
+@quick
+@given(MIXTURES, st.integers(1, 300))
+def test_chunk_boundaries_never_change_a_live_reading(log, size):
+    assert live(in_chunks(log, size)) == live([log] if log else [])
+
+
+@quick
+@given(MIXTURES, st.integers(1, 300), st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]))
+@example("CUDA out of\u00a0memory".encode(), 1, "utf-16")
+def test_neither_chunks_nor_the_encoding_change_a_saved_reading(log, size, encoding):
+    text = log.decode(errors="replace")
+
+    assert saved(in_chunks(text.encode(encoding), size)) == saved([text.encode()])
+
+
+@quick
+@given(st.sampled_from([case for case in CASES if case["decidable"]]), st.data())
+def test_lines_of_other_programs_around_a_log_do_not_change_its_cause(case, data):
+    chatter = st.lists(st.text("xyz0123456789 :[](){}\\\"'\x1b\0\xe9", max_size=40), max_size=4)
+    log = "\n".join([*data.draw(chatter), case["log"], *data.draw(chatter)])
+
+    assert saved([log.encode()])[0] == case["cause"]
+
+
+# An argument can hold any bytes but zero, and Python gives those that are not UTF-8 as surrogates.
+ANY_WORD = st.binary(max_size=8).map(
+    lambda data: data.replace(b"\0", b"").decode(errors="surrogateescape")
+)
+VALUES = ANY_WORD | st.sampled_from(
+    [
+        "0",
+        "2",
+        "-1",
+        "0.5",
+        "32k",
+        "1e400k",
+        "nan",
+        "\u0663",
+        "\u00b2",
+        "9" * 5000,
+        "auto",
+        "{}",
+        "",
+    ]
+)
+FLAGS = st.sampled_from(
+    [*grammar._LONG, *grammar._SHORT, "--", "-", "-O3", "-cc.a", "--gpu_mem", "--model.a", "--mo"]
+)
+
+
+def uses_of(flags):
+    return st.one_of(
+        st.tuples(flags), st.tuples(flags, VALUES), st.tuples(flags, VALUES).map("=".join).map(one)
+    )
+
+
+def one(word):
+    return (word,)
+
+
+def is_theirs(words):
+    return not any(word.startswith(("--up-", "--up_")) or word == "--config" for word in words)
+
+
+THEIRS = st.lists((uses_of(FLAGS) | VALUES.map(one)).filter(is_theirs), max_size=6)
+OURS = st.sampled_from(
+    [("--up-fresh",), ("--up-attempts", "2"), ("--up_keep=graphs",), ("--up-memory", "2 GiB")]
+)
+PROGRAMS = st.sampled_from(
+    [
+        (),
+        ("serve",),
+        ("vllm", "serve"),
+        ("/a/vllm", "serve"),
+        ("python3", "-u", "-m", SERVER_MODULE),
+    ]
+)
+
+
+def joined(groups):
+    return tuple(word for group in groups for word in group)
+
+
+@quick
+@given(PROGRAMS, THEIRS, st.lists(st.tuples(st.integers(0, 6), OURS), max_size=3))
+def test_words_that_are_not_ours_reach_vllm_byte_for_byte(program, theirs, ours):
+    mixed = list(theirs)
+    for at, option in ours:
+        mixed.insert(at, option)
+
+    invocation = read_invocation([*program, "org/model", *joined(mixed)])
+    options, args = split_options(invocation.args)
+    command = write_command(["vllm", "serve"], args, {grammar.UTILIZATION: 0.123})
+
+    assert len(options) == len(ours)
+    assert read_request(command[2:], read_options(options, {}), {}).utilization == 0.123
+    command.remove("--gpu-memory-utilization=0.123")
+    assert command == ["vllm", "serve", "org/model", *joined(theirs)]
+
+
+@quick
+@given(THEIRS.map(joined), st.sampled_from(["serve", SERVER_MODULE]), st.booleans())
+@example(("--model=-q",), "serve", False)
+@example(("--model.a", "2"), "serve", False)
+def test_respelling_the_model_changes_no_reading(args, entry, takes_flag):
+    before = read_request(args, Options(), {})
+    assume(not (args and not args[0].startswith("-") and before.has("--model")))
+
+    placed = place_model([entry], args, serve_takes_model_flag=takes_flag)
+
+    after = read_request(placed, Options(), {})
+    assert (after.model, after.port, after.workers) == (before.model, before.port, before.workers)
+
+
+@quick
+@given(
+    st.lists(uses_of(FLAGS | st.sampled_from([o.flag for o in OPTIONS])) | PROGRAMS, max_size=5),
+    st.dictionaries(st.sampled_from([option.variable for option in OPTIONS]), VALUES, max_size=2),
+)
+def test_any_line_is_read_or_refused_in_one_line(groups, env):
+    words = joined(groups)
+    invocation = read_invocation(words)
+    assert invocation or not names_server(words)
+    options, args = split_options(invocation.args if invocation else words)
+
+    try:
+        request = read_request(args, read_options(options, env), env)
+    except LauncherError as error:
+        assert len(str(error).splitlines()) == 1  # noqa: PT017
+        return
+
+    assert request.workers >= 1
+    assert request.names_other_nodes in (True, False)
+    assert request.port is None or 0 < request.port < 65536
+    assert request.utilization is None or 0 < request.utilization <= 1
+
+
+@pytest.fixture(scope="module")
+def config(tmp_path_factory):
+    return tmp_path_factory.mktemp("config") / "c.yaml"
+
+
+TAGS = "bool int float timestamp binary set omap pairs null str seq map merge python/name:a".split()
+SCALARS = st.sampled_from(
+    ["", "1", "x", "~", "no", ".inf", "=", "[]", "[{a: b}]", "{a}", "*a", "&a [*a]", "2001-02-30"]
+) | st.sampled_from(["0x" + "f" * 5000, "1" + ":1" * 200 + ".5", '"\\U7fffffff"', "'hunter2"])
+NODES = st.tuples(st.sampled_from(["", "&a ", *(f"!!{tag} " for tag in TAGS)]), SCALARS).map(
+    "".join
+)
+NAMES = st.sampled_from(["port", "api_key", "max-model-len", "model", "<<", "\tport"]) | NODES
+
+
+@quick
+@given(st.lists(st.tuples(NAMES, NODES).map(": ".join), max_size=3).map("\n".join))
+@example("port: !!bool hunter2")
+@example("port: !!timestamp x")
+@example("port: 0x" + "f" * 5000)
+def test_any_config_is_read_or_refused_in_one_line_that_quotes_none_of_it(config, text):
+    config.write_text(text)
+    args = ["--config", str(config)]
+
+    try:
+        request = read_request(args, Options(), {})
+    except ConfigError as error:
+        assert "\n" not in str(error)  # noqa: PT017
+        assert "hunter2" not in str(error)  # noqa: PT017
+        return
+
+    assert request.port is None or 0 < request.port < 65536
+    assert len(config_settings(args)) <= text.count("\n") + 2
+
+
+SETTINGS = st.fixed_dictionaries(
+    {},
+    optional={
+        "port": st.integers(0, 70000),
+        "max_model_len": st.integers(-1, 1 << 20) | st.sampled_from(["32k", "auto"]),
+        "gpu-mem": st.floats(0.01, 2),
+        "enforce_eager": st.just(True),
+        "enable-chunked-prefill": st.sampled_from([True, "False"]),
+        "api-key": st.lists(st.text("ab\xe9 :#", min_size=1), max_size=2),
+        "compilation-config.mode": st.integers(0, 3),
+        "hf_overrides": st.dictionaries(st.text("ab"), st.integers() | st.none(), max_size=2),
+        "seed": st.integers(0),
+    },
+)
+
+
+def as_words(name, value):
+    """How vLLM puts a setting on its command line."""
+    if isinstance(value, list):
+        return (f"--{name}", *value) if value else ()
+    text = json.dumps(value) if isinstance(value, dict) else str(value)
+    return (f"--{name}",) if value is True else (f"--{name}", text)
+
+
+@quick
+@given(SETTINGS, st.booleans(), st.sampled_from(["\n", "\r\n"]), st.sampled_from(["", "\ufeff"]))
+def test_a_config_reads_as_the_same_flags_on_the_line_do(config, values, flow, newline, bom):
+    text = yaml.safe_dump(values, default_flow_style=flow, sort_keys=False, line_break=newline)
+    config.write_bytes((bom + text).encode())
+
+    def reading(*args):
+        uses = read_request(args, Options(), {}).uses
+        return [(use.flag, use.key, use.on, use.values) for use in uses]
+
+    line = joined(as_words(*setting) for setting in values.items())
+    assert reading("--config", str(config)) == reading(*line)
