@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 from tests.rigs.hardware import A100, LLAMA_8B
 from tests.rigs.logs import CASES, REAL, real
+from vllm_up._engine.lines import Lines
 from vllm_up._engine.saved import read_starts
 from vllm_up._policy import explanation
 from vllm_up._policy.causes import BY_NAME, RULES
@@ -63,6 +64,7 @@ FORMS = {
     "wrapped at 57": cut_at(57),
     "wrapped at 120": cut_at(120),
     "wrapped under compose": lambda log: FORMS["compose"](cut_at(80)(log)),
+    "from a web page": lambda log: FORMS["wrapped under compose"](log).replace(" ", "\xa0"),
     "escaped newlines": json.dumps,
     "twice": lambda log: f"{log}\n{log}",
 }
@@ -198,6 +200,19 @@ def test_a_file_that_cannot_be_read_is_one_line(launcher, tmp_path, name, why):
 
     assert (done.returncode, done.stdout, done.stderr.count("\n")) == (2, "", 1)
     assert why in done.stderr
+
+
+def test_a_closed_stdin_is_one_line(launcher):
+    done = subprocess.run(["sh", "-c", '"$0" explain - <&-', launcher], capture_output=True)
+
+    assert (done.returncode, done.stderr.count(b"\n")) == (2, 1)
+    assert b"stdin is closed" in done.stderr
+
+
+def test_a_json_record_does_not_swell_by_its_own_fields():
+    record = json.dumps({"process": 10**4000, "message": "a\n" * 1000}).encode()
+
+    assert len(Lines().feed(record + b"\n")) < len(record)
 
 
 @pytest.mark.parametrize(

@@ -78,6 +78,11 @@ def test_the_command_line_beats_the_config_wherever_it_stands(tmp_path):
     assert request(f"--config={config}").port == 8000
 
 
+def doubling(value):
+    lines = (f"a{n + 1}: &a{n + 1} {value.format(n)}" for n in range(60))
+    return "\n".join(["a0: &a0 {b: 1}", *lines]).encode()
+
+
 @pytest.mark.parametrize(
     ("name", "content", "named"),
     [
@@ -89,8 +94,16 @@ def test_the_command_line_beats_the_config_wherever_it_stands(tmp_path):
         ("c.yaml", b"", "must hold"),
         ("c.yaml", "port: 1".encode("utf-16"), "save it as UTF-8"),
         ("c.yaml", b"#" * (1 << 20) + b"\n", "larger than the limit"),
+        ("c.yaml", "port: 1".encode("utf-16-le"), "save it as UTF-8"),
+        ("c.yaml", b'host: "hunter2\\0"', "character in --host"),
+        ("c.yaml", b"a: &a [*a]", "not valid YAML"),
+        ("c.yaml", doubling("[*a{0}, *a{0}]"), "once its aliases are expanded"),
+        ("c.yaml", doubling("{{<<: [*a{0}, *a{0}]}}"), "once its aliases are expanded"),
+        ("c.yaml", b"a:\n\tb: hunter2", "line 2, column 1; indent with spaces"),
+        ("c.yaml", b"```yaml\nport: 1\n```", "take out the backticks"),
+        ("c.yaml", "a: 1\nb:\xa0hunter2\nc: 3".encode(), "line 2 has a no-break space"),
     ],
-    ids=range(8),
+    ids=range(16),
 )
 def test_a_bad_config_is_one_error_that_quotes_none_of_it(tmp_path, name, content, named):
     if content is not None:

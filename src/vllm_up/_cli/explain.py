@@ -20,6 +20,8 @@ _COMPRESSED = (b"\x1f\x8b", b"PK\x03\x04", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd", b"B
 
 
 def explain_log(name: str, reporter: Reporter, *, as_json: bool) -> str:
+    if name == "-" and sys.stdin is None:
+        raise UsageError("log '-' cannot be read: stdin is closed")
     try:
         with sys.stdin.buffer if name == "-" else Path(name).open("rb") as file:
             found = explain(read_starts(_chunks(file, name), RULES))

@@ -33,6 +33,8 @@ _SPELLED = (
     (b"&quot;", b'"'),
     (b"&#39;", b"'"),
     (b"&#x27;", b"'"),
+    (b"&nbsp;", b" "),
+    (b"\xc2\xa0", b" "),
 )
 _RECORD = re.compile(rb'\{ ?"[^\n]*')
 _TEXT_KEYS = ("message", "msg", "log", "text", "MESSAGE", "textPayload", "exc_info", "exception")
@@ -99,7 +101,8 @@ def _record_prefix(record: dict[str, object]) -> str:
     if "event" in record and "timestamp" in record and "level" in record:
         return "vllm-up: "
     parts = [str(record[key])[:40] for key in _TIME_KEYS if isinstance(record.get(key), str)][:1]
-    if isinstance(pid := record.get("process"), int):
+    # The prefix is repeated for each line of the message, so no part of it may be long.
+    if isinstance(pid := record.get("process"), int) and 0 <= pid < 1 << 32:
         parts.append(f"(Process pid={pid})")
     # A platform's own `level` only tells stdout from stderr.
     from_python = "name" in record or "logger" in record

@@ -37,7 +37,9 @@ def read_starts(chunks: Iterable[bytes], rules: Sequence[Rule[Meaning]]) -> list
 
 
 def _as_utf8(chunks: Iterator[bytes]) -> Iterator[bytes]:
-    first = next(chunks, b"")
+    first = b""
+    while len(first) < len(codecs.BOM_UTF16) and (chunk := next(chunks, None)) is not None:
+        first += chunk
     chunks = itertools.chain([first], chunks)
     # PowerShell's `>` writes UTF-16.
     if not first.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):

@@ -1,7 +1,6 @@
 """The YAML file that `--config` names. vLLM reads it again itself; it is never edited."""
 
 import json
-import os
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -15,6 +14,7 @@ if TYPE_CHECKING:
     import yaml
 
 MAX_CONFIG_BYTES = MIB
+_SLIPS = {"\t": "indent with spaces, not tabs", "`": "take out the backticks"}
 # PyYAML converts scalars with Python's own functions, and lets their errors through.
 _CONVERSION_ERRORS = (ArithmeticError, AttributeError, LookupError, RecursionError, ValueError)
 
@@ -61,9 +61,7 @@ def _load(name: str) -> list[tuple[str, ...]]:
         return list(_as_words(loader.construct_document(root)))
     except yaml.MarkedYAMLError as error:
         # PyYAML's own message quotes the line, which may hold a key.
-        place = error.problem_mark
-        where = f" at line {place.line + 1}, column {place.column + 1}" if place else ""
-        raise _refusal(name, f"is not valid YAML{where}") from None
+        raise _refusal(name, f"is not valid YAML{_where(text, error.problem_mark)}") from None
     except (yaml.YAMLError, *_CONVERSION_ERRORS):
         raise _refusal(name, "is not valid YAML") from None
 
@@ -87,6 +85,18 @@ def _read_text(name: str) -> str:
     except UnicodeDecodeError:
         pass
     raise _refusal(name, "is not UTF-8, so vLLM cannot read it; save it as UTF-8")
+
+
+def _where(text: str, place: "yaml.Mark | None") -> str:
+    if place is None:
+        return ""
+    where = f" at line {place.line + 1}, column {place.column + 1}"
+    slip = _SLIPS.get(text[place.index : place.index + 1])
+    # A no-break space is part of a word to YAML, so the error comes on a later line.
+    if not slip and "\xa0" in text:
+        line = text.partition("\xa0")[0].count("\n") + 1
+        slip = f"line {line} has a no-break space, so retype it"
+    return f"{where}; {slip}" if slip else where
 
 
 def _expanded_size(node: "yaml.Node", sizes: "dict[yaml.Node, int]") -> int:
@@ -114,7 +124,7 @@ def _as_words(settings: dict[object, object]) -> Iterator[tuple[str, ...]]:
 def _is_argument(word: str) -> bool:
     """YAML's escapes can spell what no path or address may hold."""
     try:
-        return b"\0" not in os.fsencode(word)
+        return b"\0" not in word.encode()
     except UnicodeEncodeError:
         return False
 
