@@ -109,7 +109,10 @@ MESSAGES = {
     "free_memory": ["startup. Decrease GPU memory utilization or reduce GPU memory used by other"],
     "kv_too_small": ["the estimated maximum model length is 77."],
     "no_kv_memory": ["Externally held weights on device cuda:0 (9/22 GiB) exceed the desired"],
-    "oom_weights": ["Failed to load model - not enough GPU memory."],
+    "oom_weights": [
+        "Failed to load model - not enough GPU memory.",
+        "RuntimeError: Failed to create unquantized linear weights.",
+    ],
     "oom_unknown": [
         "NCCL WARN Cuda failure 2 'out of memory'",
         "Failed: Cuda error csrc/custom_all_reduce.cuh:455 'out of memory'",

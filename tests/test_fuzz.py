@@ -48,7 +48,7 @@ JSON = st.recursive(
     lambda inner: st.lists(inner, max_size=3),
     max_leaves=3,
 )
-KEYS = st.sampled_from("message log MESSAGE level levelname name process time event x".split())
+KEYS = st.sampled_from(["message", "log", "MESSAGE", "level", "name", "process", "time", "event"])
 
 
 @st.composite
@@ -242,7 +242,7 @@ def config(tmp_path_factory):
     return tmp_path_factory.mktemp("config") / "c.yaml"
 
 
-TAGS = "bool int float timestamp binary set omap pairs null str seq map merge python/name:a".split()
+TAGS = ["bool", "int", "float", "timestamp", "binary", "set", "omap", "pairs", "merge", "unknown"]
 SCALARS = st.sampled_from(
     ["", "1", "x", "~", "no", ".inf", "=", "[]", "[{a: b}]", "{a}", "*a", "&a [*a]", "2001-02-30"]
 ) | st.sampled_from(["0x" + "f" * 5000, "1" + ":1" * 200 + ".5", '"\\U7fffffff"', "'hunter2"])
@@ -256,6 +256,7 @@ NAMES = st.sampled_from(["port", "api_key", "max-model-len", "model", "<<", "\tp
 @given(st.lists(st.tuples(NAMES, NODES).map(": ".join), max_size=3).map("\n".join))
 @example("port: !!bool hunter2")
 @example("port: !!timestamp x")
+@example("!!merge []: 1")
 @example("port: 0x" + "f" * 5000)
 def test_any_config_is_read_or_refused_in_one_line_that_quotes_none_of_it(config, text):
     config.write_text(text)

@@ -2,7 +2,7 @@
 
 import re
 
-from vllm_up._engine.log import Frame
+from vllm_up._engine.log import Frame, Meaning
 from vllm_up._engine.scan import Scanner
 from vllm_up._policy.causes import RULES
 
@@ -47,7 +47,8 @@ _RELEASES = {
 
 def check_frames(subject: Subject) -> Findings:
     rules = [rule for rule in RULES if isinstance(rule.meaning, Frame)]
-    scanner, seen = Scanner(rules), set()
+    scanner = Scanner(rules)
+    seen: set[Meaning] = set()
     for path, text in subject.wheel.files.items():
         names = sorted(set(re.findall(r"\bdef (\w+)\(", text)))
         lines = "".join(f'  File "/vllm/{path}", line 1, in {name}\n' for name in names)

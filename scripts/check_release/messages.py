@@ -212,7 +212,8 @@ def _check_healthy_lines(messages: Sequence[Message]) -> Findings:
                 if not (seen.sign.weight is Weight.HINT and seen.sign.wordings)
                 for cause in _causes_of(seen.sign)
             ][:1]
-    yield from mistaken or [unless(messages, "the wheel holds no message at all")]
+    yield from mistaken
+    yield unless(messages, "the wheel holds no message at all")
 
 
 def _causes_of(sign: Sign) -> Iterator[str]:

@@ -84,12 +84,12 @@ class _Renderer:
         if isinstance(node, ast.Raise) and isinstance(node.exc, ast.Call):
             name = ast.unparse(node.exc.func).rpartition(".")[2]
             values = [*node.exc.args, *(word.value for word in node.exc.keywords)]
-            for value in values[:1] or [ast.Constant("")]:
-                yield from (("raise", f"{name}: {form}") for form in self._forms(value, scope))
+            forms = self._forms(values[0] if values else ast.Constant(""), scope)
+            yield from (("raise", f"{name}: {form}") for form in forms)
         elif isinstance(node, ast.Assert) and node.msg:
             yield from (("raise", f"AssertionError: {f}") for f in self._forms(node.msg, scope))
         elif isinstance(node, ast.Expr | ast.Return | ast.Assign | ast.AnnAssign | ast.AugAssign):
-            value = node.value
+            value: ast.expr | None = node.value
             if isinstance(value, ast.Call):
                 yield from self._call(value, scope)
             elif isinstance(value, ast.List):

@@ -7,6 +7,8 @@ import re
 MAX_LINE_BYTES = 64 * 1024
 _CUT_WITHIN_BYTES = 256
 
+# The reader's patterns stay text until a line comes: compiling them here would delay the launch.
+
 # What Docker, compose, Kubernetes, the journal, Ray and vLLM itself put in front of a line.
 _PREFIXES = (
     rb"\([^()\n]{1,80} pid=\d+[^()\n]{0,40}\)",
@@ -19,11 +21,11 @@ _PREFIXES = (
     rb"> ",
 )
 # It starts at the end of the line before, which lets the search skip ahead.
-PREFIX = re.compile(rb"\n(?:(?:%s) ?){1,8}" % b"|".join(_PREFIXES))
+PREFIX = rb"\n(?:(?:%s) ?){1,8}" % b"|".join(_PREFIXES)
 
 # Copying often loses the escape character, and leaves the rest of a colour code behind.
-_COLOUR = re.compile(rb"\[(?:[0-9;]{1,20}m|(?<=\x1b\[)[0-9;?]{0,20}[A-Za-z])")
-_ESCAPE = re.compile(rb"\\\\{0,7}(?:[nrt\"']|u[0-9a-fA-F]{4}|x1[bB]|033)")
+_COLOUR = rb"\[(?:[0-9;]{1,20}m|(?<=\x1b\[)[0-9;?]{0,20}[A-Za-z])"
+_ESCAPE = rb"\\\\{0,7}(?:[nrt\"']|u[0-9a-fA-F]{4}|x1[bB]|033)"
 _ESCAPED = {b"n": b"\n", b"r": b"\n", b"t": b" ", b'"': b'"', b"'": b"'"}
 # The forms of rsyslog, of `cat -v` and of a web page.
 _SPELLED = (
@@ -36,7 +38,7 @@ _SPELLED = (
     (b"&nbsp;", b" "),
     (b"\xc2\xa0", b" "),
 )
-_RECORD = re.compile(rb'\{ ?"[^\n]*')
+_RECORD = rb'\{ ?"[^\n]*'
 _TEXT_KEYS = ("message", "msg", "log", "text", "MESSAGE", "textPayload", "exc_info", "exception")
 _TIME_KEYS = ("asctime", "time", "timestamp", "@timestamp")
 
@@ -60,11 +62,11 @@ class Lines:
 
 
 def _plain(text: bytes) -> bytes:
-    text = _RECORD.sub(_from_json, text.removeprefix(b"\xef\xbb\xbf"))
-    text = _ESCAPE.sub(lambda found: _ESCAPED.get(found[0].lstrip(b"\\"), b""), text)
+    text = re.sub(_RECORD, _from_json, text.removeprefix(b"\xef\xbb\xbf"))
+    text = re.sub(_ESCAPE, lambda found: _ESCAPED.get(found[0].lstrip(b"\\"), b""), text)
     for spelled, meant in _SPELLED:
         text = text.replace(spelled, meant)
-    return _COLOUR.sub(b"", text).replace(b"\x1b", b"")
+    return re.sub(_COLOUR, b"", text).replace(b"\x1b", b"")
 
 
 def _from_json(found: re.Match[bytes]) -> bytes:
@@ -85,7 +87,7 @@ def _from_json(found: re.Match[bytes]) -> bytes:
     if not any(texts):
         return found[0]
     # Docker's records may hold vLLM's.
-    body = _RECORD.sub(_from_json, b"\n".join(texts)).replace(b"\r", b"\n").strip(b"\n")
+    body = re.sub(_RECORD, _from_json, b"\n".join(texts)).replace(b"\r", b"\n").strip(b"\n")
     prefix = _text(_record_prefix(record))
     return prefix + body.replace(b"\n", b"\n" + prefix)
 

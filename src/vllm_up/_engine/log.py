@@ -16,18 +16,18 @@ _MAX_PROCESSES = 256
 _MAX_SEGMENTS = 1024
 
 # pydantic gives its reason, "Value error, ...", on the line after the exception's name.
-_EXCEPTION = re.compile(
+_EXCEPTION = (
     r"(?:\b[A-Z]\w{0,60}(?:Error|Exception):|^\w{0,60}(?:Exception|Error|error):|(?<=: )error:"
     r"|Value error,) \S.*|^AssertionError$"
 )
 # What the other processes say when one has died.
-_ECHO = re.compile(
+_ECHO = (
     r"BrokenPipe|EOFError|CancelledError|Connection (?:reset|closed|refused)|cancelled|NCCL error"
     r"|ZMQError|ActorDied|RayActorError|remote process exited"
 )
-_VERSION = re.compile(r"(?:\(v|version )(\d{1,4}\.\d{1,4}[\w.+]{0,40})")
-_SEGMENT = re.compile(r"/dev/shm/(nccl-\w{6})\b")
-_VERDICT = re.compile(r"\((\w+)\)")
+_VERSION = r"(?:\(v|version )(\d{1,4}\.\d{1,4}[\w.+]{0,40})"
+_SEGMENT = r"/dev/shm/(nccl-\w{6})\b"
+_VERDICT = r"\((\w+)\)"
 
 
 class Weight(enum.IntEnum):
@@ -196,7 +196,7 @@ class LogReader:
             self._note(sightings=(), later_frames=frozenset())
 
     def _see_version(self, hit: Hit[Meaning]) -> None:
-        if found := _VERSION.search(hit.lines[-1]):
+        if found := re.search(_VERSION, hit.lines[-1]):
             self._note(version=found[1])
 
     def _go_on(self, hit: Hit[Meaning]) -> None:
@@ -236,10 +236,10 @@ class LogReader:
             self._caught = not hit.harmless
         elif mark is Mark.SHUTDOWN and reading.served and not reading.fatal:
             self._note(stopped=True)
-        elif mark is Mark.VERDICT and (cause := _VERDICT.search("".join(hit.lines))):
+        elif mark is Mark.VERDICT and (cause := re.search(_VERDICT, "".join(hit.lines))):
             self._note(verdict=(cause[1], hit.lines[0]))
         elif mark is Mark.SEGMENT and len(reading.segments) < _MAX_SEGMENTS:
-            self._note(segments=reading.segments.union(_SEGMENT.findall(hit.lines[0])))
+            self._note(segments=reading.segments.union(re.findall(_SEGMENT, hit.lines[0])))
 
     def _see_trouble(self, mark: Mark, hit: Hit[Meaning]) -> None:
         reading = self.reading
@@ -263,12 +263,12 @@ class LogReader:
 
     def _see_exception(self, hit: Hit[Meaning]) -> None:
         whole = "".join(hit.lines)
-        found = _EXCEPTION.search(hit.lines[0]) or _EXCEPTION.search(whole)
+        found = re.search(_EXCEPTION, hit.lines[0]) or re.search(_EXCEPTION, whole)
         if not found or hit.number in (self._exception_line, self._fatal_line, self._caught_line):
             return
         if self._caught:
             self._caught, self._caught_line = False, hit.number
-        elif not self._exception_is_root and not _ECHO.search(found[0]):
+        elif not self._exception_is_root and not re.search(_ECHO, found[0]):
             # The first exception after a fatal line is its cause. Otherwise the last is likeliest.
             self._before_exception, self._exception_line = self.reading, hit.number
             self._exception_is_root = bool(self.reading.fatal)

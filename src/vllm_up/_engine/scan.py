@@ -38,15 +38,15 @@ _UNITS = {b"bytes": 1, b"kib": 1 << 10, b"mib": 1 << 20, b"gib": GIB}
 _LOWER = bytes.maketrans(string.ascii_uppercase.encode(), string.ascii_lowercase.encode())
 _DROPPED = bytes([*range(10), *range(11, 33), *range(127, 256)]) + b"\"'`\\"
 _DIGITS = string.digits.encode()
-_LEVEL = re.compile(
+_LEVEL = (
     rb"(debug|info|warning|\b[wi](?=\d{6}:))(?:\d\d-\d\d|\[[\w./-]{1,80}\.py|\d{6}:\d\d)"
     rb"|(?:error|critical)(?:\d\d-\d\d|\[[\w./-]{1,80}\.py)|traceback\(most"
 )
-_PROCESS = re.compile(rb"pid=\d+|\[rank\d+\]")
-_TIME = re.compile(rb"(?:\d\d-\d\d[ T])?\d\d:\d\d:\d\d(?:[.,]\d+)?")
+_PROCESS = rb"pid=\d+|\[rank\d+\]"
+_TIME = rb"(?:\d\d-\d\d[ T])?\d\d:\d\d:\d\d(?:[.,]\d+)?"
 # A traceback shows `raise ValueError(f"No available memory` before the message itself.
-_IN_RAISE = re.compile(rb"raise[\w.]{1,60}\(f?\Z")
-_NAMES_EXCEPTION = re.compile(rb"(?:raise|except\(?)[\w.,]{0,80}")
+_IN_RAISE = rb"raise[\w.]{1,60}\(f?\Z"
+_NAMES_EXCEPTION = rb"(?:raise|except\(?)[\w.,]{0,80}"
 
 
 @dataclass(frozen=True, eq=False)
@@ -118,7 +118,7 @@ class _Page:
 
     def __init__(self, text: bytes, first_number: int) -> None:
         self._text, self._first_number = text, first_number
-        self._bodies = PREFIX.sub(b"\n", text)
+        self._bodies = re.sub(PREFIX, b"\n", text)
         self._squeezed_text = _squeeze(self._bodies)
         self.squeezed = self._squeezed_text.split(b"\n")
         self._flat = b"".join(self.squeezed)
@@ -163,9 +163,9 @@ class _Page:
         raw, body, line_start = self._raw[index], self._body[index], self._ends[index - 1]
         head = _squeeze(raw[: len(raw) - len(body)])
         head += self._flat[max(line_start, start - _LEVEL_REACH) : start]
-        levels, processes = _LEVEL.findall(head), _PROCESS.findall(head)
+        levels, processes = re.findall(_LEVEL, head), re.findall(_PROCESS, head)
         # The innermost clock is vLLM's own.
-        times = _TIME.findall(raw, 0, 2 * _LOOK_BACK)
+        times = re.findall(_TIME, raw[: 2 * _LOOK_BACK])
         last = min(self._line_at(match.end() - 1), index + _MAX_QUOTED_LINES - 1)
         lines = [_from_column(body, start - line_start), *self._body[index + 1 : last + 1]]
         quotes = (line[:_MAX_QUOTE_BYTES].decode(errors="replace").strip() for line in lines)
@@ -179,8 +179,8 @@ class _Page:
             # Where records were joined into one line, nothing tells where each ends.
             harmless=len(levels) == 1 and bool(levels[0]),
             in_source=bool(
-                _IN_RAISE.search(self._flat, max(0, start - _LOOK_BACK), start)
-                or _NAMES_EXCEPTION.fullmatch(self._flat, line_start, start)
+                re.search(_IN_RAISE, self._flat[max(0, start - _LOOK_BACK) : start])
+                or re.compile(_NAMES_EXCEPTION).fullmatch(self._flat, line_start, start)
             ),
         )
 

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 MAX_CONFIG_BYTES = MIB
 _SLIPS = {"\t": "indent with spaces, not tabs", "`": "take out the backticks"}
 # PyYAML converts scalars with Python's own functions, and lets their errors through.
-_CONVERSION_ERRORS = (ArithmeticError, AttributeError, LookupError, RecursionError, ValueError)
+_CONVERSION_ERRORS = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
 
 
 def read_config(args: Sequence[str]) -> list[Use]:
@@ -62,7 +62,7 @@ def _load(name: str) -> list[tuple[str, ...]]:
     except yaml.MarkedYAMLError as error:
         # PyYAML's own message quotes the line, which may hold a key.
         raise _refusal(name, f"is not valid YAML{_where(text, error.problem_mark)}") from None
-    except (yaml.YAMLError, *_CONVERSION_ERRORS):
+    except (yaml.YAMLError, RecursionError, *_CONVERSION_ERRORS):
         raise _refusal(name, "is not valid YAML") from None
 
 
