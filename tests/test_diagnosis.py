@@ -223,6 +223,12 @@ def test_the_evidence_is_the_message_and_not_the_source_that_raises_it():
     assert diagnose(read(log), 1).evidence == (f"ValueError: {message}",)
 
 
+def test_a_whole_message_is_not_taken_for_the_start_of_another():
+    log = "ImportError: libm.so.9: cannot open shared object file: No such file or directory\n"
+
+    assert diagnose(read(f"Traceback (most recent call last):\n{log}"), 1).cause == "other"
+
+
 def test_a_silent_death_is_told_by_its_signal():
     assert diagnose(read(""), 135).cause == "shm"
     killed = diagnose(read("KeyError: harmless"), 137)

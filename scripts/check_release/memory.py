@@ -103,7 +103,8 @@ def check_batches(subject: Subject) -> Findings:
             (tokens, "", _server_defaults(wheel, tokens, "gpu"), batches._DEFAULT_TOKENS),
             (seqs, "", _server_defaults(wheel, seqs, "gpu"), batches._DEFAULT_SEQS),
         ]
-        for name, least in ((tokens, batches._DEFAULT_TOKENS), (seqs, batches._CPU_DEFAULT_SEQS)):
+        cpu_seqs = batches.least_default_seqs(subject.situation("--device=cpu"))
+        for name, least in ((tokens, batches._DEFAULT_TOKENS), (seqs, cpu_seqs)):
             if on_cpu := _server_defaults(wheel, name, "cpu"):
                 rows.append((name, " on a CPU", on_cpu, least))
     for name, where, defaults, least in rows:

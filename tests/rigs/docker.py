@@ -122,7 +122,9 @@ class Docker:
     def wait_until_healthy(self, container, timeout_s=60):
         def settled():
             state = self.inspect(container)["State"]
-            assert state["Running"], self.attempt("logs", container)
+            if not state["Running"]:
+                logs = self.attempt("logs", container)
+                raise AssertionError(f"{state}\n{logs.stdout[-6000:]}\n{logs.stderr[-6000:]}")
             return state["Health"]["Status"] == "healthy"
 
         wait_for(settled, timeout_s, every_s=0.5)

@@ -1,6 +1,8 @@
 """Names the cause of a failed start, from what was read in its log and how it ended."""
 
+import errno
 import math
+import os
 import signal
 from dataclasses import replace
 
@@ -102,6 +104,9 @@ def _by_traceback(reading: Reading, exit_code: int | None) -> Failure:
 
 
 def _cut_off_sign(line: str) -> Sign | None:
+    # The system's own reason ends a message, though another may go on from the same words.
+    if line.endswith(tuple(map(os.strerror, errno.errorcode))):
+        return None
     signs = (sign for sign in SIGNS if sign.weight is Weight.EXACT and not sign.within)
     sizes = {sign: max(breaks_off_in(line, text) for text in sign.patterns) for sign in signs}
     best = max(sizes, key=sizes.__getitem__)

@@ -8,7 +8,7 @@ from vllm_up._policy.case import Case
 from vllm_up._policy.plan import Plan
 from vllm_up._policy.remedies.cache import drop_spare_cache, raise_to_ceiling, shortfall_bytes
 from vllm_up._policy.remedies.context import cut_context, least_context
-from vllm_up._policy.situation import DEFAULT_MIN_CONTEXT
+from vllm_up._policy.situation import DEFAULT_MIN_CONTEXT, Situation
 from vllm_up._request import grammar
 from vllm_up._request.grammar import BATCHED_TOKENS, CHUNKED_PREFILL, MAX_NUM_SEQS
 from vllm_up._units import GIB
@@ -18,7 +18,7 @@ _LEAST_TOKENS = 256
 _LEAST_SEQS = 4
 # The least defaults, from vLLM's `engine/arg_utils.py` and `config.py`.
 _DEFAULT_TOKENS, _V0_DEFAULT_TOKENS = 2048, 512
-_DEFAULT_SEQS, _CPU_DEFAULT_SEQS = 256, 128
+_DEFAULT_SEQS, _CPU_DEFAULT_SEQS, _FIRST_CPU_DEFAULT_SEQS = 256, 128, 32
 # From this size on, the defaults are usually four times as large.
 _LARGE_GPU_BYTES = 70 * GIB
 # Of what vLLM takes beside weights and cache, the part that the smallest batches give back.
@@ -67,6 +67,13 @@ def fit_mamba_slots(case: Case) -> Plan | None:
         return None
     reason = f"the cache has {slots} slots of recurrent state, and each sequence needs one"
     return case.plan.with_flag(MAX_NUM_SEQS, seqs, fewer, reason)
+
+
+def least_default_seqs(situation: Situation) -> int:
+    if not situation.on_cpu:
+        return _DEFAULT_SEQS
+    is_first = situation.engine.release[:3] == (0, 9, 2)
+    return _FIRST_CPU_DEFAULT_SEQS if is_first else _CPU_DEFAULT_SEQS
 
 
 def may_free_enough(case: Case) -> bool:
@@ -122,7 +129,7 @@ def _lowered(case: Case, value: int | None, least_default: int, divisor: int) ->
 
 def _fewer_seqs(case: Case, divisor: int, reason: str) -> Plan | None:
     seqs = _seqs(case)
-    default = _CPU_DEFAULT_SEQS if case.situation.on_cpu else _DEFAULT_SEQS
+    default = least_default_seqs(case.situation)
     fewer = max(_lowered(case, seqs, default, divisor), _LEAST_SEQS, least_seqs(case))
     if case.situation.request.keeps("concurrency") or fewer >= (seqs or default + 1):
         return None
@@ -148,8 +155,7 @@ def _fewer_tokens(case: Case, divisor: int, reason: str) -> Plan | None:
     # vLLM wants at least one token for each sequence, of which it may have chosen 1024.
     seqs = _seqs(case)
     if (seqs or 4 * _DEFAULT_SEQS) > fewer:
-        least_default = _CPU_DEFAULT_SEQS if situation.on_cpu else _DEFAULT_SEQS
-        as_many = max(min(fewer, seqs or least_default), least_seqs(case))
+        as_many = max(min(fewer, seqs or least_default_seqs(situation)), least_seqs(case))
         plan = plan.with_flag(MAX_NUM_SEQS, seqs, as_many, "it may not exceed the batched tokens")
     return plan
 
