@@ -248,7 +248,7 @@ def test_check_passes_after_a_handover(sim):
 def test_a_damaged_status_file_is_passed_over(sim):
     sim.launch("true").wait()
     (path,) = (sim.folder / "tmp").iterdir()
-    for damage in ("{", "[]", path.read_text().replace('"attempt": 0', '"attempt": []')):
+    for damage in ("{", "[]", "{}", path.read_text().replace('"attempt": 0', '"attempt": []')):
         path.write_text(damage)
 
         assert status(sim) == (
@@ -264,4 +264,6 @@ def test_the_launch_needs_nowhere_to_write(sim):
     run = sim.serve(env={"HF_HOME": "", "TMPDIR": "/proc/nowhere", "HOME": "/proc/nowhere"})
 
     run.ready()
-    assert "`vllm-up status` is blind" in run.events("warning")[0]["message"]
+    warnings = " ".join(event["message"] for event in run.events("warning"))
+    assert "this start is not remembered" in warnings
+    assert "`vllm-up status` is blind" in warnings

@@ -64,8 +64,8 @@ class StatusFile:
 
     def __init__(self, env: Mapping[str, str]) -> None:
         pid = os.getpid()
-        writable = (folder for folder in _folders(env) if os.access(folder, os.W_OK))
-        self._path = next(writable, Path("/tmp")) / f"{_prefix()}{pid}.json"
+        first, spare = _folders(env)
+        self._path = (first if os.access(first, os.W_OK) else spare) / f"{_prefix()}{pid}.json"
         self.current = Status(pid=pid, born=_born(pid) or "", began=_BEGAN, phase_began=_BEGAN)
         self._mutex = threading.Lock()
         self._remove_the_dead(env)
@@ -153,9 +153,9 @@ def _read(path: Path) -> Status | None:
         if not (trusted and stat.S_ISREG(info.st_mode) and info.st_size < _MAX_BYTES):
             return None
         data = json.loads(path.read_bytes())
-        status = Status(
-            **{item.name: data[item.name] for item in fields(Status) if item.name in data}
-        )
+        # A file of an older launcher lacks the newer fields, but never the pid.
+        known = {item.name for item in fields(Status) if item.name in data} | {"pid"}
+        status = Status(**{name: data[name] for name in known})
     except (OSError, ValueError, TypeError, KeyError, RecursionError):
         return None
     blank = Status()
