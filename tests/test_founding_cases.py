@@ -112,7 +112,7 @@ def test_mixtral_out_of_memory_in_graph_capture_keeps_its_context(sim, graphs_gi
 )
 def test_a_line_that_just_fits_an_orin_nano_keeps_its_context(sim, version, flags, length):
     # No NVML and no libcuda answer, as in some Jetson containers.
-    sim.be(replace(ORIN_NANO, available_gib=6.3 if flags else 7.17), drivers=())
+    sim.be(replace(ORIN_NANO, available_gib=6.4 if flags else 7.17), drivers=())
     sim.install(version, model(3.45, 64, 16384, peak_gib=0.3, graphs_gib=0.1))
     plain = sim.start(*sim.line(*flags, *length))
     wait_for(lambda: sim.records("ready") or plain.process.poll() is not None)

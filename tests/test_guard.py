@@ -14,6 +14,12 @@ from vllm_up._policy.floor import Limits
 from vllm_up._supervisor.guard import Fall
 
 TINY = model(1.2, 28, 32768, peak_gib=0.3, graphs_gib=0.1)
+LAST_WORDS = """\
+import time
+print("INFO GPU KV cache size: 16,560 tokens")
+print("INFO:     Application startup complete.", flush=True)
+time.sleep(60)
+"""
 BOARDS = pytest.mark.parametrize(
     ("board", "shape"),
     [(SPARK, GEMMA_31B), (THOR, GEMMA_31B), (ORIN_NANO, TINY)],
@@ -74,6 +80,20 @@ def test_a_kernel_build_that_eats_the_host_is_ended_and_gets_fewer_jobs(sim, boa
     assert int(second["env"]["MAX_JOBS"]) <= 4
 
 
+def test_a_start_that_reaches_the_floor_at_its_very_end_is_retried(sim):
+    sim.be(SPARK)
+    sim.install()
+    sim.script("vllm", LAST_WORDS)
+    run = sim.serve()
+    wait_for(lambda: "startup complete" in run.output)
+
+    Entry(sim.folder, 0).write(SPARK.available_gib * GIB - GIB, 1)
+
+    wait_for(lambda: run.events("attempt_failed") or run.process.poll() is not None)
+    assert [event["cause"] for event in run.events("attempt_failed")] == ["host_oom"]
+    assert not run.events("engine_died")
+
+
 def test_weights_that_cannot_fit_an_orin_nano_never_take_its_last_memory(sim):
     sim.be(ORIN_NANO)
     sim.install("0.35.0", model=model(8, 32, 8192), allocates_per_s=GIB)
@@ -87,7 +107,7 @@ def test_weights_that_cannot_fit_an_orin_nano_never_take_its_last_memory(sim):
 
 def test_a_thor_that_keeps_memory_gets_the_hosts_command_and_no_spiral(sim):
     sim.be(THOR)
-    sim.install("0.19.0", model={**GEMMA_31B, "token_bytes": GIB // 4096}, linger_s=3600)
+    sim.install("0.19.0", model=model(40, 256, 262144), linger_s=3600)
 
     run = sim.serve("--gpu-memory-utilization=0.8", "--max-model-len=262144")
 

@@ -121,13 +121,12 @@ class Attempt:
         if exit_code is not None and exit_code - 128 in self._forwarded:
             self._stopped_by = self._stopped_by or exit_code - 128
         reading = self._reading()
+        guarded = guard.reason if guard else None
         # A server can come up and die between two probes. That is no failure to start either.
-        came_up = reading.served and not reading.named
+        came_up = reading.served and not reading.named and not guarded
         was_ready = self._ready or (came_up and exit_code is not None and not self._stopped_by)
         oom_killed = read_oom_kills(Path("/")) != oom_kills
-        witness = Witness(
-            self._stalled, guard.reason if guard else None, self._building, oom_killed
-        )
+        witness = Witness(self._stalled, guarded, self._building, oom_killed)
         return Outcome(reading, exit_code, was_ready, self._stopped_by, witness)
 
     @property
@@ -170,10 +169,9 @@ class Attempt:
         if self._job.rejects(reading):
             self._kill_at = 0
         elif self._readiness.answered or self._log_shows_ready(reading):
-            self._ready, self._kill_at = True, math.inf
-            if self._guard:
-                self._guard.serving = True
-            self._job.on_ready(reading)
+            if not self._guard or self._guard.admit():
+                self._ready, self._kill_at = True, math.inf
+                self._job.on_ready(reading)
         elif reading.fatal:
             self._failed_at = self._failed_at or time.monotonic()
             grace_s = _NAMED_GRACE_S if reading.named else _UNNAMED_GRACE_S

@@ -54,12 +54,18 @@ class Guard:
     ) -> None:
         # Why it ended the engine, once it has.
         self.reason: str | None = None
-        self.serving = False
+        self._serving, self._mutex = False, threading.Lock()
         self._limits, self._end_engine, self._warn = limits, end_engine, warn
         self._cancelled = threading.Event()
 
     def start(self) -> None:
         threading.Thread(target=self._watch, daemon=True).start()
+
+    def admit(self) -> bool:
+        """Takes the start for finished, unless the guard has just ended it."""
+        with self._mutex:
+            self._serving = self.reason is None
+        return self._serving
 
     def cancel(self) -> None:
         self._cancelled.set()
@@ -67,20 +73,20 @@ class Guard:
     def _watch(self) -> None:
         limits, fall, warned = self._limits, Fall(self._limits), False
         serving_poll_s = _STRICT_POLL_S if limits.strict else _SERVING_POLL_S
-        while not self._cancelled.wait(serving_poll_s if self.serving else _START_POLL_S):
+        while not self._cancelled.wait(serving_poll_s if self._serving else _START_POLL_S):
             if (ram := read_ram(Path("/"))) is None:
                 continue
             available = ram.available_bytes
-            if self.serving and available > limits.floor_bytes:
-                warned &= available < _RECOVERED * limits.floor_bytes
-            elif self.serving and not limits.strict:
-                if not warned:
-                    self._warn(
-                        f"only {show_bytes(available)} of memory is available, and the host may "
-                        "hang if it runs out; raise --up-reserve, or set --up-memory-floor"
-                    )
-                warned = True
-            elif reason := fall.danger(time.monotonic(), available):
-                self.reason = reason
+            low = available <= limits.floor_bytes
+            with self._mutex:
+                if not self._serving or (low and limits.strict):
+                    self.reason = fall.danger(time.monotonic(), available)
+            if self.reason:
                 self._end_engine()
                 return
+            if low and not warned:
+                self._warn(
+                    f"only {show_bytes(available)} of memory is available, and the host may "
+                    "hang if it runs out; raise --up-reserve, or set --up-memory-floor"
+                )
+            warned = low or (warned and available < _RECOVERED * limits.floor_bytes)
