@@ -31,7 +31,7 @@ from vllm_up._state.folders import model_folder
 from vllm_up._state.status import StatusFile
 from vllm_up._supervisor.attempt import Attempt, Job, Outcome
 from vllm_up._supervisor.endpoint import read_endpoint, require_free
-from vllm_up._supervisor.supervisor import Supervisor
+from vllm_up._supervisor.supervisor import Supervisor, trim_heap
 
 
 def serve(
@@ -225,6 +225,7 @@ class _Launch:
         self._memory.save(WORKED, self._plan)
         check_budget(as_run(self._situation, self._plan), self._reporter)
         self._turn.lock.release()
+        trim_heap()
 
     def _on_stop(self, outcome: Outcome, signal_number: int) -> int:
         self._status.update(state="stopped")

@@ -24,6 +24,12 @@ _PR_SET_CHILD_SUBREAPER = 36
 _BACKGROUND_WAIT_S = 0.5
 
 
+def trim_heap() -> None:
+    """Reading a long start-up log leaves over 10 MiB of holes, which glibc would keep for good."""
+    with contextlib.suppress(OSError, AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 class Supervisor:
     def __init__(self, warn: Callable[[str], None]) -> None:
         self.signals = Signals()
