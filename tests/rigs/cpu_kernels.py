@@ -71,6 +71,8 @@ def greedy_argmax(logits):
 
 @op
 def fused_gumbel_argmax(logits, seeds):
+    # The warm-up samples from uninitialised memory, which now and then holds a NaN.
+    logits = logits.nan_to_num()
     return torch.cat(
         [
             torch.multinomial(row.softmax(-1), 1, generator=torch.Generator().manual_seed(seed))
