@@ -9,10 +9,10 @@ from pathlib import Path
 
 import click
 
-from scripts.benchmarks import overhead, real, rescue
+from scripts.benchmarks import load, overhead, real, rescue
 from tests.rigs.installs import install
 
-PARTS = ("overhead", "real", "rescue")
+PARTS = ("overhead", "real", "load", "rescue")
 MEASURES = ("Measure", "Target", "Result", "Holds")
 
 
@@ -31,6 +31,8 @@ def main(rounds: int, parts: Sequence[str]) -> None:
                 show(MEASURES, overhead.measure(launcher(), folder / part))
             elif part == "real":
                 show(MEASURES, real.measure(launcher(), folder / part, rounds))
+            elif part == "load":
+                show(MEASURES, load.measure(launcher(), folder / part))
             else:
                 show(rescue.HEAD, rescue.measure())
 

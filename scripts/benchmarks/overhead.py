@@ -9,7 +9,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from scripts.benchmarks.timing import Row, Timed, at_most, ratios, spread
+from scripts.benchmarks.timing import Row, Timed, at_most, cpu_s, ratios, spread
 from tests.rigs.hardware import LLAMA_8B
 from tests.rigs.installs import ROOT
 from tests.rigs.process import children_of, titled
@@ -116,9 +116,9 @@ def _while_running(sim: Simulation) -> Iterator[Row]:
             before = list(map(_resident_mib, ours))
             rates["serving"] = [flood() for _ in range(ROUNDS)]
             after = list(map(_resident_mib, ours))
-            cpu_s = sum(map(_cpu_s, ours))
+            before_s = sum(map(cpu_s, ours))
             time.sleep(IDLE_S)
-            percent = (sum(map(_cpu_s, ours)) - cpu_s) / IDLE_S * 100
+            percent = (sum(map(cpu_s, ours)) - before_s) / IDLE_S * 100
         finally:
             run.terminate()
     yield (
@@ -135,8 +135,3 @@ def _while_running(sim: Simulation) -> Iterator[Row]:
 
 def _resident_mib(pid: int) -> float:
     return int(re.search(r"VmRSS:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[1]) / 1024
-
-
-def _cpu_s(pid: int) -> float:
-    threads = Path(f"/proc/{pid}/task").iterdir()
-    return sum(int((thread / "schedstat").read_text().split()[0]) for thread in threads) / 1e9

@@ -8,7 +8,6 @@ import sys
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from scripts.benchmarks.timing import Row, Timed, at_most, ratios, spread
@@ -18,29 +17,22 @@ from tests.rigs.process import fetch, free_port
 from tests.rigs.real import ENV, MODEL, VLLM
 
 SMALL_CACHE = ("--kv-cache-memory-bytes=250M", "--max-model-len=8192")
-LOAD_S, CLIENTS = 8, 4
 _WORKED = "to add to your line: "
 
 
 class Starts:
     def __init__(self, launcher: str, folder: Path) -> None:
+        subprocess.run([ROOT / "scripts/install-vllm", "cpu", VLLM.parent], check=True)
         self.launcher, self.port = launcher, free_port()
         self.env = {**os.environ, **ENV, "PATH": f"{VLLM}:{os.environ['PATH']}"}
         self.env |= {"VLLMUP_LOG_FORMAT": "text", "VLLMUP_STATE_DIR": str(folder)}
         self.found: dict[str, list[float]] = defaultdict(list)
 
-    def serve(
-        self, name: str, flags: Sequence[str], *, ours: bool, load: bool = False
-    ) -> list[str]:
+    def serve(self, name: str, flags: Sequence[str], *, ours: bool) -> list[str]:
         """Notes the time until the server answers. Gives the flags that the launcher added."""
-        with self._start(flags, ours=ours) as run:
-            while not self._answers():
-                if run.process.poll() is not None:
-                    run.seen_s("a server")
-                time.sleep(0.05)
+        with self.start(flags, ours=ours) as run:
+            self.wait(run)
             self.found[name].append(run.elapsed_s)
-            if load:
-                self.found[f"{name} rate"].append(self._requests_per_s())
             if ours:
                 run.seen_s("vllm-up: ready")
                 self.found[f"{name} own"].append(_own_share_s(run))
@@ -49,45 +41,36 @@ class Starts:
         return [flag for flags in told for flag in flags.split()]
 
     def fail(self, name: str, flags: Sequence[str]) -> None:
-        with self._start(flags, ours=False) as run:
+        with self.start(flags, ours=False) as run:
             run.seen_s("Engine core initialization failed")
             run.process.wait()
             self.found[name].append(run.elapsed_s)
 
-    def _start(self, flags: Sequence[str], *, ours: bool) -> Timed:
+    def start(self, flags: Sequence[str], *, ours: bool) -> Timed:
         line = ["vllm", "serve", MODEL, "--host=127.0.0.1", f"--port={self.port}"]
         line += ["--enforce-eager", "--dtype=float32", *flags]
         return Timed([self.launcher] * ours + line, self.env)
+
+    def wait(self, run: Timed) -> None:
+        while not self._answers():
+            if run.process.poll() is not None:
+                run.seen_s("a server")
+            time.sleep(0.05)
 
     def _answers(self) -> bool:
         with contextlib.suppress(OSError):
             return bool(fetch(self.port, "/version"))
         return False
 
-    def _requests_per_s(self) -> float:
-        body = {"model": MODEL, "prompt": "Hello", "max_tokens": 1}
-        fetch(self.port, "/v1/completions", body)
-        began = time.monotonic()
-
-        def client(_number: int) -> int:
-            count = 0
-            while time.monotonic() - began < LOAD_S:
-                count += bool(fetch(self.port, "/v1/completions", body))
-            return count
-
-        with ThreadPoolExecutor(CLIENTS) as pool:
-            return sum(pool.map(client, range(CLIENTS))) / (time.monotonic() - began)
-
 
 def measure(launcher: str, folder: Path, rounds: int) -> Iterator[Row]:
-    subprocess.run([ROOT / "scripts/install-vllm", "cpu", VLLM.parent], check=True)
     starts = Starts(launcher, folder)
     # This downloads the model, warms the page cache, and learns the right flags.
     right = [*SMALL_CACHE, *starts.serve("first", [*SMALL_CACHE, "--up-fresh"], ours=True)]
     steps: list[Callable[[], object]] = [
-        lambda: starts.serve("healthy", right, ours=True, load=True),
+        lambda: starts.serve("healthy", right, ours=True),
         lambda: starts.serve("second", SMALL_CACHE, ours=True),
-        lambda: starts.serve("limit", right, ours=False, load=True),
+        lambda: starts.serve("limit", right, ours=False),
         lambda: starts.serve("retry", [*SMALL_CACHE, "--up-fresh"], ours=True),
         lambda: starts.fail("failure", SMALL_CACHE),
     ]
@@ -132,7 +115,3 @@ def _rows(found: dict[str, list[float]]) -> Iterator[Row]:
         own_s, base_s = statistics.median(found[f"{ours} own"]), statistics.median(found[theirs])
         result = f"{spread(paired, 'x')} of {base_s:.1f} s; the launcher's share is {own_s:.2f} s"
         yield name, f"at most {target}x", result, at_most(paired, target)
-    paired = ratios(found["healthy rate"], found["limit rate"])
-    result = f"{spread(paired, 'x')} of {statistics.median(found['limit rate']):.1f}"
-    same = min(paired) <= 1 <= max(paired) or statistics.median(paired) >= 0.98
-    yield "vLLM's requests a second", "unchanged", result, "yes" if same else "no"

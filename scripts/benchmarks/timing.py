@@ -5,6 +5,7 @@ import subprocess
 import threading
 import time
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 from tests.rigs.process import wait_for
 
@@ -53,6 +54,11 @@ class Timed:
         with self.process.stdout as output:
             for line in output:
                 self.lines.append((self.elapsed_s, line.decode(errors="replace")))
+
+
+def cpu_s(pid: int) -> float:
+    threads = Path(f"/proc/{pid}/task").iterdir()
+    return sum(int((thread / "schedstat").read_text().split()[0]) for thread in threads) / 1e9
 
 
 def spread(values: Sequence[float], unit: str, digits: int = 2) -> str:
