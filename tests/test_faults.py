@@ -121,9 +121,13 @@ def test_a_stop_at_any_stage_ends_everything_cleanly(sim, stage, numbers):
         run.send(number)
 
     code = run.wait(DOCKER_GRACE_S)
-    # The second signal may find the interpreter on its way out, with its handlers gone.
-    allowed = {0} if stage is serving else {128 + number for number in numbers}
-    assert code in allowed | {-number for number in numbers[1:]}
+    by_signal = {128 + number for number in numbers}
+    allowed = {0} if stage is serving else by_signal
+    if len(numbers) > 1:
+        # The later signal may find the launcher or vLLM on its way out, with its handlers gone.
+        allowed |= by_signal | {-numbers[1]}
+    assert code in allowed
+    assert stage is not serving or sim.records("drained")
     assert "vllm_up/" not in run.stderr
     assert len(sim.records("starts")) <= 1
     wait_for(sim.is_idle)

@@ -33,16 +33,18 @@ def serve(args):
     # The oldest releases are one process.
     core, facts = (None, engine.start()) if RELEASE < (0, 6) else _start_core(engine)
     record("ready", **facts, pid=os.getpid(), core=core)
-    stopping = threading.Event()
+    # Not an Event: a handler that took its lock could interrupt the holder.
+    stops = []
     for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, lambda *_: stopping.set())
+        signal.signal(number, lambda number, _frame: stops.append(number))
     listener.listen()
     threading.Thread(target=_accept, args=(listener, args, facts), daemon=True).start()
     print("INFO:     Application startup complete.", file=sys.stderr, flush=True)
-    while not stopping.wait(0.05):
+    while not stops:
         if core and os.waitpid(core, os.WNOHANG)[0]:
             log("EngineDeadError: EngineCore encountered an issue.", "ERROR")
             return
+        time.sleep(0.05)
     time.sleep(WORLD["drain_s"])
     record("drained", core_alive=bool(core) and not os.waitpid(core, os.WNOHANG)[0])
     if core:
