@@ -87,6 +87,8 @@ class Sighting:
 @dataclass(frozen=True)
 class Reading:
     phase: str = "launch"
+    # Every phase so far. A progress bar that is read late can take `phase` back.
+    reached: frozenset[str] = frozenset()
     version: str | None = None
     on_cpu: bool = False
     figures: Mapping[str, float] = field(default_factory=dict)
@@ -190,7 +192,8 @@ class LogReader:
         goes_back = reading.phase in marks.PHASES[marks.PHASES.index(phase) :]
         if phase == reading.phase or (goes_back and (is_early or reading.served)):
             return
-        self._note(phase=phase, connecting=hit.lines[0] if phase == "connect" else None)
+        connecting = hit.lines[0] if phase == "connect" else None
+        self._note(phase=phase, reached=reading.reached | {phase}, connecting=connecting)
         self._go_on(hit)
         if phase == "listening" and not reading.fatal:
             self._note(sightings=(), later_frames=frozenset())

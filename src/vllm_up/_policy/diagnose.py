@@ -37,7 +37,7 @@ def diagnose(reading: Reading, exit_code: int | None, context_floor: int = 0) ->
         return _unnamed(reading, _BY_SIGNAL.get(exit_code, "other"), _ending(exit_code))
     if best and (best.weight is Weight.ECHO or not reading.exception):
         return _named(reading, best)
-    # stdout and stderr are not in step, so progress may only have seemed to follow the error.
+    # A saved log may mix stdout and stderr out of step, so that progress seems to follow the error.
     late = [seen for seen in reading.sightings if seen.weight >= Weight.GENERAL]
     if late and not reading.exception:
         return _named(reading, late[-1])

@@ -20,8 +20,9 @@ from vllm_up._supervisor.endpoint import Endpoint
 from vllm_up._supervisor.guard import Guard
 from vllm_up._supervisor.leftovers import Leftovers
 from vllm_up._supervisor.readiness import Readiness
+from vllm_up._supervisor.sequencer import Watcher
 from vllm_up._supervisor.stall import Activity, Stall
-from vllm_up._supervisor.streams import Streams, Watcher
+from vllm_up._supervisor.streams import Streams
 from vllm_up._supervisor.supervisor import STOP_SIGNALS, Supervisor
 
 # A loading engine may ignore SIGTERM. With the three waits after it, and a last report, a stop
@@ -183,7 +184,7 @@ class Attempt:
         return (
             self._job.endpoint is None
             and not reading.named
-            and reading.phase in self._job.ready_phases
+            and not reading.reached.isdisjoint(self._job.ready_phases)
         )
 
     def _forward(self, number: int) -> None:
@@ -252,6 +253,7 @@ class Attempt:
         self._supervisor.reap()
         self._leftovers.remove()
         self._drain()
+        self._streams.abandon()
         # The last lines have been read only now.
         self._leftovers.remove(self._reading().segments)
 

@@ -4,6 +4,7 @@ import contextlib
 import fcntl
 import os
 import select
+import sys
 import termios
 import threading
 import time
@@ -11,11 +12,9 @@ import tty
 from collections.abc import Callable
 
 from vllm_up._report.output import Output, Outputs
+from vllm_up._supervisor.sequencer import Sequencer, Watcher
 
 _CHUNK_BYTES = 64 * 1024
-
-# Is shown one stream as it passes, and then empty data.
-Watcher = Callable[[bytes], None]
 
 
 class _Channel:
@@ -24,18 +23,29 @@ class _Channel:
     def __init__(self, output: Output, see: Watcher) -> None:
         self._output, self._see = output, see
         self._read_fd, self.child_fd = _connection(output)
+        # It is read under a lock that the signal loop takes too, and a terminal can be flushed.
+        os.set_blocking(self._read_fd, False)
         self._finish_read, self._finish_write = os.pipe()
-        self._closing = threading.Lock()
+        self._fd_lock = threading.Lock()
         self._closed = False
+        self._read_bytes = 0
         self.resize()
         self.thread = threading.Thread(target=self._copy, daemon=True)
         self.thread.start()
 
     def resize(self) -> None:
-        with self._closing, contextlib.suppress(OSError):
+        with self._fd_lock, contextlib.suppress(OSError):
             if not self._closed:
                 size = fcntl.ioctl(self._output.fd, termios.TIOCGWINSZ, bytes(8))
                 fcntl.ioctl(self._read_fd, termios.TIOCSWINSZ, size)
+
+    def written_bytes(self) -> int:
+        """How much the engine has written by now, whether we have read it or not."""
+        with self._fd_lock, contextlib.suppress(OSError):
+            if not self._closed:
+                unread = fcntl.ioctl(self._read_fd, termios.FIONREAD, bytes(4))
+                return self._read_bytes + int.from_bytes(unread, sys.byteorder)
+        return self._read_bytes
 
     def finish(self) -> None:
         """Stop once nothing is left to read, even if some stray process keeps the other end."""
@@ -47,7 +57,11 @@ class _Channel:
         poll.register(self._finish_read, select.POLLIN)
         while self._read_fd in dict(poll.poll()):
             try:
-                data = os.read(self._read_fd, _CHUNK_BYTES)
+                with self._fd_lock:
+                    data = os.read(self._read_fd, _CHUNK_BYTES)
+                    self._read_bytes += len(data)
+            except BlockingIOError:
+                continue
             except OSError:
                 # A terminal's way of saying that its last writer has gone.
                 break
@@ -56,7 +70,7 @@ class _Channel:
             self._see(data)
             self._output.write(data)
         self._see(b"")
-        with self._closing:
+        with self._fd_lock:
             self._closed = True
             os.close(self._read_fd)
             os.close(self._finish_read)
@@ -77,7 +91,10 @@ class Streams:
     """The engine's stdout and stderr. Where ours lead to one place, one channel keeps the order."""
 
     def __init__(self, outputs: Outputs, watch: Callable[[], Watcher]) -> None:
-        self._channels = [_Channel(output, watch()) for output in outputs.distinct]
+        self._sequencer = Sequencer(watch(), watch())
+        first, *others = outputs.distinct
+        self._channels = [_Channel(first, self._sequencer.stdout)]
+        self._channels += [_Channel(output, self._see_stderr) for output in others]
         self.stdout, self.stderr = self._channels[0].child_fd, self._channels[-1].child_fd
         self.names = frozenset(_name(channel.child_fd) for channel in self._channels)
 
@@ -98,6 +115,13 @@ class Streams:
         for channel in self._channels:
             channel.thread.join(max(0, deadline - time.monotonic()))
         return not any(channel.thread.is_alive() for channel in self._channels)
+
+    def abandon(self) -> None:
+        """Show the reader what has come on stderr, although stdout is behind."""
+        self._sequencer.stop_waiting()
+
+    def _see_stderr(self, data: bytes) -> None:
+        self._sequencer.stderr(data, after_bytes=self._channels[0].written_bytes())
 
 
 def _name(fd: int) -> str:
