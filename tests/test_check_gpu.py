@@ -41,7 +41,7 @@ def test_each_failure_is_provoked_and_rescued_and_nothing_is_left(sim):
     sim.plug([L4, L4])
     sim.limit_shm("1g", may_mount=True)
 
-    run = check(sim, load_s=0.3)
+    run = check(sim, load_s=2)
 
     assert run.wait(120) == 0, run.output
     found = rows(run)

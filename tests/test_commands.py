@@ -191,10 +191,11 @@ def status(sim):
 
 def test_status_follows_a_launch(sim):
     assert status(sim)[0] == 1
-    sim.install(model=LLAMA_8B, load_s=2)
-    run = sim.serve("--gpu-memory-utilization=0.9")
+    sim.install(model=LLAMA_8B)
     starting = {"state": "starting", "phase": "load", "attempt": 1, "changes": []}
-    wait_for(lambda: status(sim) == (1, starting))
+    with sim.paused():
+        run = sim.serve("--gpu-memory-utilization=0.9")
+        wait_for(lambda: status(sim) == (1, starting))
 
     run.ready()
     code, shown = status(sim)

@@ -168,13 +168,13 @@ def test_ranks_that_move_data_are_not_hung_however_long_they_take(sim):
         "vllm",
         "import pathlib, time\n"
         "print('vLLM is using nccl==2.20.5', flush=True)\n"
-        "for _ in range(12):\n"
+        "for _ in range(24):\n"
         "    pathlib.Path('shard').write_bytes(bytes(8 << 20))\n"
         "    time.sleep(0.25)\n"
         "raise SystemExit('No CUDA GPUs are available')",
     )
 
-    run = sim.serve("-tp", "2", "--up-stall-timeout=1")
+    run = sim.serve("-tp", "2", "--up-stall-timeout=3")
 
     assert run.wait() == 78
     assert [attempt["cause"] for attempt in run.events("gave_up")[0]["tried"]] == ["driver"]

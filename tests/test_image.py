@@ -190,12 +190,14 @@ class Pod:
 
 @pytest.mark.parametrize("file", ["deployment.yaml", "stock-image.yaml"])
 def test_a_manifests_pod_retries_and_then_passes_its_probes(docker, sim, file):
-    sim.install(model=LLAMA_8B, load_s=1)
+    sim.install(model=LLAMA_8B)
     pod = Pod(docker, sim, file)
 
-    container = pod.start()
+    with sim.paused():
+        container = pod.start()
+        wait_for(lambda: sim.records("cores"), 60)
+        assert pod.probes() == [False] * 3
 
-    assert pod.probes() == [False] * 3
     (ready,) = wait_for(lambda: docker.events(container, "ready"), 60, every_s=0.3)
     assert ready["attempt"] == 2
     assert pod.probes() == [True] * 3

@@ -84,12 +84,17 @@ def test_a_remembered_plan_crosses_no_limit_of_the_users(sim, learned):
 
 
 def test_a_launcher_that_was_killed_in_mid_retry_resumes(sim):
-    sim.install(model=LLAMA_8B, load_s=1)
-    run = sim.serve()
+    sim.install(model=LLAMA_8B)
+    with sim.paused():
+        run = sim.serve()
+        wait_for(lambda: sim.records("cores"))
+        # The first engine has read its world, so this is for the retry.
+        sim.install(model=LLAMA_8B, load_s=600)
     wait_for(lambda: len(sim.records("starts")) == 2)
     run.send(signal.SIGKILL)
     run.wait()
     wait_for(sim.is_idle)
+    sim.install(model=LLAMA_8B)
 
     assert attempts(sim, "--up-attempts=2") == 1
 

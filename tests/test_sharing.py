@@ -17,10 +17,10 @@ def serve(sim, name, *flags, **how):
     return run
 
 
-def loading(sim, *flags, load_s=600, **how):
+def loading(sim, load_s=600, **how):
     """A launcher that has the GPU's turn. Those after it load at once."""
     sim.install(load_s=load_s)
-    run = serve(sim, "org/first", "--up-memory=8G", *flags, **how)
+    run = serve(sim, "org/first", "--up-memory=8G", **how)
     wait_for(lambda: "weights format" in run.stdout)
     sim.install()
     return run
@@ -68,9 +68,10 @@ def test_a_budget_that_is_too_small_is_named_and_never_exceeded(sim):
 
 
 def test_one_that_waits_says_for_whom_and_measures_afterwards(sim):
-    first = loading(sim, load_s=4)
-
-    second = serve(sim, "org/second")
+    with sim.paused():
+        first = loading(sim, load_s=0)
+        second = serve(sim, "org/second")
+        wait_for(lambda: second.events("waiting"))
 
     assert second.ready()["attempt"] == 1
     assert "org/first" in second.events("waiting")[0]["holder"]

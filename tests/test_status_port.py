@@ -45,10 +45,11 @@ def test_it_answers_before_anything_is_measured(sim, port):
 
 
 def test_it_follows_a_launch_and_shows_no_secret(sim, port):
-    sim.install(model=LLAMA_8B, load_s=2)
-    run = serve(sim, port, "--api-key=very-secret")
-    wait_for(lambda: '"phase": "load"' in get(port, "/status")[1])
-    early = fetch(port, "/status")
+    sim.install(model=LLAMA_8B)
+    with sim.paused():
+        run = serve(sim, port, "--api-key=very-secret")
+        wait_for(lambda: '"phase": "load"' in get(port, "/status")[1])
+        early = fetch(port, "/status")
 
     run.ready()
 

@@ -303,11 +303,12 @@ def test_ctrl_z_suspends_the_engine_with_the_launcher(sim):
 
 
 def test_under_nohup_a_hangup_changes_nothing(sim):
-    sim.install(load_s=1)
-    run = sim.start("nohup", sim.launcher, *sim.line())
-    first(sim, "cores")
+    sim.install()
+    with sim.paused():
+        run = sim.start("nohup", sim.launcher, *sim.line())
+        first(sim, "cores")
 
-    run.send(signal.SIGHUP)
+        run.send(signal.SIGHUP)
 
     assert run.ready()["attempt"] == 1
 
@@ -317,8 +318,9 @@ def test_orphans_are_adopted_and_reaped(sim, as_pid_1):
     engine(
         sim,
         """
-orphan = int(subprocess.check_output("sleep 0.5 >&- & echo $!", shell=True))
+orphan = int(subprocess.check_output("sleep 60 >&- & echo $!", shell=True))
 parent = int(open(f"/proc/{orphan}/stat").read().split()[3])
+os.kill(orphan, signal.SIGKILL)
 while os.path.exists(f"/proc/{orphan}"):
     time.sleep(0.05)
 record("reaped", parent=parent, launcher=os.getppid())

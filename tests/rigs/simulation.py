@@ -1,5 +1,6 @@
 """A simulated machine with a simulated vLLM installed on it."""
 
+import contextlib
 import fcntl
 import json
 import os
@@ -187,6 +188,15 @@ class Simulation:
         (self.folder / "world.json").write_text(json.dumps(world))
         if not version.startswith("0.3."):
             self.script("vllm", SERVE)
+
+    @contextlib.contextmanager
+    def paused(self):
+        """No engine finishes its load meanwhile, however long the test takes to look at it."""
+        (self.folder / "paused").touch()
+        try:
+            yield
+        finally:
+            (self.folder / "paused").unlink()
 
     def script(self, name, code):
         path = self.folder / "bin" / name

@@ -95,6 +95,8 @@ class RealWorld(World):
 
     def wait(self, seconds):
         time.sleep(seconds)
+        while (self.folder / "paused").exists():
+            time.sleep(_STEP_S)
 
     def others_bytes(self):
         return ledger.held_bytes(self.folder, but=self._entry and self._entry.path)
