@@ -184,11 +184,14 @@ def test_the_kernel_would_kill_the_engine_first(sim):
     [
         ([100, 60, 20, 12, 12, 12], None),
         ([12, 12, 5, 5, 5, 5], None),
+        ([12, 11.9999, 5, 4.9999, 4.9998, 4.9997], None),
+        ([60, 60, 9, 9, 4, 4, 4], None),
         ([12 - 0.01 * step for step in range(800)], None),
-        ([12 - 0.176 * step for step in range(68)], 7.25),
+        ([12 - 0.176 * step for step in range(68)], 6.5),
+        ([12 - 0.528 * (step // 3) for step in range(68)], 4.6),
         ([12, 2.9], 2.9),
     ],
-    ids=["planned", "one-step", "slow", "build", "floor"],
+    ids=["planned", "one-step", "jitter", "cache-then-graphs", "slow", "build", "bursts", "floor"],
 )
 def test_only_a_fall_beyond_the_plan_is_a_danger(gib, ended_at):
     fall = Fall(Limits(3 * GIB, 12 * GIB, strict=False))

@@ -16,6 +16,8 @@ _START_POLL_S = 0.04
 _STRICT_POLL_S, _SERVING_POLL_S = 0.1, 1.0
 # A fall is measured over this long, and is too steep if it would reach the floor within that.
 _WINDOW_S, _HORIZON_S = 0.5, 1.0
+# This many of its largest drops are taken for single allocations, such as the cache and the graphs.
+_STEPS = 2
 # A warning is repeated only after memory has been this far above the floor.
 _RECOVERED = 1.5
 
@@ -35,10 +37,10 @@ class Fall:
         recent.append((now_s, min(available_bytes, self._limits.planned_bytes)))
         while now_s - recent[0][0] > _WINDOW_S:
             recent.popleft()
-        rate = (recent[0][1] - recent[-1][1]) / _WINDOW_S
-        # One large allocation is a step, not a slope.
-        steps = sum(later[1] < earlier[1] for earlier, later in itertools.pairwise(recent))
-        if steps > 1 and available_bytes - rate * _HORIZON_S <= floor:
+        drops = sorted(earlier[1] - later[1] for earlier, later in itertools.pairwise(recent))
+        lasting_rate = sum(drops[:-_STEPS]) / _WINDOW_S
+        if available_bytes - lasting_rate * _HORIZON_S <= floor:
+            rate = sum(drops) / _WINDOW_S
             return (
                 f"{show_bytes(available_bytes)} was available, less than planned, and falling by "
                 f"{rate / GIB:.1f} GiB a second towards the floor of {show_bytes(floor)}"

@@ -106,6 +106,9 @@ class RealWorld(World):
             self._entry, self._gpus = ledger.Entry(self.folder, self["linger_s"]), gpus
             threading.Thread(target=self._keep_touching, daemon=True).start()
         self._grow(size, self["allocates_per_s"])
+        if self["unified"]:
+            # A real engine works between its allocations, so the host sees each of them apart.
+            time.sleep(0.1)
 
     def build(self, size):
         """On a board, compilers take from the same memory as the GPU."""
