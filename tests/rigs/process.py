@@ -14,9 +14,16 @@ import pytest
 
 
 def free_port():
-    with socket.socket() as sock:
-        sock.bind(("127.0.0.1", 0))
-        return sock.getsockname()[1]
+    """It stays unbound for a while, so each parallel worker picks from a share of its own."""
+    workers = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1"))
+    worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+    while True:
+        with socket.socket() as sock:
+            sock.bind(("127.0.0.1", 0))
+            port = sock.getsockname()[1]
+        # Linux hands out odd ports first.
+        if port // 2 % workers == worker % workers:
+            return port
 
 
 def wait_for(condition, timeout_s=30, every_s=0.02):

@@ -230,6 +230,7 @@ class Simulation:
     def forget(self):
         for path in (*self.folder.glob("*.jsonl"), *self.folder.glob("held/*")):
             path.unlink()
+        ledger.show_meminfo(self.folder)
         (self.folder / "least").unlink(missing_ok=True)
 
     @property
