@@ -5,16 +5,11 @@ import sys
 from pathlib import Path
 
 import pytest
-from hypothesis import settings
 
-from tests.rigs.docker import Docker
-from tests.rigs.installs import install
-from tests.rigs.simulation import Simulation, build_driver
-
-settings.register_profile(
-    "seeded", derandomize=True, deadline=None, database=None, max_examples=300
-)
-settings.load_profile("seeded")
+import rigs.fuzzing  # noqa: F401 - seeds every property-based test
+from rigs.docker import Docker
+from rigs.installs import install
+from rigs.simulation import Simulation, build_driver
 
 # A runner may have left these ignored, and the launcher would respect that.
 for number in (signal.SIGHUP, signal.SIGTSTP):

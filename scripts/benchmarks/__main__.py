@@ -9,8 +9,8 @@ from pathlib import Path
 
 import click
 
+from rigs.installs import install
 from scripts.benchmarks import load, overhead, real, rescue
-from tests.rigs.installs import install
 
 PARTS = ("overhead", "real", "load", "rescue")
 MEASURES = ("Measure", "Target", "Result", "Holds")

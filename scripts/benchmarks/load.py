@@ -10,10 +10,10 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from rigs.process import fetch
+from rigs.real import MODEL
 from scripts.benchmarks.real import Starts
 from scripts.benchmarks.timing import Row, cpu_s, ratios, spread
-from tests.rigs.process import fetch
-from tests.rigs.real import MODEL
 
 FLAGS = ("--kv-cache-memory-bytes=250M", "--max-model-len=4096")
 PAIRS, CLIENTS, TURN_S = 15, 4, 3

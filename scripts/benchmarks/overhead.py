@@ -9,11 +9,11 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+from rigs.hardware import LLAMA_8B
+from rigs.installs import ROOT
+from rigs.process import children_of, titled
+from rigs.simulation import Simulation, build_driver
 from scripts.benchmarks.timing import Row, Timed, at_most, cpu_s, ratios, spread
-from tests.rigs.hardware import LLAMA_8B
-from tests.rigs.installs import ROOT
-from tests.rigs.process import children_of, titled
-from tests.rigs.simulation import Simulation, build_driver
 
 PAIRS = 31
 ROUNDS = 5

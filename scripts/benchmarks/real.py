@@ -10,11 +10,11 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
+from rigs.hardware import GIB
+from rigs.installs import ROOT
+from rigs.process import fetch, free_port
+from rigs.real import ENV, MODEL, VLLM
 from scripts.benchmarks.timing import Row, Timed, at_most, ratios, spread
-from tests.rigs.hardware import GIB
-from tests.rigs.installs import ROOT
-from tests.rigs.process import fetch, free_port
-from tests.rigs.real import ENV, MODEL, VLLM
 
 SMALL_CACHE = ("--kv-cache-memory-bytes=250M", "--max-model-len=8192")
 _WORKED = "to add to your line: "

@@ -4,9 +4,9 @@ import itertools
 import statistics
 from collections.abc import Callable, Iterator, Sequence
 
-from tests.rigs.failing_starts import CURABLE
-from tests.rigs.hardware import A100, A6000, GEMMA_31B, H100, L4, LLAMA_8B, MIXTRAL_AWQ, SMALL
-from tests.rigs.paper import Paper
+from rigs.failing_starts import CURABLE
+from rigs.hardware import A100, A6000, GEMMA_31B, H100, L4, LLAMA_8B, MIXTRAL_AWQ, SMALL
+from rigs.paper import Paper
 from vllm_up._request.options import split_options
 
 HEAD = (

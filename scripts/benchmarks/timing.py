@@ -7,7 +7,7 @@ import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from tests.rigs.process import wait_for
+from rigs.process import wait_for
 
 Row = tuple[str, str, str, str]
 

@@ -10,7 +10,7 @@ from vllm_up._engine.log import Reading, Sighting, Sign, Weight
 from vllm_up._engine.scan import breaks_off_in
 from vllm_up._policy.causes import BY_NAME, CAUSES, DETAIL_FRAMES, SIGNS, Cause
 from vllm_up._policy.failure import Failure, Witness
-from vllm_up._policy.signs import RAISED_IN
+from vllm_up._policy.signs.frames import RAISED_IN
 
 _BEFORE_SIZING = ("load", "profile")
 # Less of a message than this could be the start of many.

@@ -1,0 +1,270 @@
+"""The command line, as users type it."""
+
+import json
+import signal
+import sys
+
+import pytest
+
+from rigs.hardware import L4, LLAMA_8B
+from rigs.process import wait_for
+
+MODULE = "vllm.entrypoints.openai.api_server"
+TEXT = {"VLLMUP_LOG_FORMAT": "text"}
+
+
+@pytest.mark.parametrize(
+    ("version", "typed", "received"),
+    [
+        ("0.19.0", "M", "serve M"),
+        ("0.19.0", "serve M", "serve M"),
+        ("0.19.0", "--model M", "serve --model M"),
+        ("0.19.0", "", "serve"),
+        ("0.19.0", "vllm serve M", "serve M"),
+        ("0.19.0", "-- vllm serve M", "serve M"),
+        ("0.19.0", "vllm serve vllm serve M", "serve M"),
+        ("0.19.0", "bin/vllm serve M", "serve M"),
+        ("0.19.0", "--up-attempts 2 vllm serve --up-keep=shm M", "serve M"),
+        ("0.19.0", f"python3 -m {MODULE} --model=M", "--model=M"),
+        ("0.19.0", f"{sys.executable} -u -m {MODULE} --model M", "--model M"),
+        ("0.11.0", "--dtype auto --model M", "serve M --dtype auto"),
+        ("0.3.2", "M", "--model M"),
+    ],
+)
+def test_every_form_of_the_line_starts_the_server(sim, version, typed, received):
+    sim.install(version)
+
+    sim.launch(*typed.split(), f"--port={sim.port}").ready()
+
+    assert sim.records("starts")[0]["argv"] == [*received.split(), f"--port={sim.port}"]
+
+
+def test_words_reach_vllm_byte_for_byte_with_overrides_after_them(sim):
+    sim.plug([L4.using(9)])
+    sim.install()
+    words = ["--hf_overrides", '{"a": "$(id) \\u00e9\n\udcff"}', "--dtype", "", "--gpu-mem=.95"]
+
+    (flag,) = sim.serve(*words).ready()["flags"]
+
+    assert sim.records("starts")[0]["argv"] == [*sim.line()[1:], *words, flag]
+
+
+def test_a_config_file_is_read_and_overridden_but_never_edited(sim):
+    sim.install(model=LLAMA_8B)
+    config = sim.folder / "serve.yaml"
+    text = f"\ufeffmodel: M\r\nport: {sim.port}\r\ngpu_memory_utilization: 0.85\r\n".encode()
+    config.write_bytes(text)
+
+    (flag,) = sim.launch("--config", "serve.yaml").ready()["flags"]
+
+    assert flag.startswith("--max-model-len=")
+    assert config.read_bytes() == text
+
+
+def test_the_flags_that_worked_work_without_the_launcher(sim):
+    sim.plug([L4.using(3)])
+    sim.install(model=LLAMA_8B)
+    run = sim.serve(env=TEXT)
+    line = wait_for(lambda: [line for line in run.stderr.splitlines() if "that worked" in line])[0]
+    assert "--gpu-memory-utilization: 0.9 -> 0.773 (GPU 0 (NVIDIA L4) has 19.05 GiB" in run.stderr
+    run.end()
+    sim.forget()
+
+    sim.start("sh", "-c", f"exec {' '.join(sim.line())} {line.rpartition(': ')[2]}")
+
+    wait_for(lambda: sim.records("ready"))
+
+
+@pytest.mark.parametrize(
+    ("words", "env", "named"),
+    [
+        ("M --up-atempts 3", {}, "did you mean --up-attempts?"),
+        ("M --up-attempts 0", {}, "--up-attempts must be"),
+        ("M --up-attempts", {}, "needs a value"),
+        ("M --up-keep contxt", {}, "'contxt'"),
+        ("M --up-reserve 4", {}, "with a unit"),
+        ("M", {"VLLMUP_MIN_CONTEXT": "lots\nof it"}, "VLLMUP_MIN_CONTEXT"),
+        ("M", {"VLLMUP_DISABLE": "maybe"}, "VLLMUP_DISABLE"),
+        ("run --up-log-format=xml -- true", {}, "text or json"),
+        ("run", {}, "COMMAND"),
+        ("status --jsno", {}, "--jsno"),
+        ("doctor --jsno", {}, "--jsno"),
+        ("plan", {}, "needs a line"),
+    ],
+)
+def test_a_mistake_in_our_options_is_one_line_and_exit_2(sim, words, env, named):
+    sim.install()
+
+    run = sim.launch(*words.split(), env={**TEXT, **env})
+
+    assert run.wait() == 2
+    (line,) = run.output.splitlines()
+    assert named in line
+    assert sim.records("starts") == []
+
+
+def test_another_program_replaces_the_launcher_untouched(sim):
+    show = 'echo $$ "$@"; grep SigIgn /proc/self/status; env | sort'
+    env = {"LANG": "C", "VLLMUP_ATTEMPTS": "nonsense"}
+    plain = sim.start("sh", "-c", show, "-", "--up-keep", env=env)
+    run = sim.launch("sh", "-c", show, "-", "--up-keep", env=env)
+
+    assert run.wait() == plain.wait() == 0
+    assert run.stdout == plain.stdout.replace(str(plain.pid), str(run.pid), 1)
+    assert run.stderr == ""
+
+
+@pytest.mark.parametrize(
+    ("words", "env", "received"),
+    [
+        ("vllm bench serve", {}, "bench serve"),
+        ("serve --help", {}, "serve --help"),
+        ("M --help=all", {}, "serve M --help=all"),
+        ("M --up-attempts 2 -tp 2", {"VLLMUP_DISABLE": "1"}, "serve M -tp 2"),
+    ],
+)
+def test_vllm_replaces_the_launcher_where_there_is_nothing_to_supervise(sim, words, env, received):
+    sim.script("vllm", "import os, sys; print(os.getpid(), *sys.argv[1:])")
+
+    run = sim.launch(*words.split(), env=env)
+
+    assert run.wait() == 0
+    assert run.output == f"{run.pid} {received}\n"
+
+
+def test_a_bare_help_is_ours(sim):
+    run = sim.launch("--help")
+
+    assert run.wait() == 0
+    assert "--up-min-context" in run.stdout
+    assert "VLLMUP_MIN_CONTEXT" in run.stdout
+
+
+@pytest.mark.parametrize(
+    ("words", "code"),
+    [("M", 127), ("/no/vllm serve M", 127), ("run -- no-such", 127), ("run -- ./gpus", 126)],
+)
+def test_a_program_that_cannot_be_run_exits_as_in_a_shell(sim, words, code):
+    run = sim.launch(*words.split(), f"--port={sim.port}", env={"PYTHONPATH": "", "PATH": "bin"})
+
+    assert run.wait() == code
+    assert run.events()[-1]["exit_code"] == code
+    assert "Traceback" not in run.output
+
+
+def test_a_vllm_that_is_the_launcher_itself_is_passed_over(sim):
+    sim.install()
+    (sim.folder / "shim").mkdir()
+    (sim.folder / "shim/vllm").symlink_to(sim.launcher)
+
+    run = sim.serve(env={"PATH": f"{sim.folder}/shim:{sim.env['PATH']}"})
+
+    run.ready()
+    assert len(run.events("measured")) == 1
+
+
+@pytest.mark.parametrize("log_format", ["text", "json"])
+def test_no_secret_is_printed_or_stored(sim, log_format):
+    sim.install()
+    secrets = ["flag-secret-1", "second-secret", "env-secret-3", "file-secret-4", "url-secret-5"]
+    (sim.folder / "c.yaml").write_text(f"hf-token: {secrets[3]}\n")
+    sim.script("vllm", f"raise ValueError('bad: {' '.join(secrets[:4])} s3://me:{secrets[4]}@h')")
+
+    run = sim.serve(
+        *("--api_key", *secrets[:2], "--config", "c.yaml", "--up-log-format", log_format),
+        env={"HF_TOKEN": secrets[2]},
+    )
+
+    assert run.wait() == 1
+    ours = [line for line in run.stderr.splitlines() if line.startswith(("vllm-up:", '{"event"'))]
+    ours += [path.read_text() for path in (sim.folder / "tmp").iterdir()]
+    assert "bad: *** *** *** *** s3://***@h" in "".join(ours)
+    assert not any(secret in line for secret in secrets for line in ours)
+
+
+def status(sim):
+    """The exit code of `--check`, and the JSON."""
+    run = sim.launch("status", "--json", "--check")
+    code, shown = run.wait(), json.loads(run.stdout)
+    return code, {name: shown[name] for name in ("state", "phase", "attempt", "changes")}
+
+
+def test_status_follows_a_launch(sim):
+    assert status(sim)[0] == 1
+    sim.install(model=LLAMA_8B)
+    starting = {"state": "starting", "phase": "load", "attempt": 1, "changes": []}
+    with sim.paused():
+        run = sim.serve("--gpu-memory-utilization=0.9")
+        wait_for(lambda: status(sim) == (1, starting))
+
+    run.ready()
+    code, shown = status(sim)
+    assert (code, shown["state"], shown["attempt"]) == (0, "ready", 2)
+    assert [(c["setting"], c["from"]) for c in shown["changes"]] == [("--max-model-len", 131072)]
+    text = sim.launch("status")
+    assert text.wait() == 0
+    assert "--max-model-len: 131072 -> " in text.stdout
+
+    run.end()
+    code, shown = status(sim)
+    assert (code, shown["state"]) == (1, "stopped")
+
+
+def test_status_tells_a_failed_launch(sim):
+    sim.install()
+    sim.serve("--no-such-flag").wait()
+
+    code, shown = status(sim)
+
+    assert (code, shown["state"]) == (1, "failed")
+
+
+def test_status_does_not_believe_a_killed_launcher(sim):
+    sim.install()
+    run = sim.serve()
+    run.ready()
+    run.send(signal.SIGKILL)
+    run.wait()
+
+    code, shown = status(sim)
+
+    assert (code, shown["state"]) == (1, "stopped")
+
+
+def test_check_asks_the_server_now(sim):
+    sim.install()
+    sim.serve().ready()
+
+    assert sim.start("sh", "-c", f"kill -STOP {sim.served['pid']}").wait() == 0
+    code, shown = status(sim)
+    sim.start("sh", "-c", f"kill -CONT {sim.served['pid']}").wait()
+
+    assert (code, shown["state"]) == (1, "ready")
+
+
+def test_check_passes_after_a_handover(sim):
+    assert sim.launch("sh", "-c", f"{sim.launcher} status --check").wait() == 0
+
+
+def test_a_damaged_status_file_is_passed_over(sim):
+    sim.launch("true").wait()
+    (path,) = (sim.folder / "tmp").iterdir()
+    for damage in ("{", "[]", "{}", path.read_text().replace('"attempt": 0', '"attempt": []')):
+        path.write_text(damage)
+
+        assert status(sim) == (
+            1,
+            {"state": "stopped", "phase": "none", "attempt": 0, "changes": []},
+        )
+
+
+def test_the_launch_needs_nowhere_to_write(sim):
+    sim.install()
+    sim.limit_shm("64m,ro")
+
+    run = sim.serve(env={"HF_HOME": "", "TMPDIR": "/proc/nowhere", "HOME": "/proc/nowhere"})
+
+    run.ready()
+    warnings = " ".join(event["message"] for event in run.events("warning"))
+    assert "this start is not remembered" in warnings
+    assert "`vllm-up status` is blind" in warnings

@@ -1,0 +1,257 @@
+"""From a log to its cause, as the supervisor reads it while vLLM runs."""
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from rigs.logs import CASES, REAL, real
+from rigs.situations import read
+from vllm_up._engine.log import LogReader
+from vllm_up._engine.scan import Scanner
+from vllm_up._policy.causes import BY_NAME, RULES, SIGNS
+from vllm_up._policy.diagnose import diagnose
+
+OOM = "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 20.00 MiB."
+NO_SPACE = "OSError: [Errno 28] No space left on device"
+CUT_PICKLE = "_pickle.UnpicklingError: pickle data was truncated"
+NCCL = "RuntimeError: NCCL error: unhandled"
+FREE = (
+    "ValueError: Free memory on device cuda:{} ({}/22.05 GiB) on startup is less than desired GPU "
+    "memory utilization (0.9, 19.85 GiB). Decrease GPU memory utilization"
+)
+
+
+def frames(*names, prefix=""):
+    lines = ["Traceback (most recent call last):"]
+    lines += [f'  File "worker.py", line 7, in {name}' for name in names]
+    return "".join(f"{prefix}{line}\n" for line in lines)
+
+
+LOGS = [
+    ("free_memory", FREE.format(0, 9.5), {"free_gib": 9.5, "total_gib": 22.05, "utilization": 0.9}),
+    ("free_memory", f"{FREE.format(0, 19)}\n{FREE.format(1, 7)}", {"free_gib": 7}),
+    ("free_memory", real("0.32.0-memory-low"), {"free_gib": 14.11, "utilization": 0.92}),
+    ("free_memory", real("0.35.0-memory-low"), {"cache_gib": 20.51, "needed_gib": 21.65}),
+    ("free_memory", real("0.35.0-kvcache-space"), {"cache_gib": 40}),
+    (
+        "kv_too_small",
+        real("0.35.0-kv-too-small"),
+        {"max_model_len": 8192, "available_gib": 0.09, "estimated_max_len": 2048},
+    ),
+    (
+        "kv_too_small",
+        "The model's max seq len (900) is larger than the maximum number of tokens that can be "
+        "stored in KV cache (640). Try increasing",
+        {"max_model_len": 900, "kv_tokens": 640},
+    ),
+    (
+        "no_kv_memory",
+        "Available KV cache memory: -1.5 GiB\nNo available memory for the cache blocks.",
+        {"available_gib": -1.5},
+    ),
+    ("no_kv_memory", "ValueError: Cannot auto-fit max_model_len: not enough GPU memory", {}),
+    ("no_kv_memory", real("0.35.0-utilization-too-low"), {}),
+    (
+        "oom_weights",
+        frames("load_model") + "RuntimeError: NVML_SUCCESS == r INTERNAL ASSERT FAILED",
+        {},
+    ),
+    ("oom_profile", frames("determine_available_memory", "profile_run") + OOM, {}),
+    ("oom_profile", f"Model loading took 3 GiB\n{OOM}", {}),
+    ("oom_graphs", frames("initialize_from_config", "compile_or_warm_up_model") + OOM, {}),
+    ("oom_graphs", "Capturing CUDA graphs:  5%\rHIP out of memory.", {}),
+    ("oom_graphs", frames("load_model") + frames("capture_model") + OOM, {}),
+    (
+        "oom_graphs",
+        frames("capture_model", prefix="(Worker_TP0 pid=1) ")
+        + frames("recv", prefix="(Worker_TP1 pid=2) ")
+        + f"\x1b[1;36m(Worker_TP0 pid=1)\x1b[0;0m {OOM}",
+        {},
+    ),
+    ("oom_kv_alloc", frames("initialize_from_config") + OOM, {}),
+    ("oom_unknown", f"{OOM} GPU 0 has a total capacty of 44.43 GiB", {"total_gib": 44.43}),
+    ("shm", real("0.35.0-shm-64m"), {"required_mib": 160}),
+    ("shm", "(RayWorker pid=8) *** SIGBUS received at time=1 on cpu 2 ***", {}),
+    ("shm", "h:1:1 [0] NCCL WARN Error: failed to extend /dev/shm/nccl-a to 9637892 bytes", {}),
+    ("shm", "Error while creating shared memory segment /dev/shm/nccl-a (size 9637888)", {}),
+    ("port_in_use", real("0.35.0-port-in-use"), {}),
+    ("oom_weights", frames("__init__").replace("worker", "vllm/model_executor/models/a") + OOM, {}),
+    ("oom_profile", frames("compile_or_warm_up_model", "_dummy_sampler_run") + OOM, {}),
+    ("oom_graphs", frames("determine_available_memory", "profile_cudagraph_memory") + OOM, {}),
+    (
+        "oom_kv_alloc",
+        f"{OOM}\nFile /a/gpu_model_runner.py:7, in Runner.initialize_kv_cache(self)",
+        {},
+    ),
+    ("shm", frames("_make").replace("worker", "multiprocessing/synchronize") + NO_SPACE, {}),
+    ("compile", frames("load").replace("worker", "vllm/compilation/backends") + CUT_PICKLE, {}),
+    ("other", frames("load_weights") + CUT_PICKLE, {}),
+    ("other", frames("current_memory_usage") + "UnboundLocalError: cannot access 'mem'", {}),
+    # The exact cause wins over what wraps it and over what echoes it, wherever those stand.
+    ("disk_full", f"torch._inductor.exc.InductorError: a build\n{NO_SPACE}", {}),
+    ("oom_unknown", f"{NCCL} cuda error\n{OOM}", {}),
+    (
+        "other",
+        f"KeyError: 'rope'\n{NCCL} system error\nWorker proc 1 died unexpectedly (exit code: -9)",
+        {},
+    ),
+    ("host_oom", "RuntimeError: Connection closed by peer\nFailed core proc(s): {'A': -9}", {}),
+    ("model_not_found", "401 Client Error: Unauthorized for url\nRepositoryNotFoundError: 401", {}),
+    # An error that the start went on from is not its cause.
+    ("other", f"{OOM} Ignoring this choice.\nModel loading took 3 GiB\nKeyError: 'rope'", {}),
+    # Messages that are new, or cut off.
+    ("free_memory", frames("init_device", "request_memory") + "ValueError: new words", {}),
+    ("kv_too_small", "ValueError: To serve at least one req", {}),
+    ("other", f"WARNING 01-02 03:04:05 [tuner.py:1] skipping a tactic: {OOM}", {}),
+]
+
+MESSAGES = {
+    "free_memory": ["startup. Decrease GPU memory utilization or reduce GPU memory used by other"],
+    "kv_too_small": ["the estimated maximum model length is 77."],
+    "no_kv_memory": ["Externally held weights on device cuda:0 (9/22 GiB) exceed the desired"],
+    "oom_weights": [
+        "Failed to load model - not enough GPU memory.",
+        "RuntimeError: Failed to create unquantized linear weights.",
+    ],
+    "oom_unknown": [
+        "NCCL WARN Cuda failure 2 'out of memory'",
+        "Failed: Cuda error csrc/custom_all_reduce.cuh:455 'out of memory'",
+        "RuntimeError: CUDA driver error: device not ready",
+    ],
+    "host_oom": [
+        "ValueError: Too large swap space. 32.00 GiB out of the 31.00 GiB total CPU memory",
+        "c++: fatal error: Killed signal terminated program cc1plus",
+        "    Reason:       OOMKilled",
+        "MemoryError",
+        "start.sh: line 3:    17 Killed      vllm serve m",
+        "vllm-1 exited with code 137",
+    ],
+    "shm": ["Bus error (core dumped)", "Worker proc 1 died unexpectedly (exit code: -7)"],
+    "p2p": [f"{NCCL} cuda error", "transport/p2p.cc:275 NCCL WARN Cuda failure 'invalid argument'"],
+    "compile": [
+        "RuntimeError: Failed to find C compiler. Please specify via CC environment variable.",
+        "RuntimeError: Could not find nvcc and default cuda_home='/usr/local/cuda' doesn't exist",
+        "RuntimeError: Bytes object is corrupted, checksum does not match.",
+    ],
+    "dtype": [
+        "ValueError: The model type 'gemma3' does not support float16. Reason: instability",
+        "ValueError: FP8 KV cache is not supported by the Triton attention backend",
+    ],
+    "auth": ["HTTPError: 403 Client Error: Forbidden for url"],
+    "model_not_found": [
+        "RuntimeError: Cannot find any model weights with `/models/a`",
+        "ValueError: Invalid repository ID or local directory specified: 'a'.",
+    ],
+    "unsupported_model": [
+        "The quantization method fp8 is not supported for the current GPU. Minimum capability: 80.",
+        "ValueError: Model architectures ['A'] failed to be inspected.",
+        "ValueError: Unrecognized model in /models/a. Should have a `model_type` key",
+    ],
+    "remote_code": ["in LLM or using the `--trust-remote-code` flag in the CLI."],
+    "bad_args": [
+        "max_num_batched_tokens (64) must be greater than or equal to max_num_seqs (256).",
+        "TypeError: Error: --enable-auto-tool-choice requires --tool-call-parser",
+        "ValueError: VLLM_PORT 'tcp://192.0.2.1:8000' appears to be a URI.",
+    ],
+    "driver": [
+        "RuntimeError: No HIP GPUs are available",
+        "RuntimeError: The NVIDIA driver on your system is too old (found version 11040).",
+        "RuntimeError: CUDA driver initialization failed, you might not have a CUDA gpu.",
+    ],
+    "parallel_layout": [
+        "ValueError: World size (4) is larger than the number of available GPUs (2) in this node.",
+        "AssertionError: 32001 is not divisible by 2",
+    ],
+    "port_in_use": ["Bind for 0.0.0.0:8000 failed: port is already allocated"],
+    "other": [
+        "pynvml.NVMLError_NotSupported: Not Supported",
+        "NCCL WARN Cuda failure 1 'invalid argument'\nError while creating shared memory segment",
+        "NCCL WARN Error while attaching to shared memory segment /dev/shm/nccl-a1b2c3",
+        "ValueError: No valid attention backend found for cuda",
+        "TimeoutError: Timed out waiting for engine core processes to start.",
+    ],
+}
+LOGS += [(cause, log, {}) for cause, logs in MESSAGES.items() for log in logs]
+LOGS += [
+    ("parallel_layout", "WARNING 01-02 03:04:05 a.py:1] Waiting for creating a placement group", {})
+]
+
+
+@pytest.mark.parametrize(("cause", "log", "figures"), LOGS, ids=[row[0] for row in LOGS])
+def test_the_cause_is_named_with_its_figures(cause, log, figures):
+    failure = diagnose(read(log), 1)
+
+    assert failure.cause == cause
+    assert {name: failure.figures.get(name) for name in figures} == figures
+
+
+def test_every_cause_and_sign_has_a_log():
+    logs = [*(log for _, log, _ in LOGS), *(case["log"] for case in CASES), *map(real, REAL)]
+    readings = list(map(read, logs))
+
+    assert {diagnose(reading, 1).cause for reading in readings} == set(BY_NAME)
+    seen = {seen.sign for reading in readings for seen in reading.sightings}
+    assert [sign.patterns for sign in SIGNS if sign not in seen] == []
+
+
+@pytest.mark.parametrize("name", ["0.32.0-healthy", "0.35.0-healthy", "0.35.0-kv-too-small-auto"])
+def test_a_healthy_start_is_no_failure_for_all_its_tracebacks(name):
+    reading = read(real(name))
+
+    assert (reading.fatal, reading.sightings, reading.phase) == (None, (), "listening")
+
+
+@pytest.mark.parametrize(
+    ("name", "core_began", "evidence"),
+    [
+        ("0.35.0-unknown-flag", False, "unrecognized arguments: --no-such-flag"),
+        ("0.35.0-max-len-over-limit", False, "is greater than the derived max_model_len"),
+        ("0.35.0-worker-killed-starting", True, "vLLM exited with code 1"),
+    ],
+)
+def test_a_failure_quotes_its_own_error_and_no_harmless_one(name, core_began, evidence):
+    failure = diagnose(read(real(name)), 1)
+
+    assert failure.core_began == core_began
+    assert evidence in failure.evidence[0]
+
+
+def test_the_evidence_is_the_message_and_not_the_source_that_raises_it():
+    message = "No available memory for the cache blocks. Try more."
+    log = f'    raise ValueError("{message[:-9]}"\nValueError: {message}'
+
+    assert diagnose(read(log), 1).evidence == (f"ValueError: {message}",)
+
+
+def test_a_whole_message_is_not_taken_for_the_start_of_another():
+    log = "ImportError: libm.so.9: cannot open shared object file: No such file or directory\n"
+
+    assert diagnose(read(f"Traceback (most recent call last):\n{log}"), 1).cause == "other"
+
+
+def test_a_silent_death_is_told_by_its_signal():
+    assert diagnose(read(""), 135).cause == "shm"
+    killed = diagnose(read("KeyError: harmless"), 137)
+    assert (killed.cause, killed.evidence) == ("host_oom", ("vLLM was ended by SIGKILL",))
+
+
+def test_only_the_final_length_of_auto_counts():
+    provisional = (
+        "Auto-fit max_model_len: reduced from 8192 to 1000 to fit in available KV cache memory "
+        "(1 GiB); the final length is set after CUDA graph capture and warmup"
+    )
+
+    assert "fitted_len" not in read(provisional).figures
+    assert read(real("0.35.0-kv-too-small-auto")).figures["fitted_len"] == 2048
+
+
+@given(st.sampled_from([case["log"] for case in CASES]), st.integers(1, 400))
+def test_the_result_does_not_depend_on_how_the_bytes_arrive(log, size):
+    reader, scanner, data = LogReader(), Scanner(RULES), log.encode()
+
+    for chunk in [*(data[at : at + size] for at in range(0, len(data), size)), b""]:
+        for hit in scanner.feed(chunk):
+            reader.take(hit)
+
+    apart, whole = diagnose(reader.reading, 1), diagnose(read(log), 1)
+    assert (apart.cause, apart.figures) == (whole.cause, whole.figures)

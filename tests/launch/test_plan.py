@@ -1,0 +1,224 @@
+"""`vllm-up plan`, and the forecast's advice in the main job, on the simulated machine."""
+
+import json
+import re
+import sys
+import threading
+
+import pytest
+
+from rigs.hardware import GIB, L4, LLAMA_8B
+from rigs.hub import Hub
+from rigs.models import LLAMA, SNAPSHOT, printed_json, write_model
+from rigs.process import free_port, wait_for
+
+FIGURES = ("kv_bytes_per_gpu", "weights_bytes_per_gpu", "max_context", "fits")
+TOKEN = "hf_" + "a1" * 16
+
+
+@pytest.fixture
+def sim(sim):
+    sim.env["HF_HUB_OFFLINE"] = "1"
+    return sim
+
+
+@pytest.fixture
+def model(sim):
+    return write_model(sim.folder / "model")
+
+
+@pytest.fixture
+def hub(sim):
+    with Hub() as server:
+        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
+        sim.env |= {"HF_HUB_OFFLINE": "0", "HF_ENDPOINT": server.url}
+        yield server
+        server.closing.set()
+        server.shutdown()
+
+
+def plan(sim, *words, **how):
+    return printed_json(sim.launch("plan", "--json", *words, **how))
+
+
+def plan_elsewhere(sim, *words, **how):
+    return plan(sim, "--machine", SNAPSHOT, *words, **how)
+
+
+def test_plan_starts_nothing_and_gives_what_the_main_job_then_runs(sim, model):
+    sim.plug([L4.using(3)] * 2)
+    sim.install("0.29.0", LLAMA_8B)
+    sim.limit_shm("64m")
+    sim.env["VLLM_PORT"] = "tcp://10.0.0.1:80"
+    line = ("vllm", "serve", model, "--port", str(sim.port), "-tp", "2", "--up-reserve", "1G")
+
+    planned = plan(sim, *line)
+
+    assert sim.records("starts") == []
+    assert not sim.state.exists()
+    run = sim.launch(*line)
+    ready, (start,) = run.ready(), sim.records("starts")
+    assert planned["argv"] == [str(sim.folder / "bin/vllm"), *start["argv"]]
+    assert planned["env"] == ready["env"] != {}
+    assert planned["unset"] == ["VLLM_PORT"]
+    assert planned["changes"] == [
+        {name: event[name] for name in ("setting", "from", "to", "reason")}
+        for event in run.events("change")[: len(planned["changes"])]
+    ]
+
+
+def test_plan_takes_up_a_remembered_launch_as_the_main_job_does(sim, model):
+    sim.install("0.11.0", LLAMA_8B)
+    line = (model, "--port", str(sim.port))
+    first = sim.launch(*line)
+    assert first.ready()["attempt"] > 1
+    wait_for(lambda: any('"worked"' in path.read_text() for path in sim.state.glob("*.json")))
+    first.end()
+    before = {path: path.stat().st_mtime_ns for path in sim.state.rglob("*")}
+
+    planned = plan(sim, *line)
+
+    assert planned["remembered"] == "worked"
+    assert planned["forecast"]["context"] == sim.served["max_model_len"]
+    assert plan(sim, *line, "--up-fresh")["remembered"] is None
+    assert plan_elsewhere(sim, *line)["remembered"] is None
+    assert {path: path.stat().st_mtime_ns for path in sim.state.rglob("*")} == before
+    assert sim.launch(*line).ready()["attempt"] == 1
+    assert planned["argv"][1:] == sim.records("starts")[-1]["argv"]
+
+
+def test_weights_that_cannot_fit_are_a_warning_and_plan_then_knows_the_start_is_hopeless(sim):
+    sim.install(model={**LLAMA_8B, "weights": 40 * GIB})
+    line = (write_model(sim.folder / "large", weights_gib=40), "--port", str(sim.port))
+
+    run = sim.launch(*line)
+
+    assert run.wait() == 75
+    assert "the weights need about 40.00 GiB" in run.events("warning")[0]["message"]
+    assert run.stderr.index("the weights need") < run.stderr.index("starting vLLM")
+    planned = plan(sim, *line)
+    assert (planned["remembered"], planned["forecast"]["fits"]) == ("hopeless", False)
+    assert [way["value"] for way in planned["forecast"]["alternatives"]] == [4]
+
+
+def test_a_context_that_cannot_fit_costs_no_attempt(sim, model, hub):
+    sim.install(model=LLAMA_8B)
+
+    ready = sim.launch(model, "--port", str(sim.port)).ready()
+
+    assert ready["attempt"] == 1
+    assert "--max-model-len=auto" in ready["flags"]
+    assert 32768 < sim.served["max_model_len"] < 131072
+    assert hub.asked == []
+
+
+def test_a_start_without_a_local_config_imports_no_forecast_and_no_hub(sim):
+    sim.install()
+
+    run = sim.start(sys.executable, "-X", "importtime", "-m", "vllm_up", *sim.line())
+
+    run.ready()
+    assert set(re.findall(r"vllm_up\._forecast\.(\w+)", run.stderr)) == {"advise", "place"}
+    assert "huggingface_hub" not in run.stderr
+
+
+def test_plan_passes_the_shim(sim, model):
+    sim.install()
+    shim = sim.folder / "shim/vllm"
+    shim.parent.mkdir()
+    shim.symlink_to(sim.launcher)
+
+    planned = plan(sim, str(shim), "serve", model)
+
+    assert planned["argv"][:3] == [str(sim.folder / "bin/vllm"), "serve", model]
+
+
+def test_a_disabled_launcher_plans_the_line_as_it_is(sim, model):
+    planned = plan_elsewhere(sim, model, env={"VLLMUP_DISABLE": "1"})
+
+    assert planned["argv"] == ["/usr/local/bin/vllm", "serve", model]
+    assert "0.92 of GPU 0 (NVIDIA L4) is not free" in planned["forecast"]["verdict"]
+
+
+def test_the_text_draws_each_gpu_and_says_what_would_fit(sim, model):
+    words = ("--machine", SNAPSHOT, model, "-tp", "2", "--max-model-len", "128K")
+    run = sim.launch("plan", *words, "--gpu-memory-utilization", "0.7", "--api-key", "open sesame")
+
+    assert run.wait() == 0
+    assert len(re.findall(r"\[r+W+O+K+\]K+\n", run.stdout)) == 2
+    assert re.search(r"W weights +7.50 GiB\n.*\n +K KV cache +8.00 GiB", run.stdout)
+    assert "verdict:  does not fit with 131072 tokens" in run.stdout
+    for way in ("--max-model-len", "--tensor-parallel-size 4", "--kv-cache-dtype fp8"):
+        assert way in run.stdout.partition("fits if:")[2]
+    assert run.stdout.isascii()
+    assert "sesame" not in run.output
+
+
+def test_without_weights_only_a_sure_failure_is_a_verdict(sim):
+    folder = write_model(sim.folder / "bare", LLAMA, weights_gib=0)
+
+    def figures(*flags):
+        forecast = plan_elsewhere(sim, folder, "--max-model-len", "8K", *flags)["forecast"]
+        return [forecast[name] for name in FIGURES]
+
+    assert figures() == [GIB, None, None, None]
+    assert figures("--kv-cache-memory-bytes", "500M") == [GIB, None, None, False]
+
+
+def test_a_malformed_config_gives_the_plan_and_unknown(sim):
+    run = sim.launch("plan", "--machine", SNAPSHOT, write_model(sim.folder / "bad", b'{"a": 1,}'))
+
+    assert (run.wait(), run.stderr) == (0, "")
+    assert "--gpu-memory-utilization=0.818" in run.stdout
+    assert re.search(r"verdict: +unknown.*\n.*config.json is not valid JSON", run.stdout)
+
+
+@pytest.mark.parametrize("lists_sizes", [True, False])
+def test_the_hub_is_asked_for_config_and_sizes_alone_with_token_and_revision(sim, hub, lists_sizes):
+    hub.token, hub.lists_sizes = TOKEN, lists_sizes
+
+    planned = plan_elsewhere(sim, "org/model", "--revision", "short", env={"HF_TOKEN": TOKEN})
+
+    assert [planned["forecast"][name] for name in FIGURES] == [GIB // 2, 15 * GIB, 4096, True]
+    asked = [path for path in hub.asked if "org/model" in path]
+    assert all("/short" in path for path in asked)
+    assert [path for path in asked if "/resolve/" in path] == [
+        "/org/model/resolve/short/config.json"
+    ]
+    assert not (sim.folder / "hf/hub").exists()
+    assert TOKEN not in json.dumps(planned)
+
+
+@pytest.mark.parametrize(
+    ("trouble", "named"),
+    [
+        ("gated", "gated"),
+        ("revision", "no such revision"),
+        ("unreachable", "could not be reached"),
+        ("offline", "HF_HUB_OFFLINE"),
+        ("no library", "pip install huggingface_hub"),
+    ],
+)
+def test_without_the_hub_there_is_a_plan_but_no_forecast(sim, hub, trouble, named):
+    hub.token = TOKEN if trouble == "gated" else None
+    if trouble == "no library":
+        (sim.folder / "site/huggingface_hub.py").write_text("raise ImportError")
+    env = {
+        "unreachable": {"HF_ENDPOINT": f"http://127.0.0.1:{free_port()}"},
+        "offline": {"HF_HUB_OFFLINE": "1"},
+    }.get(trouble)
+
+    planned = plan_elsewhere(sim, "org/model", "--revision", "gone", env=env)
+
+    assert planned["argv"][-1] == "--gpu-memory-utilization=0.818"
+    assert [planned["forecast"][name] for name in FIGURES] == [None] * 4
+    assert named in planned["forecast"]["notes"][0]
+    assert bool(hub.asked) == (trouble in ("gated", "revision"))
+
+
+def test_a_hub_that_never_answers_is_given_up(sim, hub):
+    hub.hangs = True
+
+    planned = plan_elsewhere(sim, "org/model", env={"HF_HUB_ETAG_TIMEOUT": "9999"})
+
+    assert re.search("no answer in 6 s|Timeout", planned["forecast"]["notes"][0])

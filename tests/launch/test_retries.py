@@ -1,0 +1,296 @@
+"""Whole launches on a simulated engine: what is changed, what is kept, and the last words."""
+
+import sys
+from dataclasses import replace
+
+import pytest
+
+from rigs.hardware import A100, GIB, L4, LLAMA_8B, SMALL, SPARK, THOR, model
+
+REGIMES = ["0.6.6", "0.8.5", "0.11.0", "0.32.0", "0.35.0"]
+TEXT = {"VLLMUP_LOG_FORMAT": "text"}
+
+
+def causes(run):
+    return [event["cause"] for event in run.events("attempt_failed")]
+
+
+@pytest.mark.parametrize("gpus", [1, 2])
+@pytest.mark.parametrize("version", REGIMES)
+def test_on_idle_gpus_vllm_gets_the_same_command_and_environment(sim, version, gpus):
+    sim.plug([L4] * gpus)
+    sim.install(version, model(3, 32, 32768, graphs_gib=0.2), nccl_gpu=GIB)
+    sim.limit_shm("8g")
+    plain = sim.start(*sim.line("-tp", str(gpus), "--no-such-flag"))
+    plain.wait()
+    run = sim.serve("-tp", str(gpus))
+
+    assert run.ready()["attempt"] == 1
+    without, launched = sim.records("starts")
+    assert launched["argv"] == without["argv"][:-1]
+    assert launched["env"] == without["env"]
+
+
+@pytest.mark.parametrize("version", ["0.6.6", "0.11.0", "0.32.0"])
+def test_a_busy_gpu_is_ready_on_the_first_attempt(sim, version):
+    sim.plug([L4.using(9)])
+    sim.install(version)
+    sim.fails_plainly(*sim.line())
+
+    assert sim.serve().ready()["attempt"] == 1
+    assert sim.served["max_model_len"] == 32768
+
+
+@pytest.mark.parametrize("version", ["0.8.5", "0.35.0"])
+def test_a_vllm_that_counts_its_neighbours_itself_is_left_alone(sim, version):
+    sim.plug([L4.using(12)])
+    sim.install(version)
+
+    assert sim.serve().ready()["flags"] == []
+
+
+def test_only_the_tightest_of_the_gpus_in_use_counts(sim):
+    sim.plug([L4.using(21), L4, L4.using(8), L4.using(20)])
+    sim.limit_shm("8g")
+    sim.install()
+
+    run = sim.serve("-tp", "2", env={"CUDA_VISIBLE_DEVICES": "1,2,3"})
+
+    assert run.ready()["attempt"] == 1
+    assert 0 < sim.served["left"] < 2 * GIB
+
+
+def test_a_neighbour_that_arrives_after_measuring_costs_one_attempt(sim):
+    sim.install(late_neighbour=10 * GIB)
+
+    run = sim.serve()
+
+    assert run.ready()["attempt"] == 2
+    assert causes(run) == ["free_memory"]
+
+
+def test_an_unannounced_fallback_to_the_old_engine_is_capped_on_the_retry(sim):
+    sim.plug([A100.using(40)])
+    sim.install("0.8.5", falls_back_to_v0=True)
+
+    run = sim.serve()
+
+    assert run.ready()["attempt"] == 2
+    assert causes(run) == ["oom_kv_alloc"]
+
+
+@pytest.mark.parametrize("version", REGIMES)
+def test_a_context_that_cannot_fit_becomes_nearly_the_longest_that_does(sim, version):
+    sim.install(version, LLAMA_8B)
+    flags = ("--gpu-memory-utilization", "0.88")
+    sim.fails_plainly(*sim.line(*flags))
+
+    run = sim.serve(*flags)
+
+    assert run.ready()["attempt"] == 2
+    figures = run.events("attempt_failed")[0]["figures"]
+    longest = figures.get("estimated_max_len") or figures["kv_tokens"]
+    assert 0.98 * longest <= sim.served["max_model_len"] <= longest
+    assert sim.served["graphs"] > 0
+
+
+def test_free_memory_is_used_before_context_is_lost(sim):
+    sim.plug([A100])
+    sim.install(model=model(56, 128, 131072))
+    sim.fails_plainly(*sim.line())
+
+    assert sim.serve().ready()["attempt"] == 2
+    assert sim.served["max_model_len"] == 131072
+
+
+@pytest.mark.parametrize("flags", [("--up-keep", "context"), ("--up-min-context", "64k")])
+def test_a_protected_context_ends_the_launch_with_the_fix(sim, flags):
+    sim.install(model=LLAMA_8B)
+
+    run = sim.serve("--gpu-memory-utilization=0.9", *flags, env=TEXT)
+
+    assert run.wait() == 75
+    last_words = run.stderr[run.stderr.index("vllm-up: giving up") :].splitlines()
+    assert len(last_words) < 15
+    assert "kv_too_small" in last_words[0]
+    (fix,) = [line for line in last_words if " fix: " in line]
+    assert "--max-model-len=31488" in fix
+    assert flags[0] in fix
+    assert len(sim.records("starts")) == 1
+
+
+@pytest.mark.parametrize("version", ["0.3.2", "0.10.2", "0.19.0", "0.32.0", "0.35.0"])
+def test_graphs_that_never_fit_end_in_eager_mode_with_the_full_context(sim, version):
+    sim.install(version, model(14.5, 128, 32768, graphs_gib=20), graph_estimate=0)
+
+    run = sim.launch("org/model", "--port", str(sim.port))
+
+    ready = run.ready()
+    assert ready["attempt"] <= 4
+    assert "--enforce-eager" in ready["flags"]
+    assert sim.served["max_model_len"] == 32768
+
+
+def test_smaller_graphs_come_before_none(sim):
+    sim.install(model=model(14.7, 128, 32768, graphs_gib=2.8))
+
+    assert sim.serve().ready()["flags"] == ["--max-cudagraph-capture-size=64"]
+
+
+def test_cache_given_up_for_graphs_comes_back_if_the_context_needs_it(sim):
+    sim.install("0.3.2", model(13, 128, 32768, graphs_gib=8))
+
+    # Without progress lines, nothing tells how much of the cache is spare.
+    run = sim.launch("org/model", "--port", str(sim.port), env={"VLLM_LOGGING_LEVEL": "WARNING"})
+
+    assert run.ready()["attempt"] == 3
+    assert causes(run) == ["oom_graphs", "kv_too_small"]
+    assert sim.served["max_model_len"] == 32768
+
+
+def test_the_last_attempt_takes_the_surest_remedy(sim):
+    sim.install(model={**SMALL, "graphs": 30 * GIB})
+
+    assert sim.serve("--up-attempts=2").ready()["flags"] == ["--enforce-eager"]
+
+
+def test_used_up_attempts_exit_75_and_name_the_next_step(sim):
+    sim.install(model=LLAMA_8B)
+
+    run = sim.serve(env={"VLLMUP_ATTEMPTS": "1"})
+
+    assert run.wait() == 75
+    assert "--max-model-len=" in run.events("gave_up")[0]["fix"]
+
+
+def test_an_unnamed_core_failure_gets_one_eager_retry(sim):
+    sim.install(crash_unless_eager=True)
+
+    run = sim.serve()
+
+    assert run.ready()["flags"] == ["--enforce-eager"]
+    assert run.events("attempt_failed")[0]["evidence"] == [
+        "AssertionError: a kernel that this GPU lacks"
+    ]
+
+
+def test_a_flag_of_the_users_that_vllm_refuses_is_not_retried(sim):
+    sim.install()
+
+    run = sim.serve("--no-such-flag")
+
+    assert run.wait() == 78
+    assert len(sim.records("starts")) == 1
+    assert "--no-such-flag" in run.events("gave_up")[0]["evidence"][0]
+
+
+def test_weights_that_do_not_fit_are_loaded_only_once(sim):
+    sim.plug([L4.using(12)])
+    sim.install(model=LLAMA_8B)
+
+    run = sim.serve()
+
+    assert run.wait() == 75
+    (verdict,) = run.events("gave_up")
+    assert (verdict["cause"], len(verdict["tried"])) == ("oom_weights", 1)
+    assert "12.00 GiB in use" in verdict["fix"]
+    assert "process 4242 has 12.00 GiB" in verdict["fix"]
+
+
+def test_the_room_kept_for_graphs_is_given_up_before_the_launch_is(sim):
+    sim.plug([L4.using(4.5)])
+    sim.install(model=LLAMA_8B)
+
+    sim.serve().ready()
+
+    assert sim.served["max_model_len"] >= 4096
+
+
+def test_a_retry_waits_for_memory_that_comes_back_late(sim):
+    sim.install(model=LLAMA_8B, linger_s=2)
+
+    assert sim.serve().ready()["attempt"] == 2
+
+
+def test_a_doomed_engine_that_hangs_is_not_waited_for(sim):
+    sim.install(model=LLAMA_8B, wind_down_s=600)
+
+    assert sim.serve().ready()["attempt"] == 2
+
+
+def test_rescue_needs_no_progress_lines(sim):
+    sim.install(model=LLAMA_8B)
+
+    assert sim.serve(env={"VLLM_LOGGING_LEVEL": "WARNING"}).ready()["attempt"] == 2
+
+
+def test_one_node_of_several_is_never_changed_alone(sim):
+    sim.plug([L4.using(9)])
+    sim.install()
+
+    run = sim.serve("--nnodes", "2")
+
+    assert run.wait() == 75
+    assert [start["argv"][-1] for start in sim.records("starts")] == ["2"]
+    assert "on every node: --gpu-memory-utilization=" in run.events("gave_up")[0]["fix"]
+
+
+def test_the_newest_vllm_leaves_a_spark_its_reserve_and_reports_the_length_it_chose(sim):
+    sim.be(SPARK)
+    sim.install("0.35.0", model(80, 256, 262144))
+
+    run = sim.serve()
+
+    assert run.ready()["attempt"] == 1
+    assert sim.served["left"] >= 0.1 * SPARK.total_gib * GIB
+    change = run.events("change")[-1]
+    assert (change["from"], change["to"]) == (262144, sim.served["max_model_len"])
+
+
+def test_a_length_that_vllm_chose_below_the_floor_is_not_served(sim):
+    sim.be(THOR)
+    sim.install(model=model(50, 256, 262144))
+
+    run = sim.serve("--up-min-context=200k")
+
+    assert run.wait() == 75
+    assert run.events("ready") == []
+    assert run.events("gave_up")[0]["cause"] == "kv_too_small"
+
+
+def test_an_old_vllm_on_unified_memory_is_capped_by_the_figure_it_reads(sim):
+    sim.be(THOR)
+    sim.install("0.11.0")
+
+    assert sim.serve().ready()["attempt"] == 1
+
+
+def test_a_driver_that_crashes_is_a_warning_and_vllms_own_figures_still_cure(sim):
+    sim.plug([replace(L4.using(9), kind="crash")])
+    sim.install()
+
+    run = sim.serve()
+
+    assert run.ready()["attempt"] == 2
+    assert "driver probe ended with status" in run.events("warning")[0]["message"]
+
+
+@pytest.mark.parametrize(
+    ("card", "shape", "argument"),
+    [
+        (L4, LLAMA_8B, "max_model_len=31168"),
+        (L4.using(9), SMALL, "gpu_memory_utilization=0.479"),
+        (L4, {**SMALL, "graphs": 30 * GIB}, "enforce_eager=True"),
+    ],
+)
+def test_run_starts_a_program_once_and_names_an_argument_that_works(sim, card, shape, argument):
+    sim.plug([card])
+    sim.install(model=shape)
+    program = "from vllm import LLM; LLM('org/model', {})"
+
+    run = sim.launch("run", "--", sys.executable, "-c", program.format(""))
+
+    assert run.wait() == 1
+    assert len(sim.records("starts")) == 1
+    assert run.events("gave_up")[0]["fix"] == f"pass {argument} to LLM(...)"
+    assert sim.start(sys.executable, "-c", program.format(argument)).wait() == 0

@@ -1,0 +1,88 @@
+"""Real vLLM on the CPU, in the image that the Dockerfile builds, on a real engine."""
+
+import os
+import sys
+from pathlib import Path
+
+import pytest
+
+from rigs.docker import BASE, PREFIX, run_options
+from rigs.hardware import GIB, MIB
+from rigs.process import free_port, unavailable, wait_for
+from rigs.real import ENV, MODEL, START_TIMEOUT_S, VLLM, answer, context
+
+pytestmark = [pytest.mark.real, pytest.mark.install, pytest.mark.docker]
+
+FLAGS = ("--host", "127.0.0.1", "--enforce-eager", "--dtype=float32")
+# vLLM and its interpreter are mounted, which saves copying some GB into an image.
+VOLUMES = [
+    f"{folder}:{folder}:ro" for folder in {VLLM.parent, Path(sys.base_prefix)} - {Path("/usr")}
+]
+HUB = {name: value for name, value in os.environ.items() if name.startswith("HF_HUB_")}
+HUB |= {"SSL_CERT_FILE": "/etc/ca.crt", "REQUESTS_CA_BUNDLE": "/etc/ca.crt"}
+
+
+@pytest.fixture(scope="module")
+def base(engine):
+    if not (VLLM / "vllm").exists():
+        unavailable("real vLLM is not installed; scripts/test installs it")
+    return engine.derive(
+        f"{PREFIX}/real", BASE, f"ENV PATH={VLLM}:/usr/bin:/bin", 'ENTRYPOINT ["vllm", "serve"]'
+    )
+
+
+def test_the_image_rescues_a_start_in_a_small_container_and_stops_when_told(docker, base, tmp_path):
+    image, port = docker.build_product(f"{PREFIX}/real-built", base), free_port()
+    options = run_options({**ENV, **HUB}, [*VOLUMES, f"{tmp_path}:/root/.cache/huggingface"])
+
+    def run(name, *more):
+        words = ("--memory=6g", *options, *more, name, MODEL, "--port", port, *FLAGS)
+        return docker("run", "-d", *words)
+
+    def stop(container):
+        """Docker's own kill, after 10 s, would give 137."""
+        docker("stop", container)
+        return docker.inspect(container)["State"]["ExitCode"]
+
+    plain = run(base)
+    assert docker("wait", plain, timeout=START_TIMEOUT_S) == "1"
+    assert "Engine core initialization failed" in docker.attempt("logs", plain).stderr
+
+    serving = run(image, "--health-interval=2s")
+    docker.wait_until_healthy(serving, START_TIMEOUT_S)
+    (measured,) = docker.events(serving, "measured")
+    assert (measured["shm_free_bytes"], measured["memory"][0]["total_bytes"]) == (64 * MIB, 6 * GIB)
+    assert docker.events(serving, "ready")[0]["attempt"] == 1
+    assert "Paris" in answer(port)
+    assert stop(serving) == 0
+
+    starting = run(image)
+    wait_for(lambda: "Initializing a V1" in docker("logs", starting), START_TIMEOUT_S, every_s=1)
+    assert stop(starting) == 143
+
+
+def test_compose_serves_and_a_new_container_needs_only_the_attempt_that_worked(
+    docker, base, tmp_path
+):
+    port = free_port()
+    local = {"environment": {**ENV, **HUB}, "volumes": VOLUMES, "network_mode": "host"}
+    local |= {"ports": None, "build": {"network": "host"}}
+    flags = " ".join([*FLAGS, f"--port={port}", "--kv-cache-memory-bytes=250M"])
+    settings = {"BASE_IMAGE": base, "MODEL_ARGS": flags}
+    override = {"services": {"vllm": local}}
+
+    with docker.compose("compose.cpu.yaml", override, tmp_path, settings) as compose:
+
+        def up():
+            compose("up", "--wait", "--force-recreate", f"--wait-timeout={START_TIMEOUT_S}")
+            container = compose("ps", "--quiet")
+            return container, len(docker.events(container, "attempt")), context(port)
+
+        first, attempts, length = up()
+        assert attempts == 2
+        assert "Paris" in answer(port)
+
+        second, *again = up()
+        assert second != first
+        assert again == [1, length]
+        assert docker.events(second, "recalled")[0]["outcome"] == "worked"

@@ -1,0 +1,59 @@
+"""The forecast against real vLLM on the CPU, in one start."""
+
+import os
+import re
+from pathlib import Path
+
+import pytest
+
+from rigs.hardware import MIB
+from rigs.installs import ROOT
+from rigs.models import printed_json
+from rigs.process import Running, children_of, fetch, free_port, titled, unavailable
+from rigs.real import ENV, MODEL, START_TIMEOUT_S, VLLM
+
+pytestmark = pytest.mark.real
+
+CACHE_BYTES = 250 * MIB
+DOWNLOAD = f"""
+from huggingface_hub import snapshot_download
+snapshot_download({MODEL!r}, allow_patterns=["config.json", "*.safetensors"])
+"""
+
+
+def test_plan_gives_the_command_and_the_figures_of_the_start_that_follows(tmp_path, launcher):
+    if not (VLLM / "vllm").exists():
+        unavailable("real vLLM is not installed; scripts/test installs it")
+    env = {**os.environ, **ENV, "PATH": f"{VLLM}:{os.environ['PATH']}"}
+    # On the CPU, "Model loading took" is the change in the whole machine's RAM. So the worker is
+    # asked what its parameters take.
+    env |= {
+        "VLLMUP_STATE_DIR": str(tmp_path),
+        "VLLM_SERVER_DEV_MODE": "1",
+        "PYTHONPATH": str(ROOT / "rigs/worker"),
+    }
+    port = free_port()
+    line = [MODEL, "--host", "127.0.0.1", "--port", str(port), "--enforce-eager", "--dtype=float32"]
+    line += [f"--kv-cache-memory-bytes={CACHE_BYTES}", "--worker-extension-cls=weighing.Scales"]
+    download = Running([VLLM / "python", "-c", DOWNLOAD], env, tmp_path / "download")
+    assert download.wait(START_TIMEOUT_S) == 0, download.output
+    plan = printed_json(Running([launcher, "plan", "--json", *line], env, tmp_path / "plan"))
+
+    run = Running([launcher, *line], env, tmp_path / "run")
+    try:
+        ready = run.ready(START_TIMEOUT_S)
+        (server,) = titled(children_of(run.pid), b"\0serve\0")
+        command = Path(f"/proc/{server}/cmdline").read_text().split("\0")[1:-1]
+        (weights,) = fetch(port, "/collective_rpc", {"method": "weights_bytes"})["results"]
+        context = fetch(port, "/v1/models")["data"][0]["max_model_len"]
+    finally:
+        run.end()
+
+    assert (ready["attempt"], ready["flags"]) == (1, ["--max-model-len=auto"])
+    assert command == plan["argv"]
+    forecast = plan["forecast"]
+    tokens = int(re.search(r"KV cache size: ([\d,]+) tokens", run.output)[1].replace(",", ""))
+    assert forecast["weights_bytes_per_gpu"] == pytest.approx(int(weights), rel=0.02)
+    assert forecast["kv_bytes_per_gpu"] == pytest.approx(CACHE_BYTES * 8192 / tokens, rel=0.02)
+    assert forecast["max_context"] == pytest.approx(context, rel=0.02)
+    assert forecast["fits"] is False

@@ -1,0 +1,161 @@
+"""Real vLLM on the CPU, under a launcher that was installed in an environment of its own."""
+
+import os
+import signal
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+from rigs.hardware import GIB, MIB
+from rigs.process import (
+    Running,
+    children_of,
+    fetch,
+    free_port,
+    is_running,
+    titled,
+    unavailable,
+    wait_for,
+    with_mounts,
+)
+from rigs.real import ENV, MODEL, START_TIMEOUT_S, VLLM, answer, context
+
+pytestmark = [pytest.mark.real, pytest.mark.install]
+
+# With no length given, the forecast would save the failed attempt.
+SMALL_CACHE = ("--kv-cache-memory-bytes", "250M", "--max-model-len", "8192")
+
+
+class Bench:
+    def __init__(self, folder):
+        self.folder, self.port, self.running = folder, free_port(), []
+
+    def start(self, *command):
+        env = {**os.environ, **ENV, "PATH": f"{VLLM}:{os.environ['PATH']}"}
+        # No start is to remember an earlier one.
+        env["VLLMUP_STATE_DIR"] = str(self.folder / f"state{len(self.running)}")
+        self.running.append(Running(command, env, self.folder / f"run{len(self.running)}"))
+        return self.running[-1]
+
+    def serve(self, *program, flags=()):
+        address = ("--host", "127.0.0.1", "--port", str(self.port))
+        return self.start(*program, MODEL, *address, "--enforce-eager", "--dtype=float32", *flags)
+
+    def plain_failure(self, *flags):
+        plain = self.serve(VLLM / "vllm", "serve", flags=flags)
+        assert plain.wait(START_TIMEOUT_S) == 1
+        assert "Engine core initialization failed" in plain.output
+        return plain.output
+
+
+@pytest.fixture(scope="module")
+def shared_bench(tmp_path_factory):
+    if not (VLLM / "vllm").exists():
+        unavailable("real vLLM is not installed; scripts/test installs it")
+    return Bench(tmp_path_factory.mktemp("real"))
+
+
+@pytest.fixture
+def bench(shared_bench):
+    yield shared_bench
+    for running in shared_bench.running:
+        running.end()
+
+
+def descendants(pid):
+    return [found for child in children_of(pid) for found in (child, *descendants(child))]
+
+
+def segments():
+    return set(Path("/dev/shm").iterdir())
+
+
+def test_with_8_gib_held_by_a_neighbour_the_first_attempt_serves(bench, installed):
+    # On a large machine 8 GiB would fit in what vLLM's default fraction leaves.
+    held = max(8 * GIB, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 6)
+    hold = f"import time; held = b'x' * {held}; print('held', flush=True); time.sleep(3600)"
+    neighbour = bench.start(sys.executable, "-c", hold)
+    wait_for(lambda: neighbour.stdout, START_TIMEOUT_S)
+    assert "is less than requested memory for kv" in bench.plain_failure()
+
+    run = bench.serve(installed("wheel"))
+
+    assert run.ready(START_TIMEOUT_S)["attempt"] == 1
+    assert "Paris" in answer(bench.port)
+    assert context(bench.port) == 8192
+    assert bench.start(installed("wheel"), "status", "--check").wait() == 0
+    pids = descendants(run.pid)
+    run.send(signal.SIGTERM)
+    assert run.wait(60) == 0
+    assert not any(map(is_running, pids))
+
+
+def test_with_too_small_a_cache_the_second_attempt_serves_a_shorter_context(bench, installed):
+    before = segments()
+
+    run = bench.serve(installed("git"), "vllm", "serve", flags=SMALL_CACHE)
+
+    ready = run.ready(START_TIMEOUT_S)
+    assert ready["attempt"] == 2
+    longest = run.events("attempt_failed")[0]["figures"]["estimated_max_len"]
+    assert 0.95 * longest < context(bench.port) <= longest < 8192
+    assert ready["flags"] == [f"--max-model-len={context(bench.port)}"]
+    assert "Paris" in answer(bench.port)
+
+    # vLLM itself exits with 0 after this.
+    (core,) = titled(descendants(run.pid), b"VLLM::EngineCore")
+    os.kill(core, signal.SIGKILL)
+    assert run.wait(120) == 1
+    assert run.events("engine_died")
+    assert segments() <= before
+
+
+def test_nothing_of_a_loading_vllm_outlasts_a_killed_launcher(bench, installed):
+    before = segments()
+    run = bench.serve(installed("wheel"), flags=SMALL_CACHE)
+    wait_for(lambda: "Loading model from scratch" in run.stdout, START_TIMEOUT_S)
+    pids = descendants(run.pid)
+    assert titled(pids, b"VLLM::EngineCore")
+
+    run.send(signal.SIGKILL)
+
+    wait_for(lambda: not any(map(is_running, [run.pid, *pids])), 10)
+    assert run.wait() == -signal.SIGKILL
+    assert len(run.events("attempt")) == 1
+    assert segments() <= before
+
+
+def test_three_workers_on_64_mib_give_the_answers_of_a_large_shm(bench, installed):
+    def serve(size, *program):
+        mount = f"mount -t tmpfs -o size={size} tmpfs /dev/shm"
+        inside = with_mounts([mount], ("env", "OMP_NUM_THREADS=1", *program))
+        return bench.serve(*inside, flags=("-tp", "3", "--kv-cache-memory-bytes", "200M"))
+
+    def complete(prompt):
+        body = {"model": MODEL, "prompt": prompt, "temperature": 0, "max_tokens": 12}
+        return [choice["text"] for choice in fetch(bench.port, "/v1/completions", body)["choices"]]
+
+    def answers():
+        long = " ".join(f"Room {number} holds {number * 7} books." for number in range(300))
+        with ThreadPoolExecutor(12) as pool:
+            at_once = pool.map(complete, [f"The number after {n} is" for n in range(12)])
+            return complete(long), list(at_once)
+
+    plain = serve("64m", VLLM / "vllm", "serve")
+    assert plain.wait(START_TIMEOUT_S) == 1
+    assert "Insufficient space in /dev/shm" in plain.output
+    roomy = serve("4g", installed("wheel"))
+    assert roomy.ready(START_TIMEOUT_S)["env"] == {}
+    expected = answers()
+    roomy.end()
+
+    run = serve("64m", installed("wheel"))
+
+    assert run.ready(START_TIMEOUT_S)["attempt"] == 1
+    assert answers() == expected
+    assert expected[0][0].strip()
+    # The rings are sparse. Even when full, all of them together have to fit.
+    rings = Path(f"/proc/{run.pid}/root/dev/shm").glob("psm_*")
+    assert 0 < sum(ring.stat().st_size for ring in rings) <= 32 * MIB
