@@ -1,4 +1,4 @@
-"""Whole launches on paper: the simulated engine and the pure policy, in this process."""
+"""Whole launches in this process: the product's state machine before the simulated engine."""
 
 import contextlib
 import io
@@ -11,12 +11,13 @@ from rigs.sim.vllm.core import Core
 from rigs.sim.vllm.world import HungError, KilledError, World
 from rigs.simulation import BEHAVIOUR, facts_of_board, facts_of_cards
 from rigs.situations import on, ram, read, situation
-from vllm_up._policy.decide import Verdict, decide
-from vllm_up._policy.diagnose import chose_too_little, diagnose_attempt
-from vllm_up._policy.failure import Witness
-from vllm_up._policy.first import context_floor, first_plan
+from vllm_up._policy import launch as policy
+from vllm_up._policy.actions import Do, Exit
+from vllm_up._policy.decide import Verdict
+from vllm_up._policy.events import Began, Ended, Logged, Measured, Ready
 from vllm_up._request.command import flag_words
 from vllm_up._request.options import split_options
+from vllm_up._situation.failure import Ending
 
 
 @dataclass
@@ -65,23 +66,28 @@ class Paper:
         return Start("\n".join([*world.lines, errors.getvalue()]), served, exit_code, hung)
 
     def launch(self, line=""):
-        case = situation(line, self.version, env=self.env, cpus=16, **self.machine)
-        words, launch = split_options(line.split())[1], Launch([], [])
-        step = first_plan(case)
-        for left in reversed(range(case.request.options.attempts)):
-            start = self.start([*words, *flag_words(step.flags)], step.env, len(launch.plans))
-            launch.plans.append(step)
-            reading, floor = read(start.log), context_floor(case, step)
-            if start.served and not chose_too_little(reading, floor):
-                launch.served = start.served
-                return launch
-            failure = diagnose_attempt(reading, start.exit_code, Witness(start.hung), floor)
-            launch.causes.append(failure.cause)
-            step = decide(case, step, failure, attempts_left=left, exit_code=start.exit_code)
-            if isinstance(step, Verdict):
-                launch.verdict = step
-                return launch
-        raise AssertionError("there is a plan left after the last attempt")
+        """Carries out the actions that need an engine, and notes the others."""
+        state = policy.Launch(situation(line, self.version, env=self.env, cpus=16, **self.machine))
+        words, launch, events = split_options(line.split())[1], Launch([], []), [Began()]
+        while events:
+            state, actions = policy.step(state, events.pop(0))
+            for action in actions:
+                if action is Do.START:
+                    flags, earlier = flag_words(state.plan.flags), len(launch.plans)
+                    start = self.start([*words, *flags], state.plan.env, earlier)
+                    launch.plans.append(state.plan)
+                    log, ending = read(start.log), Ending(start.exit_code, start.hung)
+                    events = [Logged(log), Ready(log) if start.served else Ended(log, ending)]
+                elif action is Do.ABORT:
+                    events = [Ended(log, Ending())]
+                elif action is Do.AWAIT_MEMORY:
+                    events = [Measured(state.situation.machine)]
+                elif action is Do.SERVE:
+                    launch.served = start.served
+                elif isinstance(action, Exit):
+                    launch.verdict = action.why
+        launch.causes = [failure.cause for _plan, failure in state.tried]
+        return launch
 
     def longest_context(self, words=()):
         """Found by trial: the longest that starts at any fraction up to the line's own."""

@@ -1,14 +1,14 @@
 """Inputs for the pure core."""
 
 from rigs.hardware import GIB, L4, MIB
-from vllm_up._engine.log import LogReader
+from vllm_up._diagnosis.causes import RULES
+from vllm_up._diagnosis.log import LogReader
+from vllm_up._diagnosis.scan import Scanner
 from vllm_up._engine.release import describe_engine
-from vllm_up._engine.scan import Scanner
 from vllm_up._machine.readings import Gpu, Machine, Ram, Shm
-from vllm_up._policy.causes import RULES
-from vllm_up._policy.situation import Situation
 from vllm_up._request.options import read_options, split_options
 from vllm_up._request.request import read_request
+from vllm_up._situation.situation import Situation
 
 # What each name of --up-keep protects, and each of --up-allow permits.
 LEVER_SETTINGS = {
@@ -57,4 +57,4 @@ def read(log):
     for data in (log.encode(), b""):
         for hit in scanner.feed(data):
             reader.take(hit)
-    return reader.reading
+    return reader.summary

@@ -23,9 +23,8 @@ from typing import Any
 from check_gpu_start import Start, UnsafeError, available_bytes, free_port
 
 from vllm_up._report.reporter import printable
-from vllm_up._report.secrets import find_secrets, mask
-from vllm_up._request.command import place_model
-from vllm_up._request.invocation import is_python
+from vllm_up._request.invocation import is_python, place_model
+from vllm_up._request.secrets import find_secrets, mask
 from vllm_up._units import GIB, show_bytes
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

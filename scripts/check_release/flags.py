@@ -4,14 +4,19 @@ import ast
 import json
 import re
 
-from vllm_up._engine.release import _FLAG_RELEASES, NEWEST_RELEASE
+from vllm_up._engine.features import (
+    AUTO_LENGTH,
+    NEWEST_RELEASE,
+    OPTIONAL_FLAGS,
+    QUEUE_SIZE_VARIABLE,
+)
 from vllm_up._policy import shm
-from vllm_up._policy.case import Case
-from vllm_up._policy.failure import Failure
-from vllm_up._policy.plan import Plan
 from vllm_up._policy.remedies import permitted
 from vllm_up._request import grammar
 from vllm_up._request.invocation import SERVER_MODULE
+from vllm_up._situation.failed import FailedAttempt
+from vllm_up._situation.failure import Failure
+from vllm_up._situation.plan import Plan
 
 from .parser import Flag, read_flags
 from .subject import Findings, Subject, launcher_nodes, unless
@@ -62,13 +67,13 @@ def check_flags(subject: Subject) -> Findings:
             continue
         if _is_expected(subject, name):
             yield unless(flag, f"{name} is gone")
-        elif name in _FLAG_RELEASES:
+        elif name in OPTIONAL_FLAGS:
             yield unless(not flag, f"{name} is here, in a release that is listed without it")
         if flag and name in grammar._SWITCHES:
             yield unless(flag.bare, f"{name} now needs a value")
         elif flag:
             yield unless(flag.valued, f"{name} now takes no value")
-        if name in _FLAG_RELEASES:
+        if name in OPTIONAL_FLAGS:
             seen = subject.engine.has_flag(name)
             yield unless(seen == bool(flag), f"the launcher misreads whether there is {name}")
     for alias, name in _ALIASES.items():
@@ -85,7 +90,7 @@ def check_flags(subject: Subject) -> Findings:
 
 def check_variables(subject: Subject) -> Findings:
     for name in launcher_variables():
-        is_set = name == shm._QUEUE_VARIABLE and shm._reads_variable(subject.situation())
+        is_set = name == shm._QUEUE_VARIABLE and subject.engine.has(QUEUE_SIZE_VARIABLE)
         if is_set or _is_expected(subject, name):
             read = re.compile(rf"""(?:getenv|environ\.get|environ)[(\[]\s*["']{name}["']""")
             texts = (subject.wheel.text(path) for path in subject.wheel.paths(".*", name))
@@ -98,9 +103,8 @@ def launcher_variables() -> list[str]:
 
 
 def _is_expected(subject: Subject, name: str) -> bool:
-    if name in _FLAG_RELEASES:
-        first, gone = _FLAG_RELEASES[name]
-        return first <= subject.release < gone
+    if name in OPTIONAL_FLAGS:
+        return subject.is_among(OPTIONAL_FLAGS[name])
     if name in _PASSED:
         return subject.is_among(_PASSED[name])
     return subject.release == NEWEST_RELEASE and name not in _RETIRED
@@ -125,7 +129,7 @@ def _check_auto(subject: Subject, length: Flag | None) -> Findings:
         if "== 'auto'" in ast.unparse(node)
     ]
     takes = length and any(re.search(rf"=\s*{name}\b", arguments) for name in converters)
-    if subject.engine.has_auto_length or subject.is_among("0.14+"):
+    if subject.engine.has_auto_length or subject.is_among(AUTO_LENGTH):
         yield unless(takes, f"{grammar.MAX_MODEL_LEN} no longer takes `auto`")
     if takes:
         yield unless(subject.engine.has_auto_length, "the launcher misses that there is `auto`")
@@ -135,9 +139,11 @@ def _check_values(subject: Subject, declared: dict[str, Flag]) -> Findings:
     """The launcher's own remedies say which values they would give this release."""
     situation = subject.situation(allow="float16 fp8-kv text-only")
     figures = {"max_model_len": 8192, "estimated_max_len": 8000}
-    case = Case(situation, Plan(), Failure("kv_too_small", (), figures, frozenset(["bfloat16"])))
+    failed = FailedAttempt(
+        situation, Plan(), Failure("kv_too_small", (), figures, frozenset(["bfloat16"]))
+    )
     for remedy in (permitted.use_float16, permitted.use_fp8_cache, permitted.drop_media):
-        for name, value in (remedy(case) or Plan()).flags.items():
+        for name, value in (remedy(failed) or Plan()).flags.items():
             if value is True or not (flag := declared.get(name)):
                 continue
             if name == grammar.MEDIA_LIMITS:

@@ -2,9 +2,9 @@
 
 import re
 
-from vllm_up._engine.log import Frame, Meaning
-from vllm_up._engine.scan import Scanner
-from vllm_up._policy.causes import RULES
+from vllm_up._diagnosis.causes import RULES
+from vllm_up._diagnosis.log import Frame, Meaning
+from vllm_up._diagnosis.scan import Scanner
 
 from .subject import Findings, Subject, unless
 

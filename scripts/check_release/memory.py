@@ -7,8 +7,14 @@ from dataclasses import replace
 
 from vllm_up._engine.release import Regime
 from vllm_up._machine.readings import Gpu, Machine
-from vllm_up._policy import nccl
-from vllm_up._policy.remedies import batches
+from vllm_up._situation.defaults import (
+    MOST_SEQS,
+    SMALL_SEQS,
+    SMALL_TOKENS,
+    V0_LEAST_TOKENS,
+    least_seqs,
+)
+from vllm_up._situation.shm_need import connects_eagerly
 
 from .parser import CONFIG_FILES
 from .subject import Findings, Subject, assignment, evaluate, unless
@@ -74,7 +80,7 @@ def _check_traits(subject: Subject) -> Findings:
         ),
         (
             "set NCCL_CUMEM_ENABLE=0 itself",
-            nccl._connects_eagerly(lazy_nccl),
+            connects_eagerly(lazy_nccl),
             any(
                 re.search(r"""environ\[["']NCCL_CUMEM_ENABLE["']\] = ["']0""", wheel.text(path))
                 for path in wheel.paths(".*", "NCCL_CUMEM_ENABLE")
@@ -90,28 +96,28 @@ def check_batches(subject: Subject) -> Findings:
     wheel, tokens, seqs = subject.wheel, "max_num_batched_tokens", "max_num_seqs"
     if subject.situation().uses_v0:
         rows = [
-            (tokens, "", _plain_defaults(wheel, r"config\.py", tokens), batches._V0_DEFAULT_TOKENS),
+            (tokens, "", _plain_defaults(wheel, r"config\.py", tokens), V0_LEAST_TOKENS),
             (
                 seqs,
                 "",
                 _plain_defaults(wheel, r"engine/arg_utils\.py", seqs),
-                batches._DEFAULT_SEQS,
+                SMALL_SEQS,
             ),
         ]
     else:
         rows = [
-            (tokens, "", _server_defaults(wheel, tokens, "gpu"), batches._DEFAULT_TOKENS),
-            (seqs, "", _server_defaults(wheel, seqs, "gpu"), batches._DEFAULT_SEQS),
+            (tokens, "", _server_defaults(wheel, tokens, "gpu"), SMALL_TOKENS),
+            (seqs, "", _server_defaults(wheel, seqs, "gpu"), SMALL_SEQS),
         ]
-        cpu_seqs = batches.least_default_seqs(subject.situation("--device=cpu"))
-        for name, least in ((tokens, batches._DEFAULT_TOKENS), (seqs, cpu_seqs)):
+        cpu_seqs = least_seqs(subject.situation("--device=cpu"))
+        for name, least in ((tokens, SMALL_TOKENS), (seqs, cpu_seqs)):
             if on_cpu := _server_defaults(wheel, name, "cpu"):
                 rows.append((name, " on a CPU", on_cpu, least))
     for name, where, defaults, least in rows:
         if not defaults:
             yield f"the defaults of {name} cannot be found"
             continue
-        lowest, most = min(defaults), 4 * batches._DEFAULT_SEQS
+        lowest, most = min(defaults), MOST_SEQS
         yield unless(lowest >= least, f"{name}{where} may default to {lowest}, below {least}")
         if name == seqs:
             yield unless(max(defaults) <= most, f"{name} may default to more than {most}")

@@ -5,18 +5,18 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from vllm_up._engine import marks, scan
-from vllm_up._engine.log import LogReader, Sign, Weight
-from vllm_up._engine.marks import Mark, Phase
-from vllm_up._engine.release import Wording
-from vllm_up._engine.scan import Hit, Rule, Scanner, T
-from vllm_up._policy.causes import CAUSES, RULES
+from vllm_up._diagnosis import markers, scan
+from vllm_up._diagnosis.causes import CAUSES, RULES
+from vllm_up._diagnosis.log import LogReader
+from vllm_up._diagnosis.markers import Marker, Phase
+from vllm_up._diagnosis.scan import Hit, Rule, Scanner, T
+from vllm_up._diagnosis.signature import Signature, VllmMessage, Weight
 
 from .render import Message, messages_in
 from .subject import Finding, Findings, Subject, unless
 from .wheel import Wheel
 
-_Match = tuple[Message, Hit[Wording]]
+_Match = tuple[Message, Hit[VllmMessage]]
 
 _QUIET = ("info", "warning")
 _MAX_QUOTE_CHARS = 160
@@ -52,11 +52,11 @@ _FIGURE_SOURCES = {
     "weights_gib": r"memory",
 }
 
-_SIGNS = {
-    wording: (cause.name, sign)
+_SIGNATURES = {
+    wording: (cause.name, signature)
     for cause in reversed(CAUSES)
-    for sign in cause.signs
-    for wording in sign.wordings
+    for signature in cause.signatures
+    for wording in signature.vllm_messages
 }
 
 
@@ -68,19 +68,20 @@ def read_messages(wheel: Wheel, paths: Iterable[str]) -> list[Message]:
 
 def check_messages(subject: Subject) -> Findings:
     messages, matches = _read_and_match(subject)
-    for wording, (cause, _sign) in _SIGNS.items():
+    for wording, (cause, _sign) in _SIGNATURES.items():
         found = matches[wording]
         yield from _check_wording(subject, cause, wording, found, messages)
         if found and not subject.is_among(wording.releases):
-            yield f"{cause}: listed for {wording.releases} only, but here: {_quote(found[0][0])}"
-    for wording, meaning in marks.WORDINGS.items():
+            seen = _quote(found[0][0])
+            yield f"{cause}: listed for {wording.releases.text} only, but here: {seen}"
+    for wording, meaning in markers.VLLM_MESSAGES.items():
         name = meaning.name.lower() + (" phase" if isinstance(meaning, Phase) else " mark")
         yield from _check_wording(subject, name, wording, matches[wording], messages)
         yield from _check_strays(name, meaning, matches[wording])
     yield from _check_healthy_lines(messages)
 
 
-def _read_and_match(subject: Subject) -> tuple[list[Message], dict[Wording, list[_Match]]]:
+def _read_and_match(subject: Subject) -> tuple[list[Message], dict[VllmMessage, list[_Match]]]:
     """Parsing takes the time, so a file that logs nothing is parsed only if it may fill a gap."""
     wheel = subject.wheel
     logging = [path for path, text in wheel.files.items() if _LOGS.search(text)]
@@ -88,7 +89,7 @@ def _read_and_match(subject: Subject) -> tuple[list[Message], dict[Wording, list
     matches = _match(messages)
     gaps = [
         _words(wording)
-        for wording in (*_SIGNS, *marks.WORDINGS)
+        for wording in (*_SIGNATURES, *markers.VLLM_MESSAGES)
         if subject.is_among(wording.releases) and not matches[wording]
     ]
     rest = {path: wheel.text(path).lower() for path in sorted(wheel.files.keys() - set(logging))}
@@ -119,32 +120,36 @@ def _scanner(rules: Sequence[Rule[T]]) -> Callable[[str], list[Hit[T]]]:
     return hits
 
 
-def _match(messages: Sequence[Message]) -> dict[Wording, list[_Match]]:
+def _match(messages: Sequence[Message]) -> dict[VllmMessage, list[_Match]]:
     by_value = defaultdict(list)
-    for wording in (*_SIGNS, *marks.WORDINGS):
+    for wording in (*_SIGNATURES, *markers.VLLM_MESSAGES):
         by_value[wording.value].append(Rule(wording.pattern, wording))
     matches = defaultdict(list)
     for value, rules in by_value.items():
         hits = _scanner(rules)
         for message in messages:
             if message.numbers or not value:
-                for hit in hits(message.having(value) if value else message.text):
+                for hit in hits(message.with_values(value) if value else message.text):
                     if _counts_at(hit.meaning, message.level):
                         matches[hit.meaning].append((message, hit))
     return matches
 
 
-def _counts_at(wording: Wording, level: str) -> bool:
+def _counts_at(wording: VllmMessage, level: str) -> bool:
     """The reader takes no trouble but a hint from a line of level WARNING or below."""
-    if wording in _SIGNS:
-        return _SIGNS[wording][1].weight is Weight.HINT or level not in _QUIET
-    if marks.WORDINGS[wording] in (Mark.FATAL, Mark.LAST_WORDS):
+    if wording in _SIGNATURES:
+        return _SIGNATURES[wording][1].weight is Weight.HINT or level not in _QUIET
+    if markers.VLLM_MESSAGES[wording] in (Marker.FATAL, Marker.FINAL_ERROR):
         return level not in _QUIET
     return level != "raise"
 
 
 def _check_wording(
-    subject: Subject, name: str, wording: Wording, found: list[_Match], messages: Sequence[Message]
+    subject: Subject,
+    name: str,
+    wording: VllmMessage,
+    found: list[_Match],
+    messages: Sequence[Message],
 ) -> Findings:
     if not subject.is_among(wording.releases):
         return
@@ -168,16 +173,16 @@ def _check_figure(name: str, figure: str, found: list[_Match]) -> Finding:
     return f"{name}: {figure} is read from `{source}`, in {_quote(message)}"
 
 
-def _source(figure: str, message: Message, hit: Hit[Wording]) -> str:
+def _source(figure: str, message: Message, hit: Hit[VllmMessage]) -> str:
     value = hit.figures[figure]
     return dict(message.numbers).get(value, f"{value:g}")
 
 
-def _is_traced(figure: str, message: Message, hit: Hit[Wording]) -> bool:
+def _is_traced(figure: str, message: Message, hit: Hit[VllmMessage]) -> bool:
     return bool(re.search(_FIGURE_SOURCES.get(figure, ""), _source(figure, message, hit)))
 
 
-def _check_strays(name: str, meaning: Mark | Phase, found: list[_Match]) -> Findings:
+def _check_strays(name: str, meaning: Marker | Phase, found: list[_Match]) -> Findings:
     """Matching ignores case and spaces, so a pattern may turn up inside another line."""
     for message, hit in found:
         if message.level not in _QUIET:
@@ -197,8 +202,8 @@ def _opens(text: str, pattern: str) -> bool:
 
 
 def _check_healthy_lines(messages: Sequence[Message]) -> Findings:
-    """An INFO line must be no sign even without its level, which a pasted log may lack."""
-    hits = _scanner([rule for rule in RULES if isinstance(rule.meaning, Sign)])
+    """An INFO line must be no signature even without its level, which a pasted log may lack."""
+    hits = _scanner([rule for rule in RULES if isinstance(rule.meaning, Signature)])
     mistaken = []
     for message in messages:
         if message.level in _QUIET:
@@ -208,19 +213,19 @@ def _check_healthy_lines(messages: Sequence[Message]) -> Findings:
                 reader.take(hit)
             mistaken += [
                 f"{cause}: a line of level {message.level} is taken for it: {_quote(message)}"
-                for seen in reader.reading.sightings
-                if not (seen.sign.weight is Weight.HINT and seen.sign.wordings)
-                for cause in _causes_of(seen.sign)
+                for seen in reader.summary.matches
+                if not (seen.signature.weight is Weight.HINT and seen.signature.vllm_messages)
+                for cause in _causes_of(seen.signature)
             ][:1]
     yield from mistaken
     yield unless(messages, "the wheel holds no message at all")
 
 
-def _causes_of(sign: Sign) -> Iterator[str]:
-    return (cause.name for cause in CAUSES if sign in cause.signs)
+def _causes_of(signature: Signature) -> Iterator[str]:
+    return (cause.name for cause in CAUSES if signature in cause.signatures)
 
 
-def _near(wording: Wording, messages: Sequence[Message]) -> str:
+def _near(wording: VllmMessage, messages: Sequence[Message]) -> str:
     """The message that shares most of the pattern's words, if it shares most of them."""
     words = {word for word in _words(wording) if len(word) > 2}
 
@@ -232,7 +237,7 @@ def _near(wording: Wording, messages: Sequence[Message]) -> str:
     return f"; nearest is {_quote(best)}" if best and 2 * likeness(best)[0] > len(words) else ""
 
 
-def _words(wording: Wording) -> list[str]:
+def _words(wording: VllmMessage) -> list[str]:
     plain = re.sub(r"\(\?P<\w+>|\\\w", " ", wording.pattern).lower()
     return re.findall(r"[a-z_]+", plain)
 

@@ -4,8 +4,10 @@ import ast
 import configparser
 import re
 
+from vllm_up._engine.features import CHECKS_QUEUE_SPACE, QUEUE_SIZE_VARIABLE
 from vllm_up._hook import vllm_up_queues as hook
 from vllm_up._policy import shm
+from vllm_up._situation.shm_need import BROADCAST_BYTES, GROUP_BYTES, RESPONSE_BYTES
 from vllm_up._units import MIB
 
 from .subject import Findings, Subject, assignment, evaluate, unless
@@ -21,16 +23,16 @@ def check_queues(subject: Subject) -> Findings:
     wheel, situation = subject.wheel, subject.situation()
     if not shm._has_queues(situation, 2):
         return
-    refuses = shm._checks_queues(situation)
+    refuses = subject.engine.has(CHECKS_QUEUE_SPACE)
     ring = _method(wheel, hook._CLASS, "__init__")
     if ring:
         checks = "check_shm_free_space(" in ast.unparse(ring)
         now = "now checks" if checks else "no longer checks"
         yield unless(checks == refuses, f"a ring {now} the free space in /dev/shm")
     assumed = {
-        "broadcast": shm._BROADCAST_BYTES,
-        "response": shm._RESPONSE_BYTES,
-        "group": shm._GROUP_BYTES,
+        "broadcast": BROADCAST_BYTES,
+        "response": RESPONSE_BYTES,
+        "group": GROUP_BYTES,
     }
     for name, (chunk_bytes, chunks) in _rings(wheel).items():
         if chunk_bytes is None or chunks is None:
@@ -46,7 +48,7 @@ def check_queues(subject: Subject) -> Findings:
             f"the {name} queue takes {size / MIB:g} MiB, not {assumed[name] // MIB}",
         )
         yield unless(chunks <= most_chunks, f"the {name} queue has {chunks} chunks")
-    if refuses or shm._reads_variable(situation):
+    if refuses or subject.engine.has(QUEUE_SIZE_VARIABLE):
         yield unless(_overflows(wheel), "a message larger than a chunk no longer goes by socket")
     if refuses:
         yield from _check_hook(wheel, ring)

@@ -43,7 +43,7 @@ class Message:
     # Each number that was put into the text, with the expression that it stands for.
     numbers: tuple[tuple[float, str], ...] = ()
 
-    def having(self, value: str) -> str:
+    def with_values(self, value: str) -> str:
         """The text with this in place of each sample number."""
         return _SAMPLE.sub(value, self.text)
 

@@ -7,11 +7,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import vllm_up
-from vllm_up._engine.release import NEWEST_RELEASE, Engine, Release, covers, describe_engine
+from vllm_up._engine.features import NEWEST_RELEASE
+from vllm_up._engine.release import Engine, describe_engine
+from vllm_up._engine.spans import Release, Releases
 from vllm_up._machine.readings import Machine
-from vllm_up._policy.situation import Situation
 from vllm_up._request.options import Options
 from vllm_up._request.request import read_request
+from vllm_up._situation.situation import Situation
 
 from .wheel import Wheel
 
@@ -33,8 +35,8 @@ class Subject:
         """The release whose assumptions it is held to."""
         return min(self.wheel.release or self.engine.release, NEWEST_RELEASE)
 
-    def is_among(self, releases: str) -> bool:
-        return covers(releases, self.release)
+    def is_among(self, releases: Releases | str) -> bool:
+        return self.release in (Releases(releases) if isinstance(releases, str) else releases)
 
     def situation(self, *args: str, allow: str = "") -> Situation:
         request = read_request(args, Options(allow=frozenset(allow.split())), {})

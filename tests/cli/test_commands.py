@@ -267,4 +267,4 @@ def test_the_launch_needs_nowhere_to_write(sim):
     run.ready()
     warnings = " ".join(event["message"] for event in run.events("warning"))
     assert "this start is not remembered" in warnings
-    assert "`vllm-up status` is blind" in warnings
+    assert "`vllm-up status` will fail" in warnings

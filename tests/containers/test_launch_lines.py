@@ -12,6 +12,8 @@ from rigs.installs import ROOT
 from vllm_up._containers.line import read_run_line
 from vllm_up._containers.rewrite import FOLDER, LAUNCHER, Host, Image, rewrite
 from vllm_up._errors import UsageError
+from vllm_up._machine.readings import Gpu
+from vllm_up._machine.vendors import vendor_of
 
 MODULE = "-m vllm.entrypoints.openai.api_server"
 SPECULATION = """'{"method":"mtp","num_speculative_tokens":3}'"""
@@ -59,8 +61,20 @@ subprocess.run(["vllm", "serve", "--host", "127.0.0.1", "--model", "M", *sys.arg
 """
 
 
+CDI = {"DiscoveredDevices": [{"ID": "nvidia.com/gpu=all"}]}
+# A host's GPU, and what `docker info` says there.
+HOSTS = {
+    "nvidia": (Gpu("L4"), {}),
+    "jetson": (Gpu("Orin"), {}),
+    "cdi": (Gpu("L4"), CDI),
+    "amd": (Gpu("MI300X", vendor="amd"), {}),
+}
+
+
 def rewritten(text, image=IMAGES["official"], gpu=None):
-    return rewrite(read_run_line(shlex.split(text)), image, Host("/cache", gpu), {}, {}).words
+    card, info = HOSTS.get(gpu, (None, {}))
+    options = vendor_of([card]).docker_options([card], info) if gpu else ()
+    return rewrite(read_run_line(shlex.split(text)), image, Host("/cache", options), {}, {}).words
 
 
 def as_in_a_container(text):

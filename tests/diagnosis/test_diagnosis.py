@@ -6,10 +6,10 @@ from hypothesis import strategies as st
 
 from rigs.logs import CASES, REAL, real
 from rigs.situations import read
-from vllm_up._engine.log import LogReader
-from vllm_up._engine.scan import Scanner
-from vllm_up._policy.causes import BY_NAME, RULES, SIGNS
-from vllm_up._policy.diagnose import diagnose
+from vllm_up._diagnosis.causes import BY_NAME, RULES, SIGNATURES
+from vllm_up._diagnosis.diagnose import diagnose
+from vllm_up._diagnosis.log import LogReader
+from vllm_up._diagnosis.scan import Scanner
 
 OOM = "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 20.00 MiB."
 NO_SPACE = "OSError: [Errno 28] No space left on device"
@@ -190,15 +190,15 @@ def test_every_cause_and_sign_has_a_log():
     readings = list(map(read, logs))
 
     assert {diagnose(reading, 1).cause for reading in readings} == set(BY_NAME)
-    seen = {seen.sign for reading in readings for seen in reading.sightings}
-    assert [sign.patterns for sign in SIGNS if sign not in seen] == []
+    seen = {seen.signature for reading in readings for seen in reading.matches}
+    assert [signature.patterns for signature in SIGNATURES if signature not in seen] == []
 
 
 @pytest.mark.parametrize("name", ["0.32.0-healthy", "0.35.0-healthy", "0.35.0-kv-too-small-auto"])
 def test_a_healthy_start_is_no_failure_for_all_its_tracebacks(name):
     reading = read(real(name))
 
-    assert (reading.fatal, reading.sightings, reading.phase) == (None, (), "listening")
+    assert (reading.fatal, reading.matches, reading.phase) == (None, (), "listening")
 
 
 @pytest.mark.parametrize(
@@ -253,5 +253,5 @@ def test_the_result_does_not_depend_on_how_the_bytes_arrive(log, size):
         for hit in scanner.feed(chunk):
             reader.take(hit)
 
-    apart, whole = diagnose(reader.reading, 1), diagnose(read(log), 1)
+    apart, whole = diagnose(reader.summary, 1), diagnose(read(log), 1)
     assert (apart.cause, apart.figures) == (whole.cause, whole.figures)

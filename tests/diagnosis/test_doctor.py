@@ -10,18 +10,19 @@ from hypothesis import strategies as st
 from rigs.hardware import GIB, L4, MIB, T4, THOR
 from rigs.models import LLAMA, SNAPSHOT, printed_json, write_model
 from rigs.situations import on, request, situation
+from vllm_up._diagnosis.doctor import find_problems
 from vllm_up._engine.release import Engine
 from vllm_up._errors import UsageError
-from vllm_up._forecast.alternatives import alternatives
 from vllm_up._forecast.checkpoint import Checkpoint
 from vllm_up._forecast.forecast import forecast, read_need
 from vllm_up._machine.disk import Disk
 from vllm_up._machine.readings import Cgroup, Gpu, Holder, Ram
-from vllm_up._policy.checkup import check_up
+from vllm_up._policy.alternatives import alternatives
 from vllm_up._policy.first import first_plan
-from vllm_up._policy.situation import Situation
-from vllm_up._report.outlook import Outlook, outlook_as_text
-from vllm_up._state.snapshot import as_json, read_snapshot
+from vllm_up._policy.preview import Preview
+from vllm_up._report.preview import preview_as_text
+from vllm_up._situation.situation import Situation
+from vllm_up._state.snapshot import read_snapshot, snapshot_as_json
 
 STORED = SNAPSHOT.read_text()
 ROOMY = Disk("/cache", 500 * GIB, 300 * GIB)
@@ -45,7 +46,7 @@ def test_doctor_shows_the_machine_and_each_problem_with_its_fix(sim):
         "14.05 GiB of 22.05 GiB free held by process 4242 (8.00 GiB)",
         "/dev/shm: 64 MiB",
         "fix: stop process 4242",
-        "fix: add `--shm-size=1g`",
+        "fix: add --shm-size=1g",
         "fix: set VLLMUP_STATE_DIR",
     ):
         assert shown in text
@@ -90,7 +91,7 @@ def test_a_snapshot_holds_no_secret_and_gives_the_same_plan_on_another_machine(s
     ],
 )
 def test_each_problem_has_its_fix(machine, disks, name, fix):
-    found = check_up(
+    found = find_problems(
         situation(**machine), **{"cache": ROOMY, "state": ROOMY, **disks}, has_vllm=True
     )
 
@@ -98,7 +99,7 @@ def test_each_problem_has_its_fix(machine, disks, name, fix):
 
 
 def test_one_idle_gpu_in_a_default_container_has_no_problem():
-    assert check_up(situation(shm_mib=64), ROOMY, ROOMY, has_vllm=True) == []
+    assert find_problems(situation(shm_mib=64), ROOMY, ROOMY, has_vllm=True) == []
 
 
 def read(tmp_path, data):
@@ -130,7 +131,7 @@ def changed(value):
 def test_a_snapshot_carries_every_field(tmp_path):
     snapshot = changed(read_snapshot(str(SNAPSHOT)))
 
-    assert read(tmp_path, {"format_version": 1, **as_json(snapshot)}) == snapshot
+    assert read(tmp_path, snapshot_as_json(snapshot)) == snapshot
 
 
 def test_missing_fields_take_their_defaults_and_strange_ones_are_ignored(tmp_path):
@@ -213,6 +214,6 @@ def test_any_snapshot_gives_a_plan_or_an_error_of_ours(tmp_path_factory, edits):
     found = forecast(there, plan, read_need(there, checkpoint))
 
     ways = alternatives(there, checkpoint, found)
-    assert "verdict:" in outlook_as_text(
-        Outlook(there, ["vllm"], plan, None, found, "a test", ways)
+    assert "verdict:" in preview_as_text(
+        Preview(there, ["vllm"], plan, None, found, "a test", ways)
     )

@@ -12,10 +12,10 @@ from hypothesis import strategies as st
 
 from rigs.hardware import A100, LLAMA_8B
 from rigs.logs import CASES, REAL, real
-from vllm_up._engine.lines import Lines
-from vllm_up._engine.saved import read_starts
-from vllm_up._policy import explanation
-from vllm_up._policy.causes import BY_NAME, RULES
+from vllm_up._diagnosis import explanation
+from vllm_up._diagnosis.causes import BY_NAME, RULES
+from vllm_up._diagnosis.lines import Lines
+from vllm_up._diagnosis.saved import read_starts
 
 DECIDABLE = [case for case in CASES if case["decidable"]]
 BY_ID = {case["id"]: case["log"] for case in CASES}

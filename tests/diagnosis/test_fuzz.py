@@ -9,12 +9,12 @@ from hypothesis import strategies as st
 
 from rigs.fuzzing import quick
 from rigs.logs import CASES, REAL, real
-from vllm_up._engine.log import LogReader
-from vllm_up._engine.saved import read_starts
-from vllm_up._engine.scan import Scanner
-from vllm_up._policy.causes import BY_NAME, RULES
-from vllm_up._policy.diagnose import diagnose
-from vllm_up._policy.explanation import explain
+from vllm_up._diagnosis.causes import BY_NAME, RULES
+from vllm_up._diagnosis.diagnose import diagnose
+from vllm_up._diagnosis.explanation import explain
+from vllm_up._diagnosis.log import LogReader
+from vllm_up._diagnosis.saved import read_starts
+from vllm_up._diagnosis.scan import Scanner
 
 LOGS = [*(case["log"] for case in CASES), *map(real, REAL)]
 LINES = sorted(
@@ -67,8 +67,8 @@ def live(chunks):
     for chunk in [*chunks, b""]:
         for hit in scanner.feed(chunk):
             reader.take(hit)
-    failure = diagnose(reader.reading, 1)
-    return failure.cause, failure.figures, failure.phase, bool(reader.reading.fatal)
+    failure = diagnose(reader.summary, 1)
+    return failure.cause, failure.figures, failure.phase, bool(reader.summary.fatal)
 
 
 def saved(chunks):

@@ -6,11 +6,11 @@ from dataclasses import replace
 import pytest
 
 from rigs.situations import read, situation
+from vllm_up._diagnosis.diagnose import diagnose
 from vllm_up._engine.locate import read_engine
 from vllm_up._engine.release import Regime, describe_engine
 from vllm_up._policy.decide import decide
-from vllm_up._policy.diagnose import diagnose
-from vllm_up._policy.plan import Plan
+from vllm_up._situation.plan import Plan
 
 AUTO = {"engine/arg_utils.py": 'human_readable_int_or_auto "--max-cudagraph-capture-size"'}
 

@@ -11,13 +11,13 @@ from hypothesis import strategies as st
 from rigs.hardware import GIB, H100, KIB, L4, MIB, SPARK
 from rigs.models import CASES, LLAMA, foresee, write_model
 from rigs.situations import on, request, situation
-from vllm_up._forecast.advise import advise
-from vllm_up._forecast.alternatives import alternatives
 from vllm_up._forecast.checkpoint import Checkpoint, choose_weights
 from vllm_up._forecast.families import FAMILIES
 from vllm_up._forecast.fields import UnknownError
 from vllm_up._forecast.local import read_local
-from vllm_up._policy.first import first_plan
+from vllm_up._launch.observe import local_checkpoint
+from vllm_up._policy.alternatives import alternatives
+from vllm_up._policy.first import first_plan, opening_plan
 
 UNSIZED = "deepseek-v4-flash-tp2-fp8kv"
 # These reports name no release, so one of their time stands in.
@@ -273,7 +273,7 @@ def test_a_config_that_cannot_be_read_is_unknown_and_changes_no_start(tmp_path, 
 
     with pytest.raises(UnknownError, match=named):
         read_local(here.request)
-    assert advise(here, first_plan(here)) == (first_plan(here), [])
+    assert opening_plan(here, local_checkpoint(here)) == (first_plan(here), [])
 
 
 @pytest.mark.parametrize(
@@ -293,7 +293,7 @@ def test_vllm_chooses_the_length_only_where_it_may_and_the_context_cannot_fit(
 ):
     here = situation(f"{write_model(tmp_path, LLAMA, weights_gib)} {flags}", version, (card,))
 
-    plan, warnings = advise(here, first_plan(here))
+    plan, warnings = opening_plan(here, local_checkpoint(here))
 
     assert plan.flags["--max-model-len"] == "auto" if chooses else plan == first_plan(here)
     assert warnings == []

@@ -31,7 +31,7 @@ def test_a_full_disk_under_the_state_and_the_status_is_a_warning(sim):
 
     assert run.ready()["attempt"] == 2
     status, state = (event["message"] for event in run.events("warning"))
-    assert "`vllm-up status` is blind" in status
+    assert "`vllm-up status` will fail" in status
     assert "No space left on device" in state
 
 
@@ -60,7 +60,7 @@ def test_a_driver_that_crashes_or_hangs_is_a_warning(sim, kind, words):
 
     assert run.ready(60)["flags"] == []
     assert words in run.events("warning")[0]["message"]
-    assert not titled(children_of(run.pid), b"_machine.driver")
+    assert not titled(children_of(run.pid), b"nvidia_driver")
 
 
 def importing(sim):

@@ -42,14 +42,14 @@ def plug(root, cards):
 def test_visibility_follows_the_containers_devices_and_rocms_variables(tmp_path, env, used):
     plug(tmp_path, [{}, {}, {"given": False}, {}])
 
-    gpus = measure(env, gpus=True, rocm=True, root=tmp_path).gpus
+    gpus = measure(env, gpus=True, build="0.19.0+rocm700", root=tmp_path).gpus
 
     assert [(gpu.total_bytes - gpu.free_bytes) // GIB for gpu in gpus] == used
 
 
 def test_a_busy_card_is_capped(tmp_path):
     plug(tmp_path, [{"used": 32}])
-    machine = measure({}, gpus=True, rocm=True, root=tmp_path)
+    machine = measure({}, gpus=True, build="0.19.0+rocm700", root=tmp_path)
 
     plan = first_plan(replace(situation(), machine=machine))
 
@@ -60,7 +60,7 @@ def test_a_busy_card_is_capped(tmp_path):
 def test_a_figure_that_would_be_wrong_is_not_used(tmp_path, card):
     plug(tmp_path, [card])
 
-    machine = measure({}, gpus=True, rocm=True, root=tmp_path)
+    machine = measure({}, gpus=True, build="0.19.0+rocm700", root=tmp_path)
 
     assert machine.gpus[0].free_bytes is None
     assert "does not tell the free memory" in machine.warnings[0]

@@ -4,10 +4,10 @@ from hypothesis import strategies as st
 
 from rigs.situations import request
 from vllm_up._errors import ConfigError, UsageError
-from vllm_up._report.secrets import find_secrets, mask
 from vllm_up._request.command import write_command
 from vllm_up._request.options import Options, read_options, split_options
 from vllm_up._request.request import read_request
+from vllm_up._request.secrets import find_secrets, mask
 
 
 @pytest.mark.parametrize(

@@ -6,8 +6,8 @@ from dataclasses import replace
 import pytest
 
 from scripts.write_causes import PAGE, PageError, rewrite
-from vllm_up._policy.causes import BY_NAME
-from vllm_up._policy.signs.notation import own, sign
+from vllm_up._diagnosis.causes import BY_NAME
+from vllm_up._diagnosis.signature import from_vllm, signature
 
 TEXT = PAGE.read_text(encoding="utf-8")
 SHM = BY_NAME["shm"]
@@ -31,7 +31,16 @@ def test_the_page_lists_exactly_our_causes(heading):
         ({"summary": "new words"}, "| `shm` | New words |"),
         ({"exit_code": 75}, "| 75 |"),
         ({"remedies": BY_NAME["compile"].remedies[::-1]}, "| Eager mode; `VLLM_DISABLE"),
-        ({"signs": (own("0.4-0.6", "a"), own("0.8", "b"), sign("Ray", "c"))}, "| 0.4-0.8 | Ray"),
+        (
+            {
+                "signatures": (
+                    from_vllm("0.4-0.6", "a"),
+                    from_vllm("0.8", "b"),
+                    signature("Ray", "c"),
+                )
+            },
+            "| 0.4-0.8 | Ray",
+        ),
     ],
 )
 def test_a_change_to_a_cause_changes_the_page(change, shown):
@@ -40,11 +49,8 @@ def test_a_change_to_a_cause_changes_the_page(change, shown):
 
 
 def test_a_remedy_that_is_not_described_is_asked_for():
-    def new_remedy(_case):
-        return None
-
     with pytest.raises(PageError, match="say what new_remedy does"):
-        rewrite(TEXT, [replace(SHM, last_resorts=(new_remedy,))])
+        rewrite(TEXT, [replace(SHM, last_resorts=("new_remedy",))])
 
 
 def test_a_page_without_its_markers_is_left_alone():

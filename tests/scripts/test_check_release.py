@@ -12,7 +12,7 @@ from rigs.installs import ROOT
 from scripts.check_release.__main__ import main
 from scripts.check_release.flags import launcher_variables
 from scripts.check_release.subject import show
-from vllm_up._engine.release import _NEW_FLAGS, NEWEST_RELEASE
+from vllm_up._engine.features import NEW_FLAGS, NEWEST_RELEASE
 from vllm_up._request import grammar
 
 NEWEST = show(NEWEST_RELEASE)
@@ -38,7 +38,7 @@ def declaration(flag):
     return f"p.add_argument({', '.join(map(repr, spellings))}{TAKES.get(flag, '')})\n"
 
 
-FLAGS = dict.fromkeys((*grammar._SWITCHES, *grammar._VALUED, "--config", *_NEW_FLAGS.values()))
+FLAGS = dict.fromkeys((*grammar._SWITCHES, *grammar._VALUED, "--config", *NEW_FLAGS.values()))
 SOURCES = {
     ARGUMENTS: """
         def human_readable_int_or_auto(text):
@@ -193,7 +193,7 @@ CHANGES = {
         ("plugins/__init__.py", "general_plugins", "plugins", "is no longer loaded"),
         ("v1/engine/core.py", "load_general_plugins()", "", "core.py no longer loads plugins"),
     ],
-    "dating": [(ARGUMENTS, _NEW_FLAGS[NEWEST_RELEASE], "--other", "as 0.1.dev1 it is dated")],
+    "dating": [(ARGUMENTS, NEW_FLAGS[NEWEST_RELEASE], "--other", "as 0.1.dev1 it is dated")],
 }
 
 

@@ -10,11 +10,11 @@ from rigs.hardware import GEMMA_31B, GIB, ORIN_NANO, SPARK, THOR, model
 from rigs.process import children_of, wait_for
 from rigs.sim.vllm.ledger import Entry
 from vllm_up._machine.cgroup import read_oom_kills
-from vllm_up._policy.floor import Limits
-from vllm_up._supervisor.guard import Fall
+from vllm_up._situation.floor import GuardLimits
+from vllm_up._supervisor.guard import Trend
 
 TINY = model(1.2, 28, 32768, peak_gib=0.3, graphs_gib=0.1)
-LAST_WORDS = """\
+FINAL_ERROR = """\
 import time
 print("INFO GPU KV cache size: 16,560 tokens")
 print("INFO:     Application startup complete.", flush=True)
@@ -83,7 +83,7 @@ def test_a_kernel_build_that_eats_the_host_is_ended_and_gets_fewer_jobs(sim, boa
 def test_a_start_that_reaches_the_floor_at_its_very_end_is_retried(sim):
     sim.be(SPARK)
     sim.install()
-    sim.script("vllm", LAST_WORDS)
+    sim.script("vllm", FINAL_ERROR)
     run = sim.serve()
     wait_for(lambda: "startup complete" in run.output)
 
@@ -194,7 +194,7 @@ def test_the_kernel_would_kill_the_engine_first(sim):
     ids=["planned", "one-step", "jitter", "cache-then-graphs", "slow", "build", "bursts", "floor"],
 )
 def test_only_a_fall_beyond_the_plan_is_a_danger(gib, ended_at):
-    fall = Fall(Limits(3 * GIB, 12 * GIB, strict=False))
+    fall = Trend(GuardLimits(3 * GIB, 12 * GIB, strict=False))
 
     found = (left for step, left in enumerate(gib) if fall.danger(step / 25, left * GIB))
 

@@ -110,7 +110,7 @@ def test_a_stop_does_not_wait_for_a_driver_that_hangs(sim):
     gpus.write_text(gpus.read_text().replace("|card|", "|hang|"))
     run = sim.serve()
 
-    (probe,) = wait_for(lambda: titled(children_of(run.pid), b"_machine.driver"))
+    (probe,) = wait_for(lambda: titled(children_of(run.pid), b"nvidia_driver"))
     time.sleep(0.2)
     run.send(signal.SIGTERM)
 

@@ -1,31 +1,38 @@
-"""The launcher's own commands. The main job bypasses click, which would not keep its bytes."""
+"""The launcher's own commands. A line to serve bypasses click, and is started sooner."""
 
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 import click
 
 from vllm_up import __version__
-from vllm_up._cli.handover import hand_over
+from vllm_up._diagnosis import explanation
+from vllm_up._diagnosis.causes import RULES
+from vllm_up._diagnosis.saved import read_log
 from vllm_up._errors import EXIT_FAILURE, UsageError
-from vllm_up._machine.host import read_text
-from vllm_up._policy.plan import Change
-from vllm_up._report.events import describe_change
-from vllm_up._report.output import Outputs
-from vllm_up._report.reporter import Reporter, printable
-from vllm_up._request.options import OPTIONS, GivenOptions, is_disabled, read_options, split_options
-from vllm_up._state.status import HANDED_OVER, Status, read_status
-from vllm_up._units import show_bytes
+from vllm_up._launch.handover import hand_over
+from vllm_up._launch.observe import read_line
+from vllm_up._report.explanation import describe_log
+from vllm_up._report.reporter import Reporter
+from vllm_up._report.status import describe_status, is_healthy, status_as_json
+from vllm_up._request.grammar import asks_for_help
+from vllm_up._request.invocation import read_invocation
+from vllm_up._request.options import (
+    OPTIONS,
+    GivenOptions,
+    Options,
+    is_disabled,
+    read_options,
+)
+from vllm_up._request.request import Request, names_shm
+from vllm_up._state.status import Status, is_entrypoint, read_status
 
 
 @dataclass(frozen=True)
 class Context:
-    # Our options that stood before the command's name.
-    leading: GivenOptions
+    given: GivenOptions
     env: Mapping[str, str]
-    outputs: Outputs
     reporter: Reporter
 
 
@@ -56,7 +63,20 @@ def launcher() -> None:
     """
 
 
-@launcher.command(short_help="Run a program that calls LLM(...) itself.")
+class _TakesALine(click.Command):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        """click drops the first `--`, which vLLM's line has to keep."""
+        end = args.index("--") if "--" in args else len(args)
+        return super().parse_args(ctx, [*args[:end], "--", *args[end:]])
+
+
+_JSON = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+
+
+@launcher.command(
+    short_help="Run a program that calls LLM(...) itself.",
+    context_settings={"allow_interspersed_args": False},
+)
 @click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
 @click.pass_obj
 def run(context: Context, command: tuple[str, ...]) -> int:
@@ -65,114 +85,95 @@ def run(context: Context, command: tuple[str, ...]) -> int:
     \b
       vllm-up run -- python3 batch.py
     """
-    from vllm_up._cli.run import run_program
+    from vllm_up._launch.program import run_program
 
-    if is_disabled(context.env):
-        hand_over(command, context.env)
-    options = read_options(context.leading, context.env)
-    context.reporter.log_format = options.log_format
-    return run_program(command, options, context.env, context.outputs, context.reporter)
+    if is_disabled(env := context.env):
+        hand_over(command, env)
+    request = Request(read_options(context.given, env), env, mentions_shm=names_shm(command, env))
+    return run_program(command, request, context.reporter)
 
 
 @launcher.command(short_help="Name the cause in a vLLM log, and the fix.")
-@click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+@_JSON
 @click.argument("log")
 @click.pass_obj
-def explain(context: Context, as_json: bool, log: str) -> int:
+def explain(context: Context, as_json: bool, log: str) -> None:
     """Name the cause of the last failure in LOG, with its evidence and the fix.
 
     \b
       vllm-up explain vllm.log
       docker logs NAME 2>&1 | vllm-up explain -
     """
-    from vllm_up._cli.explain import explain_log
-
-    context.outputs.distinct[0].write_lines(explain_log(log, context.reporter, as_json=as_json))
-    return 0
+    found = explanation.explain(read_log(log, RULES))
+    context.reporter.print(describe_log(found, context.reporter.secrets, as_json=as_json))
 
 
-@launcher.command(short_help="Show the first attempt and a forecast, and start nothing.")
-def plan() -> None:
-    """Only listed here: like the main job, it takes vLLM's words as they are."""
+@launcher.command(
+    cls=_TakesALine,
+    short_help="Show the first attempt and a forecast, and start nothing.",
+    context_settings={"ignore_unknown_options": True, "help_option_names": []},
+)
+@_JSON
+@click.option("--machine", metavar="FILE", help="Plan for the output of `vllm-up doctor --json`.")
+@click.argument("words", metavar="[serve] MODEL [vLLM's flags]", nargs=-1, type=click.UNPROCESSED)
+@click.pass_obj
+def plan(context: Context, as_json: bool, machine: str | None, words: tuple[str, ...]) -> None:
+    """Show the first attempt for a line, and forecast whether the model fits. Nothing is started,
+    and no weights are downloaded. The line may be written in any way that vllm-up takes it.
+
+    \b
+      vllm-up plan Qwen/Qwen3-8B --max-model-len 32k
+      vllm-up plan --machine server.json vllm serve Qwen/Qwen3-32B -tp 2
+    """
+    from vllm_up._launch.preview import show_preview
+
+    if asks_for_help(words):
+        click.echo(click.get_current_context().get_help())
+        return
+    options = read_options(context.given, context.env)
+    line = read_invocation(words[1:] if words[:1] == ("--",) else words)
+    if line is None or not words:
+        raise click.UsageError("plan needs a line that serves a model.")
+    request = read_line(line, options, context.env, context.reporter)
+    show_preview(line, request, machine, context.reporter.hiding(request.secrets), as_json=as_json)
 
 
 @launcher.command(short_help="Show this machine as the launcher sees it, and what to fix.")
-@click.option(
-    "--json", "as_json", is_flag=True, help="Print the snapshot that plan --machine reads."
-)
+@click.option("--json", "as_json", is_flag=True, help="Print a snapshot for plan --machine.")
 @click.pass_obj
-def doctor(context: Context, as_json: bool) -> int:
+def doctor(context: Context, as_json: bool) -> None:
     """Show the GPUs, memory, /dev/shm, versions and cache disk, and the fix for each problem."""
-    from vllm_up._cli.doctor import show_doctor
+    from vllm_up._launch.doctor import show_doctor
 
-    options = read_options(context.leading, context.env)
-    return show_doctor(options, context.env, context.outputs, context.reporter, as_json=as_json)
+    options = Options(state_dir=read_options(context.given, context.env).state_dir)
+    show_doctor(Request(options, context.env), context.reporter, as_json=as_json)
 
 
 @launcher.command(short_help="Show the state of this container's launcher.")
-@click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+@_JSON
 @click.option("--check", is_flag=True, help="Exit 0 only if the server answers now.")
 @click.option("--allow-absent", is_flag=True, help="Exit 0 also where no launcher is running.")
 @click.pass_obj
 def status(context: Context, as_json: bool, check: bool, allow_absent: bool) -> int:
     """Show the state, phase, attempt and changes of this container's launcher."""
     found = read_status(context.env)
-    shown = found or Status(state="stopped", phase="none")
     if as_json:
-        click.echo(json.dumps(shown.as_json()))
-    elif found is None:
-        click.echo("no launcher has run here")
+        click.echo(json.dumps(status_as_json(found or Status(state="stopped", phase="none"))))
     else:
-        click.echo(_describe(found))
-    if allow_absent and not (found and found.alive) and not _is_entrypoint():
+        click.echo(describe_status(found) if found else "no launcher has run here")
+    if allow_absent and not (found and found.alive) and not is_entrypoint():
         return 0
-    if found is None:
-        return EXIT_FAILURE
-    if check and not found.is_well():
-        if found.state == "ready" and not as_json:
-            click.echo("the server does not answer")
-        return EXIT_FAILURE
-    return 0
+    if found and (not check or is_healthy(found)):
+        return 0
+    if found and found.state == "ready" and not as_json:
+        click.echo("the server does not answer")
+    return EXIT_FAILURE
 
 
 def invoke(words: Sequence[str], context: Context) -> int:
-    if words[0] == "run":
-        # The program's words are its own, with or without a `--` before them.
-        given, rest = split_options(words[1:], leading_only=True)
-        context = Context(context.leading + given, context.env, context.outputs, context.reporter)
-        words = ("run", *rest) if rest[:1] and rest[0].startswith("-") else ("run", "--", *rest)
     try:
-        return int(launcher.main(list(words), "vllm-up", obj=context, standalone_mode=False))
+        return int(launcher.main(list(words), "vllm-up", obj=context, standalone_mode=False) or 0)
     except click.UsageError as error:
         raise UsageError(f"{error.format_message()} See `vllm-up {words[0]} --help`.") from None
     except click.Abort:
         raise KeyboardInterrupt from None
-
-
-def _describe(found: Status) -> str:
-    if found.phase == HANDED_OVER:
-        return f"{found.state}: handed over to another command"
-    changes = [
-        Change(
-            item.get("setting", ""), item.get("from"), item.get("to", ""), item.get("reason", "")
-        )
-        for item in found.changes
-        if isinstance(item, dict)
-    ]
-    head = f"{found.state}: phase {found.phase}, attempt {found.attempt}"
-    times = found.as_json()
-    if times["elapsed_s"] is not None:
-        head += (
-            f", {times['phase_elapsed_s']:.0f} s in this phase, {times['elapsed_s']:.0f} s in all"
-        )
-    if found.waiting_for:
-        head += f", waiting for {printable(str(found.waiting_for))}"
-    if isinstance(found.downloaded_bytes, int):
-        head += f", {show_bytes(found.downloaded_bytes)} downloaded"
-    return "\n".join([head, *(f"  {describe_change(change)}" for change in changes)])
-
-
-def _is_entrypoint() -> bool:
-    """It may be on its way, behind NGC's script, or have nowhere to write its status."""
-    words = read_text(Path("/proc/1/cmdline")).split("\0")[:3]
-    return any(word.endswith(("/vllm-up", "/vllm-up/entrypoint")) for word in words)

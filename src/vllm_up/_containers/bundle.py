@@ -19,7 +19,7 @@ from pathlib import Path
 
 from vllm_up._errors import ContainerError
 from vllm_up._helper import ARCHIVE
-from vllm_up._state.folders import user_cache
+from vllm_up._request.folders import user_cache
 
 # Each distribution, and the module that it provides. PyYAML works without its C extension.
 _LIBRARIES = {
@@ -29,6 +29,7 @@ _LIBRARIES = {
     "structlog": "structlog",
     "tenacity": "tenacity",
     "typing_extensions": "typing_extensions",
+    "voluptuous": "voluptuous",
 }
 # The second line is how the launcher knows a `vllm` on PATH for itself.
 _HEADER = b"#!/usr/bin/env python3\n# from vllm_up.__main__ import entrypoint\n"
@@ -97,7 +98,7 @@ def _files() -> dict[str, bytes]:
         files.update(_sources(module))
     for name in ("vllm-up", *_LIBRARIES):
         for file in importlib.metadata.files(name) or ():
-            if file.name.startswith(("LICENSE", "NOTICE")):
+            if file.name.startswith(("COPYING", "LICENSE", "NOTICE")):
                 files[f"licenses/{name}/{file.name}"] = file.read_binary()
     return files
 

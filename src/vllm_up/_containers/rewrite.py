@@ -6,21 +6,16 @@ from dataclasses import dataclass, field
 from pathlib import PurePath
 
 from vllm_up._containers.line import RunLine
-from vllm_up._policy.plan import Change
+from vllm_up._machine.vendors import VENDORS
 from vllm_up._request.invocation import names_server
+from vllm_up._situation.plan import Change
 
 FOLDER = "/opt/vllm-up/bin"
 LAUNCHER = f"{FOLDER}/vllm-up"
 # Every queue and buffer of eight GPUs fits in half of this. A tmpfs takes RAM only as it is used.
 _SHM_SIZE = "8g"
 _DOCKERS_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
-_GPU_DEVICE = re.compile(r"/dev/(?:nvidia|kfd|dri|dxg)|[\w.]+/gpu=")
-_GPU_FLAGS = {
-    "jetson": ("--runtime=nvidia",),
-    "nvidia": ("--gpus=all",),
-    "cdi": ("--device=nvidia.com/gpu=all",),
-    "amd": ("--device=/dev/kfd", "--device=/dev/dri"),
-}
+_GPU_DEVICE = re.compile("|".join([r"[\w.]+/gpu=", *(vendor.devices for vendor in VENDORS)]))
 
 
 @dataclass(frozen=True)
@@ -34,8 +29,8 @@ class Image:
 class Host:
     # The folder that holds the launcher and its shim.
     folder: str
-    # A key of `_GPU_FLAGS`, or None where there is no GPU or every container gets it anyway.
-    gpu: str | None = None
+    # What gives a container its GPUs. None is needed where every container gets them anyway.
+    gpu_options: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -64,9 +59,9 @@ def rewrite(
         added.append(f"--shm-size={_SHM_SIZE}")
         changes.append(Change("--shm-size", None, _SHM_SIZE, "several workers need over 64 MiB"))
     is_cpu = env.get("VLLM_TARGET_DEVICE") == "cpu" or re.search(r"\bcpu\b", line.image)
-    if host.gpu and not is_cpu and not _chooses_gpus(line):
-        added += _GPU_FLAGS[host.gpu]
-        for flag, _, value in (word.partition("=") for word in _GPU_FLAGS[host.gpu]):
+    if not is_cpu and not _chooses_gpus(line):
+        added += host.gpu_options
+        for flag, _, value in (word.partition("=") for word in host.gpu_options):
             changes.append(Change(flag, None, value, "the line gives the container no GPU"))
     entrypoint, args = _with_launcher(line, image)
     if entrypoint:

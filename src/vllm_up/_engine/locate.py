@@ -12,6 +12,7 @@ from pathlib import Path, PurePath
 
 from vllm_up._engine.release import Engine, describe_engine
 from vllm_up._errors import EngineMissingError, ProbeError
+from vllm_up._files import read_head
 from vllm_up._helper import ask
 from vllm_up._request.invocation import SERVER_MODULE, is_python
 
@@ -92,8 +93,7 @@ def _is_shim(script: str) -> bool:
 
 def _head(script: str) -> str:
     try:
-        with Path(script).open("rb") as file:
-            return os.fsdecode(file.read(4096))
+        return os.fsdecode(read_head(Path(script), 4096))
     except OSError:
         return ""
 

@@ -10,6 +10,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from vllm_up._engine import features
 from vllm_up._forecast.families import State
 from vllm_up._forecast.fields import UnknownError
 from vllm_up._forecast.settings import Settings, bytes_of
@@ -121,8 +122,8 @@ def _token_bytes(layer: Layer, settings: Settings) -> int:
 
 def _group_size(counts: Sequence[int], settings: Settings) -> int:
     """The rarest kind's count, or the commonest's where padding up to that wastes less."""
-    release = settings.release
-    ratio = 1.5 if release >= (0, 18) else 1.25 if release >= (0, 12) else 1
+    ratios = {features.PADS_GROUPS_BY_HALF: 1.5, features.PADS_GROUPS_BY_A_QUARTER: 1.25}
+    ratio = next((ratio for feature, ratio in ratios.items() if settings.has(feature)), 1)
     return max(counts) if max(counts) < min(counts) * ratio else min(counts)
 
 
@@ -135,7 +136,7 @@ def _hybrid_block_tokens(shape: Shape, state: Recurrent, settings: Settings, wid
     memory_bytes = state.memory * (bytes_of(dtype) if dtype else number_bytes)
     state_bytes = (convolution * number_bytes + memory_bytes) // ranks
     step = settings.block_tokens
-    if shape.has(Kind.LATENT) and settings.release >= (0, 20):
+    if shape.has(Kind.LATENT) and settings.has(features.LARGE_HYBRID_LATENT_BLOCKS):
         step = max(step, 128)
     if state.kind is State.GATED_DELTA and _keeps_checkpoint(settings):
         step = max(step, 64)
@@ -145,7 +146,8 @@ def _hybrid_block_tokens(shape: Shape, state: Recurrent, settings: Settings, wid
 def _state_blocks(state: Recurrent, settings: Settings) -> int:
     if not settings.caches_prefixes:
         return 1
-    mode = settings.state_mode or ("align" if settings.release >= (0, 28) else "all")
+    default = "align" if settings.has(features.HYBRIDS_CACHE_PREFIXES) else "all"
+    mode = settings.state_mode or default
     if state.kind in (State.MAMBA1, State.MAMBA2) and mode != "align":
         raise UnknownError("the launcher cannot size a Mamba cache that keeps every block's state")
     return 3 if _keeps_checkpoint(settings) else 2
@@ -153,7 +155,8 @@ def _state_blocks(state: Recurrent, settings: Settings) -> int:
 
 def _keeps_checkpoint(settings: Settings) -> bool:
     """Beside the last state and the running one, a state from the middle of a prefill."""
-    return settings.caches_prefixes and settings.release >= (0, 35) and not settings.on_cpu
+    can = settings.has(features.PREFILL_CHECKPOINTS) and not settings.on_cpu
+    return can and settings.caches_prefixes
 
 
 def _ceil(count: int, unit: int) -> int:

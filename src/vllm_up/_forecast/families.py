@@ -10,7 +10,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from vllm_up._engine.release import Release
+from vllm_up._engine import features
+from vllm_up._engine.spans import Releases
 from vllm_up._forecast.dialects import translate
 from vllm_up._forecast.fields import Fields, UnknownError
 
@@ -37,8 +38,8 @@ class Family:
     lists_layers: bool = False
     latent: bool = False
     state: State | None = None
-    # Older releases store this family's cache in another way.
-    since: Release = ()
+    # A release without this stores the family's cache in another way.
+    needs: Releases | None = None
 
 
 def _each(names: str, family: Family) -> dict[str, Family]:
@@ -96,7 +97,7 @@ FAMILIES: dict[str, Family] = {
         Family({"head_dim": 128}, lists_layers=True),
     ),
     **_each("granite_swa granitemoe_swa", Family(lists_layers=True)),
-    **_each("mimo_v2 mimo_v2_flash", Family(since=(0, 35))),
+    **_each("mimo_v2 mimo_v2_flash", Family(needs=features.UNEVEN_KEYS_AND_VALUES)),
     "dots1": Family({"use_sliding_window": False}),
     "llama4_text": Family({"head_dim": 128, "attention_chunk_size": 8192}, period=4),
     **_each(

@@ -13,10 +13,10 @@ from vllm_up._forecast.length import read_lengths
 from vllm_up._forecast.settings import overridden, pipeline_stages, read_settings
 from vllm_up._forecast.shape import Shape, read_shape
 from vllm_up._forecast.weights import stage_weights
-from vllm_up._policy.budget import Pool, pools, read_budget, reserve_bytes
-from vllm_up._policy.plan import Plan
-from vllm_up._policy.situation import Situation
-from vllm_up._request.grammar import MAX_MODEL_LEN, TENSOR_PARALLEL
+from vllm_up._request.grammar import MAX_MODEL_LEN, TENSOR_PARALLEL, UTILIZATION
+from vllm_up._situation.budget import Pool, pools, read_budget, reserve_bytes
+from vllm_up._situation.plan import Plan
+from vllm_up._situation.situation import Situation
 
 T = TypeVar("T")
 
@@ -146,12 +146,9 @@ def _lengths(situation: Situation, config: Fields, text: Fields) -> tuple[int, i
     if mistyped or (given or 0) > MAX_TOKENS:
         raise UnknownError(f"{MAX_MODEL_LEN} is not a usable number of tokens")
     try:
-        lengths = read_lengths(
-            text,
-            text.text("model_type") or config.text("model_type"),
-            situation.engine.release,
-            windowless=bool(request.switch("--disable-sliding-window")),
-        )
+        model_type = text.text("model_type") or config.text("model_type")
+        windowless = bool(request.switch("--disable-sliding-window"))
+        lengths = read_lengths(text, model_type, situation.engine, windowless=windowless)
     except UnknownError:
         if given is None:
             raise
@@ -208,7 +205,8 @@ def _load(
 ) -> Load:
     usable = room.usable_bytes(situation, pool, fraction)
     weights = need.weights[stage] if need.weights else None
-    fixed = need.cache and room.fixed_cache_bytes(situation, plan, need.cache.block_bytes[stage])
+    block_bytes = need.cache.block_bytes[stage] if need.cache else 0
+    fixed = need.cache and room.fixed_cache_bytes(situation, plan, pool, block_bytes)
     cache_room, longest = fixed or None, None
     if need.cache and need.context and weights is not None and need.overhead_bytes is not None:
         cache_room = max(0, usable - weights - need.overhead_bytes)
@@ -238,5 +236,5 @@ def _obstacle(situation: Situation, need: Need) -> str | None:
     if request.keeps("utilization") and situation.regime.checks and not situation.on_cpu:
         for pool in pools(situation):
             if situation.asked_fraction * pool.total_bytes > pool.free_bytes:
-                return f"a fraction of {situation.asked_fraction:g} of {pool.name} is not free"
+                return f"{UTILIZATION} {situation.asked_fraction:g} of {pool.name} is not free"
     return None

@@ -10,7 +10,8 @@ from typing import Any
 
 from vllm_up._forecast.checkpoint import Checkpoint, choose_weights
 from vllm_up._forecast.fields import MAX_CONFIG_BYTES, UnknownError, parse_config, parse_object
-from vllm_up._forecast.local import MAX_INDEX_BYTES
+from vllm_up._forecast.local import MAX_INDEX_BYTES, read_local
+from vllm_up._forecast.place import names_repository
 from vllm_up._request.request import Request
 from vllm_up._units import KIB
 
@@ -117,3 +118,16 @@ class _Lookup:
         else:
             with session.get(url, stream=True, **how) as response:
                 yield response, response.iter_content(64 * KIB)
+
+
+def find_checkpoint(request: Request) -> Checkpoint:
+    local = read_local(request)
+    if local and (local.file_bytes or not names_repository(request.model or "")):
+        return local
+    try:
+        return read_hub(request)
+    except UnknownError:
+        # A download that was cut short has at least left the config.
+        if local is None:
+            raise
+        return local

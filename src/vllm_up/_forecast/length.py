@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from vllm_up._engine.release import Release
+from vllm_up._engine import features
+from vllm_up._engine.release import Engine
 from vllm_up._forecast.fields import MAX_TOKENS, Fields, UnknownError
 from vllm_up._forecast.shape import sliding_window
 
@@ -29,7 +30,7 @@ class Lengths:
     limit: int
 
 
-def read_lengths(fields: Fields, model_type: str, release: Release, *, windowless: bool) -> Lengths:
+def read_lengths(fields: Fields, model_type: str, engine: Engine, *, windowless: bool) -> Lengths:
     named = [length for name in _LENGTH_NAMES if (length := fields.optional(name, most=MAX_TOKENS))]
     limit = fields.optional("model_max_length", most=MAX_TOKENS) or min(named, default=0)
     if not limit:
@@ -40,7 +41,9 @@ def read_lengths(fields: Fields, model_type: str, release: Release, *, windowles
     for rope in () if "gemma3" in model_type else _ropes(fields):
         kind = rope.text("rope_type", "type")
         long_rope |= kind in ("su", "longrope")
-        if kind in _SCALED_ALREADY or (kind in _YARN and release >= (0, 30)):
+        if kind in _SCALED_ALREADY or (
+            kind in _YARN and engine.has(features.YARN_LENGTH_IS_SCALED)
+        ):
             continue
         factor = rope.get("factor") or factor
         if kind == "yarn":
@@ -51,7 +54,7 @@ def read_lengths(fields: Fields, model_type: str, release: Release, *, windowles
     if not 0 < limit <= MAX_TOKENS:
         raise UnknownError("config.json gives no usable context")
     # vLLM keeps a LongRoPE model at its original length unless it is asked for more.
-    short = long_rope and release >= (0, 11, 1)
+    short = long_rope and engine.has(features.LONG_ROPE_STAYS_SHORT)
     original = short and fields.optional("original_max_position_embeddings", most=MAX_TOKENS)
     return Lengths(min(original or limit, limit), limit)
 

@@ -5,6 +5,7 @@ from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
+from vllm_up._files import read_head
 from vllm_up._forecast.checkpoint import Checkpoint, choose_weights
 from vllm_up._forecast.fields import (
     MAX_CONFIG_BYTES,
@@ -13,7 +14,7 @@ from vllm_up._forecast.fields import (
     parse_config,
     parse_object,
 )
-from vllm_up._forecast.place import cached_folder, config_folder, names_repository, read_head
+from vllm_up._forecast.place import cached_folder, config_folder, names_repository
 from vllm_up._request.request import Request
 from vllm_up._units import KIB, MIB
 

@@ -2,11 +2,11 @@
 
 import os
 import re
-import stat
 from pathlib import Path
 
+from vllm_up._files import read_head
+from vllm_up._request.folders import hub_cache
 from vllm_up._request.request import Request
-from vllm_up._state.folders import hub_cache
 
 _REPOSITORY = r"(?a)(?:\w[\w.-]{0,95}/)?\w[\w.-]{0,95}"
 
@@ -32,11 +32,3 @@ def cached_folder(cache: Path, request: Request) -> Path | None:
         except (OSError, ValueError):
             return None
     return repository / "snapshots" / commit if commit.isalnum() else None
-
-
-def read_head(path: Path, most_bytes: int) -> bytes:
-    # Opening a pipe would wait for a writer.
-    if not stat.S_ISREG(path.stat().st_mode):
-        raise OSError(0, "not a regular file")
-    with path.open("rb") as file:
-        return file.read(most_bytes)

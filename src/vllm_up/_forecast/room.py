@@ -7,10 +7,11 @@ from vllm_up._forecast.fields import Fields
 from vllm_up._forecast.settings import batch_limits
 from vllm_up._forecast.shape import HIDDEN_SIZE
 from vllm_up._forecast.weights import vocabulary
-from vllm_up._policy.budget import Budget, Pool, reserve_bytes
-from vllm_up._policy.plan import Plan
-from vllm_up._policy.situation import Situation
 from vllm_up._request import grammar
+from vllm_up._situation import defaults
+from vllm_up._situation.budget import ENGINE_MARGIN_BYTES, GRAPH_BYTES, Budget, Pool, reserve_bytes
+from vllm_up._situation.plan import Plan
+from vllm_up._situation.situation import Situation
 from vllm_up._units import GIB
 
 # These are estimates, and none was measured on a GPU by this project.
@@ -20,14 +21,11 @@ _LOGIT_BYTES = 4 * 4
 _ACTIVATION_BYTES = 2 * 16
 _USUAL_VOCABULARY, _USUAL_HIDDEN_SIZE = 150_000, 4096
 _LIBRARY_BYTES = GIB // 4
-_GRAPH_BYTES = GIB
 _ENCODER_BYTES = GIB
 # A CPU worker that had loaded 0.5 GiB of weights held 1.1 GiB.
 _CPU_WORKER_BYTES = int(0.6 * GIB)
 # The CUDA context, and with several GPUs NCCL's buffers. The fraction has to leave them free.
 _CONTEXT_BYTES, _NCCL_BYTES = GIB // 2, GIB
-# What a vLLM that sizes its cache from free memory leaves untouched.
-_ENGINE_MARGIN_BYTES = GIB
 
 
 @dataclass(frozen=True)
@@ -38,7 +36,7 @@ class Fractions:
 
 
 def read_fractions(situation: Situation, plan: Plan, budget: Budget) -> Fractions:
-    first = float(plan.flags.get(grammar.UTILIZATION, situation.asked_fraction))
+    first = situation.fraction(plan)
     fixed = situation.request.keeps("utilization") or situation.one_of_several_nodes
     return Fractions(first, first if fixed else max(first, budget.ceiling))
 
@@ -53,7 +51,7 @@ def overhead_bytes(situation: Situation, config: Fields, text: Fields, context: 
     activations = tokens * (text.optional(*HIDDEN_SIZE) or _USUAL_HIDDEN_SIZE) * _ACTIVATION_BYTES
     total = max(logits, activations) + _LIBRARY_BYTES
     if not situation.regime.graphs_on_top and not request.switch(grammar.ENFORCE_EAGER):
-        total += _GRAPH_BYTES
+        total += GRAPH_BYTES
     if config.get("vision_config") and not request.switch(grammar.TEXT_ONLY):
         total += _ENCODER_BYTES
     return total
@@ -67,14 +65,14 @@ def usable_bytes(situation: Situation, pool: Pool, fraction: float) -> int:
         outside = _CONTEXT_BYTES + _NCCL_BYTES * (situation.request.workers > 1)
         free -= outside
         if situation.regime is Regime.MEASURES:
-            share, free = share - outside, free - _ENGINE_MARGIN_BYTES
+            share, free = share - outside, free - ENGINE_MARGIN_BYTES
         elif situation.regime is Regime.SUBTRACTS:
             share -= pool.total_bytes - pool.free_bytes + outside
     by_fraction = not (situation.cache_is_fixed or situation.ignores_fraction)
     return max(0, int(min(share, free) if by_fraction else free))
 
 
-def fixed_cache_bytes(situation: Situation, plan: Plan, block_bytes: int) -> int | None:
+def fixed_cache_bytes(situation: Situation, plan: Plan, pool: Pool, block_bytes: int) -> int | None:
     """The size of a cache that the fraction does not decide."""
     request = situation.request
     if blocks := request.count("--num-gpu-blocks-override"):
@@ -82,7 +80,6 @@ def fixed_cache_bytes(situation: Situation, plan: Plan, block_bytes: int) -> int
     space = {**request.env, **plan.env}.get("VLLM_CPU_KVCACHE_SPACE", "").strip()
     if situation.on_cpu and space.isdecimal() and len(space) < 10 and int(space):
         return int(space) * GIB
-    if situation.ignores_fraction and situation.machine.ram:
-        half = situation.machine.ram.total_bytes // 2
-        return half if situation.engine.release >= (0, 13) else 4 * GIB
+    if situation.ignores_fraction:
+        return defaults.cpu_cache_bytes(situation, pool)
     return request.count(grammar.KV_CACHE_BYTES)

@@ -1,19 +1,20 @@
 """What the line, the GPU and vLLM's release decide about a model's cache. Pure."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from vllm_up._engine.release import Release
+from vllm_up._engine import features
+from vllm_up._engine.release import Engine
+from vllm_up._engine.spans import Releases
 from vllm_up._forecast.families import text_part
 from vllm_up._forecast.fields import Fields, UnknownError, parse_object
 from vllm_up._forecast.shape import Kind, Shape
-from vllm_up._policy.budget import pools
-from vllm_up._policy.situation import Situation
 from vllm_up._request import grammar
 from vllm_up._request.request import Request
-from vllm_up._units import GIB
+from vllm_up._situation import defaults
+from vllm_up._situation.situation import Situation
 
 DTYPE_BYTES = {"half": 2, "float16": 2, "bfloat16": 2, "float": 4, "float32": 4}
 _CACHE_BYTES = {
@@ -24,13 +25,11 @@ _SPECULATION = ("--speculative-config", "--speculative-model", "--spec-model", "
 _UNSIZED_FLAGS = ("--kv-cache-dtype-skip-layers", "--hf-config-path")
 # Gemma 4 cannot split a video between batches, so vLLM makes a batch as large as one.
 _GEMMA4_VIDEO_TOKENS = 2496
-# By this release windows are held for two batches, and hybrids cache prefixes.
-_LARGEST_CACHES = (0, 28)
 
 
 @dataclass(frozen=True)
 class Settings:
-    release: Release
+    has: Callable[[Releases], bool]
     on_cpu: bool
     tensor_ranks: int
     context_ranks: int
@@ -122,36 +121,21 @@ def quantization(config: Fields) -> Fields:
 
 
 def batch_limits(situation: Situation, config: Fields, context: int) -> tuple[int, int]:
-    """The most tokens and sequences in a batch. The defaults are in `engine/arg_utils.py`."""
+    """The most tokens and sequences in a batch."""
     request = situation.request
-    tokens, sequences = _batch_defaults(situation)
+    tokens, sequences = defaults.batch(situation)
     if request.text("--performance-mode") == "throughput":
         tokens, sequences = 2 * tokens, 2 * sequences
     chunked = request.switch(grammar.CHUNKED_PREFILL)
-    if chunked is False or (situation.uses_v0 and not chunked and context <= 32768):
+    is_short = context <= defaults.V0_CHUNKS_ABOVE
+    if chunked is False or (situation.uses_v0 and not chunked and is_short):
         tokens = max(tokens, context)
     sees_video = text_part(config).get("use_bidirectional_attention") == "vision"
-    if sees_video and situation.engine.release >= (0, 22) and not request.switch(grammar.TEXT_ONLY):
+    sees_video &= not request.switch(grammar.TEXT_ONLY)
+    if sees_video and situation.engine.has(features.BATCH_HOLDS_A_VIDEO):
         tokens = max(tokens, _GEMMA4_VIDEO_TOKENS)
     tokens = request.count(grammar.BATCHED_TOKENS) or tokens
     return tokens, request.count(grammar.MAX_NUM_SEQS) or min(sequences, tokens)
-
-
-def _batch_defaults(situation: Situation) -> tuple[int, int]:
-    release, memory = situation.engine.release, pools(situation)
-    if situation.on_cpu:
-        ranks = situation.request.ranks_per_replica
-        return 2048 * ranks, 128 * ranks
-    if situation.uses_v0:
-        return 2048, 256
-    # Where the GPU is not known, the larger figure is the safe one.
-    if not memory:
-        return 8192, 1024
-    gpu, total = situation.gpus[0], memory[0].total_bytes
-    if total >= 160 * GIB and release >= (0, 28):
-        return 16384, 1024
-    small = "a100" in gpu.name.lower() or (gpu.capability == (12, 1) and release >= (0, 33))
-    return (8192, 1024) if total >= 70 * GIB and not small else (2048, 256)
 
 
 def pipeline_stages(request: Request, depth: int) -> tuple[range, ...]:
@@ -169,21 +153,24 @@ def pipeline_stages(request: Request, depth: int) -> tuple[range, ...]:
 
 
 def read_settings(situation: Situation, config: Fields, shape: Shape, context: int) -> Settings:
-    request, release = situation.request, _assumed_release(situation)
+    request, engine = situation.request, situation.engine
+    has = (engine if engine.version else Engine(release=features.LARGEST_CACHES)).has
     _require_known_layout(situation, shape)
     cache_dtype = _cache_dtype(situation, config)
     packs = shape.has(Kind.INDEXER) and _packs_latents(situation, cache_dtype)
     stages = pipeline_stages(request, shape.depth)
     overlaps = not situation.on_cpu and request.switch("--async-scheduling") is not False
-    batches = len(stages) + overlaps if release >= (0, 26) else 1
-    caches_prefixes = request.switch("--enable-prefix-caching")
+    batches = len(stages) + overlaps if has(features.HOLDS_BATCHES_IN_FLIGHT) else 1
+    # Only hybrids are sized by it.
+    if (caches_prefixes := request.switch("--enable-prefix-caching")) is None:
+        caches_prefixes = has(features.HYBRIDS_CACHE_PREFIXES)
     block_tokens = 128 if situation.on_cpu else 64 if shape.has(Kind.LATENT) else 16
 
     def given(flag: str) -> str:
         return (request.text(flag) or "").removeprefix("auto")
 
     return Settings(
-        release=release,
+        has=has,
         on_cpu=situation.on_cpu,
         tensor_ranks=request.count(grammar.TENSOR_PARALLEL) or 1,
         context_ranks=request.count("--decode-context-parallel-size") or 1,
@@ -194,18 +181,11 @@ def read_settings(situation: Situation, config: Fields, shape: Shape, context: i
         block_tokens=request.count("--block-size") or block_tokens,
         in_flight_tokens=batches * batch_limits(situation, config, context)[0],
         frees_windows=_frees_windows(situation, shape),
-        # Only hybrids are sized by it, and for them it was off by default.
-        caches_prefixes=release >= (0, 28) if caches_prefixes is None else caches_prefixes,
+        caches_prefixes=caches_prefixes,
         state_dtype=given("--mamba-cache-dtype"),
         memory_dtype=given("--mamba-ssm-cache-dtype"),
         state_mode=given("--mamba-cache-mode"),
     )
-
-
-def _assumed_release(situation: Situation) -> Release:
-    """Where the release is not known, the larger figure is the safe one."""
-    engine = situation.engine
-    return _LARGEST_CACHES if engine.version is None else engine.release
 
 
 def _require_known_layout(situation: Situation, shape: Shape) -> None:
@@ -220,21 +200,22 @@ def _require_known_layout(situation: Situation, shape: Shape) -> None:
         unsized.append("VLLM_MLA_DISABLE")
     if unsized:
         raise UnknownError(f"the launcher cannot size the cache under {unsized[0]}")
-    too_old = situation.engine.release < ((0, 7, 1) if shape.has(Kind.LATENT) else shape.since)
-    if too_old or (shape.recurrent and situation.uses_v0):
+    needed = features.LATENT_CACHE if shape.has(Kind.LATENT) else shape.needs
+    if (needed and not situation.engine.has(needed)) or (shape.recurrent and situation.uses_v0):
         raise UnknownError("the launcher cannot size this model's cache on so old a vLLM")
 
 
 def _cache_dtype(situation: Situation, config: Fields) -> str:
     """With `auto`, a checkpoint that has scales for its cache gets a quantized one."""
-    given, release = situation.request.text(grammar.KV_CACHE_DTYPE), situation.engine.release
+    given = situation.request.text(grammar.KV_CACHE_DTYPE)
     if given not in (None, "auto"):
         return given or ""
     outer = quantization(config)
     inner = outer.part("quantization") if outer.get("quantization") else outer
     scheme = inner.get("kv_cache_scheme") or inner.get("kv_cache_quant_algo")
     by_modelopt = "modelopt" in outer.text("quant_method") + outer.part("producer").text("name")
-    if not scheme or release < ((0, 14) if by_modelopt else (0, 15)):
+    needed = features.MODELOPT_CACHE_SCHEME if by_modelopt else features.ANY_CACHE_SCHEME
+    if not scheme or not situation.engine.has(needed):
         return "auto"
     if isinstance(scheme, dict):
         return "fp8" if scheme.get("num_bits") == 8 else "nvfp4"
@@ -243,29 +224,29 @@ def _cache_dtype(situation: Situation, config: Fields) -> str:
 
 def _packs_latents(situation: Situation, cache_dtype: str) -> bool:
     """Which layout `fp8` means depends on the attention backend, and so on the GPU."""
-    release = situation.engine.release
+    has = situation.engine.has
     major = next((gpu.capability[0] for gpu in situation.gpus if gpu.capability), None)
     if cache_dtype == "fp8_ds_mla":
         return True
     if not cache_dtype.startswith("fp8"):
-        return cache_dtype == "auto" and major == 12 and release >= (0, 27)
+        return cache_dtype == "auto" and major == 12 and has(features.PACKS_LATENTS_ON_SM120)
     if backend := situation.request.text("--attention-backend"):
         return backend.upper() != "FLASHINFER_MLA_SPARSE"
-    return not (major == 10 and release >= (0, 17))
+    return not (major == 10 and has(features.PLAIN_LATENTS_ON_SM100))
 
 
 def _frees_windows(situation: Situation, shape: Shape) -> bool:
-    request, release = situation.request, situation.engine.release
+    request, has = situation.request, situation.engine.has
     kinds = {layer.kind for layer in shape.layers}
     if situation.uses_v0 or request.switch("--disable-sliding-window"):
         return False
     if kinds == {Kind.SLIDING}:
-        return release >= (0, 8, 5)
+        return has(features.FREES_SLIDING_WINDOWS)
     if Kind.CHUNKED in kinds:
         # Where the release could not be read, the larger figure is the safe one.
-        default = "1" if release >= (0, 14) and situation.engine.version else "0"
+        default = "1" if has(features.FREES_CHUNKS_BY_DEFAULT) and situation.engine.version else "0"
         allowed = request.env.get("VLLM_ALLOW_CHUNKED_LOCAL_ATTN_WITH_HYBRID_KV_CACHE", default)
-        if allowed == "0" or release < (0, 10):
+        if allowed == "0" or not has(features.FREES_CHUNKS):
             return False
     disabled = request.switch("--disable-hybrid-kv-cache-manager")
     if (
@@ -274,4 +255,4 @@ def _frees_windows(situation: Situation, shape: Shape) -> bool:
         and kinds & {Kind.SLIDING, Kind.CHUNKED}
     ):
         raise UnknownError("the cache of a model with windows depends on the KV connector")
-    return release >= (0, 9, 1) and not disabled
+    return has(features.HYBRID_CACHE) and not disabled

@@ -3,7 +3,7 @@
 import enum
 from dataclasses import dataclass
 
-from vllm_up._engine.release import Release
+from vllm_up._engine.spans import Releases
 from vllm_up._forecast.dialects import EACH_LAYER
 from vllm_up._forecast.families import Language, State
 from vllm_up._forecast.fields import MAX_HEADS, MAX_LAYERS, MAX_TOKENS, Fields, UnknownError
@@ -50,8 +50,8 @@ class Shape:
     # Only those that keep something. A layer with two kinds of cache is here twice.
     layers: tuple[Layer, ...]
     recurrent: Recurrent | None = None
-    # The first release that is known to store them so.
-    since: Release = ()
+    # The releases that are known to store them so, if not all.
+    needs: Releases | None = None
 
     def has(self, kind: Kind) -> bool:
         return any(layer.kind is kind for layer in self.layers)
@@ -93,7 +93,7 @@ def read_shape(language: Language) -> Shape:
         raise UnknownError("the launcher cannot size a model without attention layers")
     has_state = any(layer.kind is Kind.STATE for layer in layers)
     recurrent = _recurrent(language) if has_state else None
-    return Shape(depth, heads, tuple(layers), recurrent, family.since)
+    return Shape(depth, heads, tuple(layers), recurrent, family.needs)
 
 
 def _depth(fields: Fields) -> int:

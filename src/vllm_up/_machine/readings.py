@@ -1,6 +1,9 @@
 """What the probes found. An unknown reading is None, never zero."""
 
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -74,3 +77,27 @@ class Machine:
     # Whether the driver lets the first two GPUs read each other's memory.
     peer_access: bool | None = None
     warnings: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Visible:
+    """The GPUs of one vendor that vLLM will see."""
+
+    gpus: tuple[Gpu, ...] = ()
+    peer_access: bool | None = None
+    warnings: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Vendor:
+    name: str
+    # What stands in the version of a vLLM or a torch that is built for it alone, if anything.
+    build_tag: str | None
+    # From the environment, `--device-ids` and the root. None where the machine has no such GPU.
+    read: Callable[[Mapping[str, str], str | None, Path], Visible | None]
+    # The command that shows its GPUs, and what to check where it shows none.
+    tool: str
+    advice: str
+    # A pattern for its device files, and what gives a container its GPUs, by `docker info`.
+    devices: str
+    docker_options: Callable[[Sequence[Gpu], Mapping[str, Any]], tuple[str, ...]]

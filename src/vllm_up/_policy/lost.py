@@ -1,24 +1,43 @@
-"""Unified memory that a failed attempt did not give back. Pure.
+"""Memory that a failed attempt did not give back.
 
-Each retry may lose more, so fitting every plan to what is left would spiral down. One plan is
-fitted, and if memory fails that one too, the host has to free it.
+On unified memory each retry may lose more, so fitting every plan to what is left would spiral down.
+One plan is fitted, and if memory fails that one too, the host has to free it.
 """
 
+import math
 from dataclasses import dataclass, replace
 
+from vllm_up._diagnosis.advice import DROP_CACHES
+from vllm_up._diagnosis.causes import BY_NAME
 from vllm_up._errors import EXIT_NO_FIT
-from vllm_up._policy.advice import DROP_CACHES
-from vllm_up._policy.budget import read_budget
-from vllm_up._policy.case import Case
-from vllm_up._policy.causes import BY_NAME
+from vllm_up._machine.readings import Machine
 from vllm_up._policy.decide import Verdict
-from vllm_up._policy.failure import Failure
-from vllm_up._policy.plan import Plan
 from vllm_up._policy.recall import fit_to_present
 from vllm_up._policy.remedies.context import cut_context, just_under
-from vllm_up._policy.situation import Situation
 from vllm_up._request.grammar import MAX_MODEL_LEN
-from vllm_up._units import GIB, show_bytes
+from vllm_up._situation.budget import pools, read_budget
+from vllm_up._situation.failed import FailedAttempt
+from vllm_up._situation.failure import Failure
+from vllm_up._situation.plan import Plan
+from vllm_up._situation.situation import Situation
+from vllm_up._units import GIB, MIB, show_bytes
+
+# Free memory never reads the same twice. Host RAM moves with everything else on the machine.
+_GPU_NOISE_BYTES = 128 * MIB
+_RAM_NOISE_SHARE = 0.03
+
+
+def missing_bytes(before: Situation, now: Machine, failure: Failure | None = None) -> float:
+    """How much less is free than before. Plain RAM is back as soon as the processes are gone."""
+    # If vLLM found less free than we did, a neighbour took it, and it is not coming back.
+    seen = failure.figures if failure and failure.cause == "free_memory" else {}
+    missing = [0.0]
+    for old, new in zip(pools(before), pools(replace(before, machine=now)), strict=False):
+        less = min(old.spare_bytes, seen.get("free_gib", math.inf) * GIB) - new.spare_bytes
+        noise = old.total_bytes * _RAM_NOISE_SHARE if before.unified else _GPU_NOISE_BYTES
+        if less > noise and not before.on_cpu:
+            missing.append(less)
+    return max(missing)
 
 
 @dataclass(frozen=True)
@@ -55,11 +74,12 @@ class LostMemory:
 
 def _with_context(now: Situation, lower: Plan, failure: Failure) -> Plan | None:
     """`lower`, with no more context than the failed attempt's figures give its smaller cache."""
-    failed, case = Case(now, lower.failed[-1][0], failure), Case(now, lower, failure)
-    have, longest, total = failed.cache_bytes, failed.longest_context, failed.total_bytes
+    earlier = FailedAttempt(now, lower.history[-1][0], failure)
+    failed = earlier.with_plan(lower)
+    have, longest, total = earlier.cache_bytes, earlier.longest_context, earlier.total_bytes
     if not (have and have > 0 and longest and total) or lower.flags.get(MAX_MODEL_LEN) == "auto":
         return lower
-    fits = longest * (1 + (case.fraction - failed.fraction) * total / have)
-    if fits >= (case.context or 0):
+    fits = longest * (1 + (failed.fraction - earlier.fraction) * total / have)
+    if fits >= (failed.context or 0):
         return lower
-    return cut_context(case, just_under(fits), f"that cache holds about {fits:.0f} tokens")
+    return cut_context(failed, just_under(fits), f"that cache holds about {fits:.0f} tokens")

@@ -5,37 +5,27 @@ plan again. So a file on a shared volume can do no more than vLLM's log could: i
 flag or a variable, or cross a limit of the user's.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from vllm_up._policy.budget import pools, read_budget
-from vllm_up._policy.decide import Verdict, as_run, decide
-from vllm_up._policy.failure import Failure
-from vllm_up._policy.plan import Plan
-from vllm_up._policy.situation import Situation
+from vllm_up._diagnosis.causes import BY_NAME
+from vllm_up._policy.decide import Verdict, decide
 from vllm_up._request.grammar import UTILIZATION
+from vllm_up._situation.budget import pools, read_budget
+from vllm_up._situation.failure import Failure
+from vllm_up._situation.plan import Plan
+from vllm_up._situation.situation import Situation
 from vllm_up._units import GIB, show_bytes
 
 TRYING, WORKED, HOPELESS = "trying", "worked", "hopeless"
 HOPELESS_FOR_S = 600
+MAX_STEPS = 100
 _SAME_FREE_SHARE = 0.05
 # A little more free memory may be all that a hopeless start lacked.
 _HOPEFUL_SHARE = 0.01
-# These can heal where we do not look: in a token, a network, a disk, a package, another process.
-_MAY_HEAL = frozenset(
-    [
-        "auth",
-        "model_not_found",
-        "unsupported_model",
-        "driver",
-        "port_in_use",
-        "disk_full",
-        "compile",
-        "memory_changed",
-        "free_memory",
-        "other",
-    ]
-)
+
+FirstPlan = Callable[[Situation], tuple[Plan, list[str]]]
 
 
 @dataclass(frozen=True)
@@ -63,6 +53,10 @@ class Recalled:
     plan: Plan
     verdict: Verdict | None = None
 
+    @property
+    def outcome(self) -> str:
+        return self.record.outcome if self.verdict or self.record.outcome == WORKED else TRYING
+
 
 def memory_of(situation: Situation) -> tuple[tuple[int, int], ...]:
     return tuple((pool.free_bytes, pool.spare_bytes) for pool in pools(situation))
@@ -72,23 +66,20 @@ def is_hopeless(situation: Situation, failure: Failure) -> bool:
     if failure.cause == "host_oom":
         # Elsewhere the host's RAM is no part of what is measured.
         return situation.unified or situation.machine.cgroup is not None
-    return failure.cause not in _MAY_HEAL
+    return not BY_NAME[failure.cause].may_heal
 
 
 def recall(
-    situation: Situation,
-    record: Record,
-    first: Callable[[Situation], Plan],
-    *,
-    place: str,
-    now: float,
+    situation: Situation, record: Record, first: FirstPlan, place: str, now: float
 ) -> Recalled | None:
+    if situation.request.options.fresh:
+        return None
     hopeless = record.outcome == HOPELESS
     is_recent = record.place == place and 0 <= now - record.saved_at < HOPELESS_FOR_S
     if not _same_memory(situation, record, hopeless=hopeless) or (hopeless and not is_recent):
         return None
     then = replace(situation, earlier_memory=record.memory)
-    plan, attempts = first(then), situation.request.options.attempts
+    plan, attempts = first(then)[0], situation.request.options.attempts
     for number, step in enumerate(record.steps, 1):
         left = 1 if step.surest else 2
         if hopeless and number == len(record.steps):
@@ -103,8 +94,8 @@ def recall(
 
 def fit_to_present(situation: Situation, plan: Plan, why: str) -> Plan | None:
     """A lower fraction, if a plan that rests on an earlier reading needs one."""
-    budget = read_budget(as_run(situation, plan))
-    fraction = float(plan.flags.get(UTILIZATION, situation.asked_fraction))
+    budget = read_budget(situation.as_run(plan))
+    fraction = situation.fraction(plan)
     if budget is None or fraction <= budget.utmost or situation.request.keeps("utilization"):
         return None
     if situation.on_cpu and (situation.cache_is_fixed or situation.ignores_fraction):
@@ -121,14 +112,9 @@ def _same_memory(situation: Situation, record: Record, *, hopeless: bool) -> boo
     if len(now) != len(record.memory):
         return False
     # Where vLLM saw far less than we had, a neighbour had come, and the plan is for living with it.
-    seen = [
-        step.failure.figures.get("free_gib")
-        for step in record.steps
-        if step.failure.cause == "free_memory"
-    ]
-    most = min(filter(None, seen), default=float("inf")) * GIB + (
-        budget.allowance_bytes if budget else 0
-    )
+    refusals = (step.failure for step in record.steps if step.failure.cause == "free_memory")
+    seen = min(filter(None, (each.figures.get("free_gib") for each in refusals)), default=math.inf)
+    most = seen * GIB + (budget.allowance_bytes if budget else 0)
     above = _HOPEFUL_SHARE if hopeless else _SAME_FREE_SHARE
     tightest_now = min((free for free, _spare in now), default=0)
     return tightest_now <= most * (1 + _SAME_FREE_SHARE) and all(

@@ -4,19 +4,27 @@ import math
 from dataclasses import replace
 from pathlib import Path
 
+from vllm_up._engine.features import CHECKS_QUEUE_SPACE, QUEUE_SIZE_VARIABLE
 from vllm_up._helper import ARCHIVE
-from vllm_up._policy import nccl
-from vllm_up._policy.plan import Change, Plan
-from vllm_up._policy.situation import Situation
 from vllm_up._request import grammar
+from vllm_up._situation.plan import Change, Plan
+from vllm_up._situation.shm_need import (
+    BROADCAST_BYTES,
+    RESPONSE_BYTES,
+    advised_gib,
+    connects_eagerly,
+    nccl_need_bytes,
+    nccl_release,
+    pool_bytes,
+    surely_uses_shm,
+)
+from vllm_up._situation.situation import Situation
 from vllm_up._units import GIB, KIB, MIB, show_bytes
 
 HOOK_FOLDER = Path(ARCHIVE) if ARCHIVE else Path(__file__).parents[1] / "_hook"
 _PLUGIN = "vllm_up_queues"
 _CHUNK_VARIABLE = "VLLMUP_QUEUE_CHUNK_BYTES"
 _QUEUE_VARIABLE = "VLLM_MQ_MAX_CHUNK_BYTES_MB"
-# vLLM's rings: one to broadcast, one for each worker's responses, one for each group of ranks.
-_BROADCAST_BYTES, _RESPONSE_BYTES, _GROUP_BYTES = 160 * MIB, 240 * MIB, 24 * MIB
 _CHUNKS, _GROUP_CHUNKS = 10, 6
 # Ordinary messages are a few KiB. Larger ones go through a socket.
 _LEAST_CHUNK_BYTES, _MOST_CHUNK_BYTES = 4 * KIB, MIB
@@ -29,21 +37,20 @@ def prepare_shm(situation: Situation, plan: Plan, ranks: int) -> Plan:
     shm = situation.machine.shm
     if shm is None or plan.shm_bytes or situation.request.keeps("shm"):
         return plan
-    nccl_bytes = nccl.need_bytes(situation, ranks) if nccl.surely_uses_shm(situation, ranks) else 0
+    nccl_bytes = nccl_need_bytes(situation, ranks) if surely_uses_shm(situation, ranks) else 0
     nccl_is_short = nccl_bytes > shm.free_bytes
-    has_queues = _has_queues(situation, ranks)
+    has_queues, has = _has_queues(situation, ranks), situation.engine.has
     # vLLM compares each queue alone with what is free by then.
-    refuses = (
-        has_queues and _checks_queues(situation) and shm.free_bytes - nccl_bytes <= _RESPONSE_BYTES
-    )
-    overflows = has_queues and shm.free_bytes < _BROADCAST_BYTES and _reads_variable(situation)
+    is_tight = shm.free_bytes - nccl_bytes <= RESPONSE_BYTES
+    refuses = has_queues and has(CHECKS_QUEUE_SPACE) and is_tight
+    overflows = has_queues and has(QUEUE_SIZE_VARIABLE) and shm.free_bytes < BROADCAST_BYTES
     if (nccl_is_short or refuses or overflows) and (mounted := _mount(situation, plan, ranks, 0)):
         return mounted
     if refuses:
         plan = _add_hook(situation, plan, ranks)
     elif overflows:
         plan = _shrink_broadcast(situation, plan)
-    return nccl.relieve(situation, plan, ranks, certain=False) if nccl_is_short else plan
+    return _relieve_nccl(situation, plan, ranks, certain=False) if nccl_is_short else plan
 
 
 def relieve_shm(
@@ -58,41 +65,16 @@ def relieve_shm(
         return mounted
     # Something other than a queue, or a queue that the hook has not shrunk.
     hooked = _CHUNK_VARIABLE in plan.env
-    if required_bytes > (_CHUNKS * _MOST_CHUNK_BYTES if hooked else _RESPONSE_BYTES) + MIB:
+    if required_bytes > (_CHUNKS * _MOST_CHUNK_BYTES if hooked else RESPONSE_BYTES) + MIB:
         return None
     relieved = plan
-    if has_queues and _checks_queues(situation):
+    if has_queues and situation.engine.has(CHECKS_QUEUE_SPACE):
         relieved = _add_hook(situation, plan, ranks)
-    elif has_queues and _reads_variable(situation):
+    elif has_queues and situation.engine.has(QUEUE_SIZE_VARIABLE):
         relieved = _shrink_broadcast(situation, plan)
     if required_bytes and relieved is not plan:
         return relieved
-    return nccl.relieve(situation, relieved, ranks, certain=True)
-
-
-def nccl_fits(situation: Situation, plan: Plan, ranks: int) -> bool:
-    """Whether /dev/shm is so large that a vague error of NCCL's must have another cause."""
-    shm = situation.machine.shm
-    free_bytes = plan.shm_bytes or (shm.free_bytes if shm else math.inf)
-    return free_bytes >= _full_need_bytes(situation, ranks)
-
-
-def advised_gib(situation: Situation, ranks: int, required_bytes: float = 0) -> int:
-    """A size at which every queue and buffer fits when full, beside what is there now."""
-    shm = situation.machine.shm
-    need = _full_need_bytes(situation, ranks)
-    if required_bytes > _RESPONSE_BYTES + MIB:
-        need += required_bytes
-    used = shm.total_bytes - shm.free_bytes if shm else 0
-    # Where the estimate says that the present size should do, it has just been proved wrong.
-    least = 2 * shm.total_bytes if shm else 0
-    return math.ceil(max(need + used, 512 * MIB * ranks, least) / GIB)
-
-
-def _full_need_bytes(situation: Situation, ranks: int) -> float:
-    replicas = max(1, ranks // situation.request.ranks_per_replica)
-    queues = (_BROADCAST_BYTES + _GROUP_BYTES) * replicas + _RESPONSE_BYTES * max(1, ranks)
-    return nccl.need_bytes(situation, ranks) + queues
+    return _relieve_nccl(situation, relieved, ranks, certain=True)
 
 
 def _has_queues(situation: Situation, ranks: int) -> bool:
@@ -102,14 +84,6 @@ def _has_queues(situation: Situation, ranks: int) -> bool:
         return False
     apart = situation.on_cpu and request.env.get("VLLM_ENABLE_V1_MULTIPROCESSING") != "0"
     return ranks > 1 or apart or request.executor in ("mp", "ray")
-
-
-def _checks_queues(situation: Situation) -> bool:
-    return situation.engine.release >= (0, 27)
-
-
-def _reads_variable(situation: Situation) -> bool:
-    return (0, 9, 1) <= situation.engine.release < (0, 27)
 
 
 def _mount(situation: Situation, plan: Plan, ranks: int, required_bytes: float) -> Plan | None:
@@ -129,10 +103,8 @@ def _mount(situation: Situation, plan: Plan, ranks: int, required_bytes: float) 
 
 
 def _shrink_broadcast(situation: Situation, plan: Plan) -> Plan:
-    if _QUEUE_VARIABLE in situation.request.env or _QUEUE_VARIABLE in plan.env:
-        return plan
     reason = "vLLM's 160 MiB broadcast queue could overflow /dev/shm; larger messages use a socket"
-    return plan.with_variable(_QUEUE_VARIABLE, "1", reason)
+    return plan.with_default(situation.request.env, _QUEUE_VARIABLE, "1", reason)
 
 
 def _add_hook(situation: Situation, plan: Plan, ranks: int) -> Plan:
@@ -147,7 +119,7 @@ def _add_hook(situation: Situation, plan: Plan, ranks: int) -> Plan:
     size = str(1 << int(math.log2(fits)))
     if _CHUNK_VARIABLE not in env and plan.env.get(_CHUNK_VARIABLE) != size:
         reason = (
-            f"vLLM wants {show_bytes(_RESPONSE_BYTES)} of /dev/shm for one queue, and "
+            f"vLLM wants {show_bytes(RESPONSE_BYTES)} of /dev/shm for one queue, and "
             f"{show_bytes(shm.free_bytes)} is free; larger messages use a socket"
         )
         plan = plan.with_variable(_CHUNK_VARIABLE, size, reason)
@@ -167,3 +139,33 @@ def _extend(
     if old and item in old.split(separator):
         return plan
     return plan.with_variable(name, f"{old}{separator}{item}" if old else item, reason, old)
+
+
+def _relieve_nccl(situation: Situation, plan: Plan, ranks: int, *, certain: bool) -> Plan:
+    env = situation.request.env
+    chosen = env.get("NCCL_SHM_DISABLE")
+    if chosen == "1" or not nccl_need_bytes(situation, ranks):
+        return plan
+    free = situation.machine.shm.free_bytes if situation.machine.shm else 0
+    need = show_bytes(nccl_need_bytes(situation, ranks))
+    why = f"NCCL needs about {need} of /dev/shm for {ranks} GPUs, and {show_bytes(free)} is free"
+    why = "/dev/shm ran out" if certain else why
+    # Without SHM an eager NCCL needs only its pools, which from 2.25 are large themselves. A lazy
+    # one would make those pools for this very setting.
+    pools_are_small = nccl_release(situation) < (2, 25) or pool_bytes(situation, ranks) <= free
+    if chosen is None and connects_eagerly(situation) and pools_are_small:
+        steps = [("NCCL_SHM_DISABLE", "1", f"{why}; GPUs without P2P will use slower sockets")]
+    # One channel would cripple NVLink, so this waits for proof that shared memory is in use.
+    elif certain or situation.machine.peer_access is False:
+        steps = [
+            ("NCCL_MAX_NCHANNELS", "1", f"{why}; one channel needs half as much"),
+            ("NCCL_BUFFSIZE", str(MIB), "smaller buffers need a third less /dev/shm"),
+        ]
+    else:
+        return plan
+    relieved = plan
+    for step in steps:
+        relieved = relieved.with_default(env, *step)
+    if relieved is plan:
+        return plan
+    return relieved.with_default(env, "NCCL_DEBUG", "WARN", "so that NCCL says why, if it fails")

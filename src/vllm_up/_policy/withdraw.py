@@ -2,33 +2,26 @@
 
 from dataclasses import replace
 
-from vllm_up._policy.case import Case
-from vllm_up._policy.plan import Change, Plan
+from vllm_up._diagnosis.causes import BY_NAME
 from vllm_up._request import grammar
+from vllm_up._request.levers import LEVER_OF
+from vllm_up._situation.failed import FailedAttempt
+from vllm_up._situation.plan import Change, Plan
 
-_REFUSALS = ("bad_args", "parallel_layout", "unsupported_model", "dtype", "other")
-# Some models and GPUs cannot do these, and say so in many ways, even after the weights are loaded.
 _NOT_FOR_ALL = frozenset(
-    (
-        grammar.TENSOR_PARALLEL,
-        grammar.KV_CACHE_DTYPE,
-        grammar.CPU_OFFLOAD,
-        grammar.CHUNKED_PREFILL,
-        grammar.TEXT_ONLY,
-        grammar.MEDIA_LIMITS,
-    )
+    [grammar.CHUNKED_PREFILL, *(flag for flag, lever in LEVER_OF.items() if lever.may_be_refused)]
 )
 
 
-def blamed_flags(case: Case) -> frozenset[str]:
-    plan, failure = case.plan, case.failure
-    if failure.cause not in _REFUSALS:
+def blamed_flags(failed: FailedAttempt) -> frozenset[str]:
+    plan, failure = failed.plan, failed.failure
+    if not BY_NAME[failure.cause].may_be_our_flag:
         return frozenset()
     before, its_failure = plan.answers or (Plan(), None)
     new = frozenset(flag for flag, value in plan.flags.items() if before.flags.get(flag) != value)
-    said = "".join(failure.evidence).replace("_", "-")
-    named = frozenset(flag for flag in new if flag.removeprefix("--") in said)
-    if case.figure("least_batched_tokens") and grammar.BATCHED_TOKENS in new:
+    evidence = "".join(failure.evidence).replace("_", "-")
+    named = frozenset(flag for flag in new if flag.removeprefix("--") in evidence)
+    if failed.figure("least_batched_tokens") and grammar.BATCHED_TOKENS in new:
         return frozenset([grammar.BATCHED_TOKENS])
     if failure.cause == "bad_args" and named:
         return named
@@ -38,25 +31,25 @@ def blamed_flags(case: Case) -> frozenset[str]:
     return new & _NOT_FOR_ALL
 
 
-def without(case: Case, blamed: frozenset[str]) -> Plan:
-    """The plan as it was before the step that brought `blamed`, and wiser."""
-    plan = case.plan
+def without(failed: FailedAttempt, blamed: frozenset[str]) -> Plan:
+    """The plan as it was before the step that brought `blamed`, and what the refusal taught."""
+    plan = failed.plan
     kept = {flag: value for flag, value in plan.flags.items() if flag not in blamed}
     before = plan.answers[0] if plan.answers else replace(plan, flags=kept)
     settings, old_settings = {**plan.env, **plan.flags}, {**before.env, **before.flags}
-    reason = f"vLLM refused our {', '.join(sorted(blamed))}"
+    reason = f"vLLM refused {', '.join(sorted(blamed))}, which the launcher had added"
     taken_back = [
         Change(setting, value, old_settings.get(setting), reason)
         for setting, value in settings.items()
         if old_settings.get(setting) != value
     ]
-    # A floor that vLLM names rules out the value, not the flag.
-    floor = int(case.figure("least_batched_tokens") or 0)
-    is_new_floor = floor > plan.least_batched_tokens and blamed == {grammar.BATCHED_TOKENS}
+    # A minimum that vLLM names rules out the value, not the flag.
+    least = int(failed.figure("least_batched_tokens") or 0)
+    is_new_minimum = least > plan.least_batched_tokens and blamed == {grammar.BATCHED_TOKENS}
     return replace(
         before,
         changes=(*plan.changes, *taken_back),
-        failed=(*(step for step in plan.failed if step[0] is not before), (plan, case.failure)),
-        refused=plan.refused if is_new_floor else plan.refused | blamed,
-        least_batched_tokens=max(floor, plan.least_batched_tokens),
+        history=(*(step for step in plan.history if step[0] is not before), (plan, failed.failure)),
+        refused=plan.refused if is_new_minimum else plan.refused | blamed,
+        least_batched_tokens=max(least, plan.least_batched_tokens),
     )

@@ -9,15 +9,11 @@ _LABEL_CHARS = 10
 _LINE_CHARS = 100
 
 
-def wrapped(text: str) -> list[str]:
+def wrapped(*paragraphs: str) -> list[str]:
     """Prose. A command is never wrapped, so that it can be copied."""
-    return textwrap.wrap(
-        text,
-        _LINE_CHARS - _LABEL_CHARS,
-        subsequent_indent="  ",
-        break_long_words=False,
-        break_on_hyphens=False,
-    )
+    wrapper = textwrap.TextWrapper(_LINE_CHARS - _LABEL_CHARS, subsequent_indent="  ")
+    wrapper.break_long_words = wrapper.break_on_hyphens = False
+    return [line for text in paragraphs for line in wrapper.wrap(text)]
 
 
 def table(rows: Iterable[Row]) -> str:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from vllm_up._errors import ConfigError
+from vllm_up._files import read_head
 from vllm_up._request.grammar import Use, scan
 from vllm_up._units import MIB
 
@@ -69,12 +70,8 @@ def _load(name: str) -> list[tuple[str, ...]]:
 def _read_text(name: str) -> str:
     if not name.endswith((".yaml", ".yml")):
         raise _refusal(name, "must end in .yaml or .yml for vLLM to read it")
-    path = Path(name)
     try:
-        if path.exists() and not path.is_file():
-            raise _refusal(name, "is not a regular file")
-        with path.open("rb") as file:
-            data = file.read(MAX_CONFIG_BYTES + 1)
+        data = read_head(Path(name), MAX_CONFIG_BYTES + 1)
         if len(data) > MAX_CONFIG_BYTES:
             raise _refusal(name, "is larger than the limit of 1 MiB")
         # UTF-16 without a BOM is also valid UTF-8.

@@ -4,6 +4,7 @@ The source is `FlexibleArgumentParser` in vLLM's `utils/argparse_utils.py`. What
 understood here is left for vLLM to accept or refuse.
 """
 
+import itertools
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -148,27 +149,32 @@ class Use:
     key: str = ""
 
 
+def split_flags(args: Sequence[str]) -> Iterator[tuple[int, str, list[str]]]:
+    """Every flag, known or not: its place, its spelling, and the words up to the next one."""
+    starts = [at for at, word in enumerate(args) if re.match(r"--?[A-Za-z]", word)]
+    for start, end in itertools.pairwise([*starts, len(args)]):
+        spelling, equals, attached = args[start].partition("=")
+        yield start, spelling, [attached] * bool(equals) + list(args[start + 1 : end])
+
+
 def scan(args: Sequence[str]) -> Iterator[Use]:
     """Find the flags that we know, under any of their spellings, in order."""
-    for start, word in enumerate(args):
-        if word == "--":
-            return
-        spelling, equals, attached = word.partition("=")
+    for start, spelling, words in split_flags(args[: args.index("--")] if "--" in args else args):
         if not (found := resolve(spelling)):
             continue
         flag, negated = found
-        end, key = start + 1, spelling.partition(".")[2]
         # Old releases take `True` or `False` for this switch.
-        if flag == CHUNKED_PREFILL:
-            negated |= (attached if equals else "".join(args[end : end + 1])).lower() == "false"
-        if equals:
-            yield Use(flag, (attached,), not negated, start, end, key)
-            continue
-        if flag not in _SWITCHES:
-            limit = len(args) if flag == "--api-key" else min(len(args), end + 1)
-            while end < limit and _is_value(args[end]):
-                end += 1
-        yield Use(flag, tuple(args[start + 1 : end]), not negated, start, end, key)
+        negated |= flag == CHUNKED_PREFILL and "".join(words[:1]).lower() == "false"
+        values, end = words[:1], start + 1
+        if args[start] == spelling:
+            most = 0 if flag in _SWITCHES else None if flag == "--api-key" else 1
+            values = list(itertools.takewhile(_is_value, words[:most]))
+            end += len(values)
+        yield Use(flag, tuple(values), not negated, start, end, spelling.partition(".")[2])
+
+
+def asks_for_help(args: Sequence[str]) -> bool:
+    return any(use.flag == "--help" for use in scan(args))
 
 
 def resolve(spelling: str) -> tuple[str, bool] | None:

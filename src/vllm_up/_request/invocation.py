@@ -2,9 +2,12 @@
 
 import re
 import shutil
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import PurePath
+
+from vllm_up._request.command import Value, write_command
+from vllm_up._request.grammar import scan
 
 SERVER_MODULE = "vllm.entrypoints.openai.api_server"
 _CLI_MODULE = "vllm.entrypoints.cli.main"
@@ -17,6 +20,13 @@ class Invocation:
     # The words up to `serve` or the server module. Empty when the launcher is to find vLLM.
     program: tuple[str, ...]
     args: tuple[str, ...]
+
+    def run_by(self, program: Sequence[str], *, takes_model_flag: bool) -> "Invocation":
+        args = place_model(program, self.args, serve_takes_model_flag=takes_model_flag)
+        return Invocation(tuple(program), args)
+
+    def command(self, overrides: Mapping[str, Value]) -> list[str]:
+        return write_command(self.program, self.args, overrides)
 
 
 def is_python(program: str) -> bool:
@@ -63,3 +73,20 @@ def _module(words: Sequence[str]) -> Invocation | None:
         if tuple(words[index:end]) == entry:
             return Invocation(tuple(words[:end]), tuple(words[end:]))
     return None
+
+
+def place_model(
+    program: Sequence[str], args: Sequence[str], *, serve_takes_model_flag: bool
+) -> tuple[str, ...]:
+    """Respell the model where this entry point would refuse the user's spelling."""
+    positional = bool(args) and not args[0].startswith("-")
+    if program[-1] == SERVER_MODULE:
+        return ("--model", *args) if positional else tuple(args)
+    named = [use for use in scan(args) if use.flag == "--model" and use.values]
+    if serve_takes_model_flag or positional or len(named) != 1:
+        return tuple(args)
+    use = named[0]
+    # In first place, a name that begins with a dash would be taken for a flag.
+    if use.key or use.values[0].startswith("-"):
+        return tuple(args)
+    return (use.values[0], *args[: use.start], *args[use.end :])

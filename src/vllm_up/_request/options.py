@@ -8,10 +8,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from vllm_up._errors import UsageError
-from vllm_up._request.grammar import parse_count
+from vllm_up._request.grammar import UTILIZATION, parse_count
+from vllm_up._request.levers import KEEPABLE, PERMISSIONS
 
-LEVERS = ("context", "graphs", "concurrency", "utilization", "shm")
-PERMISSIONS = ("fp8-kv", "float16", "text-only", "cpu-offload", "more-gpus")
 DEFAULT_ATTEMPTS = 6
 # Eight GPUs on NVLink can take a minute or more to connect.
 DEFAULT_STALL_TIMEOUT_S = 180
@@ -129,9 +128,9 @@ OPTIONS = (
         "--up-keep",
         "keep",
         "LEVER,...",
-        functools.partial(_names, LEVERS),
-        f"a comma-separated list of {', '.join(LEVERS)}",
-        f"Never change these: {', '.join(LEVERS)}.",
+        functools.partial(_names, KEEPABLE),
+        f"a comma-separated list of {', '.join(KEEPABLE)}",
+        f"Never change these: {', '.join(KEEPABLE)}.",
     ),
     Option(
         "--up-min-context",
@@ -272,9 +271,7 @@ def read_options(given: GivenOptions, env: Mapping[str, str]) -> Options:
         if option.field not in values and text and not injected:
             values[option.field] = _parse(option, option.variable, env[option.variable])
     if values.get("memory_bytes") and "utilization" in values.get("keep", ()):
-        raise UsageError(
-            "--up-memory works through the fraction, which --up-keep utilization forbids"
-        )
+        raise UsageError(f"--up-memory sets {UTILIZATION}, which --up-keep utilization forbids")
     return Options(**values)
 
 

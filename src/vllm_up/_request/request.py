@@ -7,7 +7,9 @@ from typing import TypeVar
 from vllm_up._request import grammar
 from vllm_up._request.config_file import read_config
 from vllm_up._request.grammar import Use
+from vllm_up._request.levers import LEVER_OF
 from vllm_up._request.options import Options
+from vllm_up._request.secrets import find_secrets
 
 T = TypeVar("T")
 
@@ -44,11 +46,18 @@ class Request:
         number = self._parsed(flag, float)
         return number if number is not None and 0 <= number < 1 << 63 else None
 
-    def allows(self, lever: str) -> bool:
-        return lever in self.options.allow
+    def may_change(self, flag: str) -> bool:
+        if (lever := LEVER_OF.get(flag)) is None:
+            return True
+        is_permitted = lever.name in self.options.allow or not lever.needs_permission
+        return is_permitted and not self.keeps(lever.name)
 
     def keeps(self, lever: str) -> bool:
         return lever in self.options.keep
+
+    @property
+    def secrets(self) -> frozenset[str]:
+        return find_secrets(self.uses, self.env)
 
     @property
     def utilization(self) -> float | None:
@@ -90,6 +99,15 @@ class Request:
             or self.has("--data-parallel-rank")
             or (local is not None and local < replicas)
             or self.executor == "external_launcher"
+        )
+
+    @property
+    def logs_progress(self) -> bool:
+        return (
+            self.env.get("VLLM_LOGGING_LEVEL", "INFO").upper() in ("INFO", "DEBUG")
+            and self.env.get("VLLM_CONFIGURE_LOGGING") != "0"
+            and not self.env.get("VLLM_LOGGING_CONFIG_PATH")
+            and not self.has("--logging-config")
         )
 
     def _parsed(self, flag: str, parse: Callable[[str], T]) -> T | None:

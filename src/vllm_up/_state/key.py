@@ -3,14 +3,15 @@
 import hashlib
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
-from vllm_up._forecast.place import read_head
+from vllm_up._files import read_head
 from vllm_up._machine.host import read_text
-from vllm_up._policy.budget import pools
-from vllm_up._policy.situation import Situation
 from vllm_up._request.config_file import config_settings
+from vllm_up._request.grammar import split_flags
+from vllm_up._situation.budget import pools
+from vllm_up._situation.situation import Situation
 from vllm_up._units import MIB
 
 # Flags that only say how the server is reached, named or logged.
@@ -56,19 +57,10 @@ def gpu_places(situation: Situation) -> list[str]:
     return [_digest(boot + name) for name in list(names) or [""]]
 
 
-def _flags(args: Sequence[str], model: str | None) -> Iterator[tuple[str, list[str]]]:
+def _flags(args: Sequence[str], model: str | None) -> list[tuple[str, list[str]]]:
     """Each flag with its last values, in one spelling."""
-    found: dict[str, list[str]] = {}
-    values: list[str] = []
-    for word in args:
-        if re.match(r"--?[A-Za-z]", word):
-            name, equals, value = word.partition("=")
-            values = found[name.replace("_", "-")] = [value] if equals else []
-        else:
-            values.append(word)
-    for name, values in found.items():
-        if not _is_idle(name) and (name, values) != ("--model", [model]):
-            yield name, values
+    found = {name.replace("_", "-"): values for _at, name, values in split_flags(args)}
+    return [use for use in found.items() if not _is_idle(use[0]) and use != ("--model", [model])]
 
 
 def _is_idle(name: str) -> bool:

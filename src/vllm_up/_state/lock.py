@@ -7,6 +7,7 @@ and those who wait compete for a new one.
 import contextlib
 import fcntl
 import json
+import numbers
 import os
 import threading
 import time
@@ -14,22 +15,24 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from vllm_up._state.records import read_small, remove_older
+from vllm_up._files import remove_older
+from vllm_up._state.stored import read_as, read_json
 
 # A holder writes every second, so one that has not for this long is suspended or frozen.
 _SILENT_S = 10.0
 # Its engine has printed, read, written and started nothing for this long.
 _STUCK_S = 60.0
-_LONGEST_TURN_S = 900.0
+_LONGEST_HOLD_S = 900.0
 # Names differ with each boot.
 _FILE_LIFE_S = 7 * 24 * 3600
+_FACTS = {"name": str, "idle_s": numbers.Real, "downloading": bool, "at": numbers.Real}
 
 
 @dataclass(frozen=True)
-class Holder:
+class LockHolder:
     name: str
     # Why it need not be waited for any longer, if so.
-    excuse: str | None
+    skip_reason: str | None
 
 
 class StartLock:
@@ -39,11 +42,11 @@ class StartLock:
         self._held: dict[Path, int] = {}
         self._mutex = threading.Lock()
         # For each file that another holds: its last text, and since when it has that and is held.
-        self._seen: dict[Path, tuple[bytes, float, str, float]] = {}
+        self._seen: dict[Path, tuple[object, float, str, float]] = {}
         # When a holder last wrote to any of the files, by the wall clock.
         self.last_used = 0.0
 
-    def try_acquire(self) -> Holder | None:
+    def try_acquire(self) -> LockHolder | None:
         """All the GPUs or none, so that two launchers cannot wait for each other."""
         with self._mutex:
             if self._held and all(map(_is_current, self._held, self._held.values())):
@@ -94,27 +97,27 @@ class StartLock:
                     os.utime(fd)
                 os.close(fd)
 
-    def _judge(self, path: Path, fd: int) -> Holder:
-        now, text, facts = time.monotonic(), b"", {}
-        with contextlib.suppress(OSError, ValueError, TypeError, RecursionError):
-            text = read_small(path)
-            facts = dict(json.loads(text))
-        name = str(facts.get("name") or "another launcher")[:200].replace("\n", " ")
-        old_text, wrote, old_name, began = self._seen.get(path, (text, now, name, now))
-        wrote, began = wrote if text == old_text else now, began if name == old_name else now
-        self._seen[path] = (text, wrote, name, began)
-        idle_s = facts.get("idle_s")
-        excuses = {
+    def _judge(self, path: Path, fd: int) -> LockHolder:
+        now, facts = time.monotonic(), {}
+        with contextlib.suppress(OSError, ValueError):
+            facts = read_as(_FACTS, read_json(path))
+        name = (facts.get("name") or "another launcher")[:200].replace("\n", " ")
+        old_facts, wrote, old_name, began = self._seen.get(path, (facts, now, name, now))
+        wrote, began = wrote if facts == old_facts else now, began if name == old_name else now
+        self._seen[path] = (facts, wrote, name, began)
+        skip_reasons = {
             "is only downloading": facts.get("downloading") is True,
             "does not respond": now - wrote > _SILENT_S,
-            "makes no progress": isinstance(idle_s, int | float) and idle_s > _STUCK_S,
-            "has had its time": now - began > _LONGEST_TURN_S,
+            "makes no progress": facts.get("idle_s", 0) > _STUCK_S,
+            "has been starting for too long": now - began > _LONGEST_HOLD_S,
         }
-        excuse = next((excuse for excuse, holds in excuses.items() if holds), None)
-        if excuse and _is_current(path, fd):
+        skip_reason = next(
+            (skip_reason for skip_reason, holds in skip_reasons.items() if holds), None
+        )
+        if skip_reason and _is_current(path, fd):
             path.unlink(missing_ok=True)
             del self._seen[path]
-        return Holder(name, excuse)
+        return LockHolder(name, skip_reason)
 
 
 def _open(path: Path) -> int:

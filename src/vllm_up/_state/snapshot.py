@@ -1,25 +1,23 @@
 """A machine in a file: what `doctor --json` writes and `plan --machine` reads.
 
-A snapshot has to open in every later release. So it is read by the fields of the dataclasses: one
-that the file lacks takes its default, and one that only the file has is ignored. A new field needs
-a default, and a field whose meaning changes needs a new name.
+It has to open in every later release, so a new field is optional, and none changes its meaning.
 """
 
-import dataclasses
-import enum
 import json
 import re
-import types
-import typing
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import voluptuous as v
+
+from vllm_up import __version__
 from vllm_up._engine.release import Engine
 from vllm_up._errors import UsageError
 from vllm_up._machine.disk import Disk
-from vllm_up._machine.readings import Machine
+from vllm_up._machine.readings import Cgroup, Gpu, Holder, Machine, Ram, Shm
+from vllm_up._state.stored import FieldError, fields, items, pick, read_as
 from vllm_up._units import MIB
 
 FORMAT_VERSION = 1
@@ -27,7 +25,6 @@ MAX_SNAPSHOT_BYTES = MIB
 # The variables that say what kind of machine it is. No other is stored, so no secret can be.
 VARIABLES = ("VLLM_TARGET_DEVICE", "VLLM_USE_V1", "NCCL_CUMEM_ENABLE")
 _MAX_NUMBER = 1 << 63
-_MAX_ITEMS = 4096
 
 
 @dataclass(frozen=True)
@@ -42,22 +39,101 @@ class Snapshot:
     state_disk: Disk | None = None
 
 
-class _FieldError(Exception):
-    """The message is the path of a field whose value cannot be right."""
+_COUNT = v.All(
+    v.truth(lambda n: type(n) in (int, float) and 0 <= n < _MAX_NUMBER and n == int(n)),
+    v.Coerce(int),
+)
+_SIZE, _TEXT = v.All(_COUNT, v.Range(1)), v.All(str, v.Length(max=4096))
 
 
-def as_json(value: Any) -> Any:
-    if dataclasses.is_dataclass(value):
-        return {item.name: as_json(getattr(value, item.name)) for item in dataclasses.fields(value)}
-    if isinstance(value, enum.Enum):
-        return value.value
-    if isinstance(value, Mapping):
-        return {key: as_json(item) for key, item in value.items()}
-    if isinstance(value, tuple | list | frozenset):
-        return [
-            as_json(item) for item in (sorted(value) if isinstance(value, frozenset) else value)
-        ]
-    return value
+def _make_gpu(**values: Any) -> Gpu:
+    gpu = Gpu(**values)
+    if gpu.total_bytes is not None and (gpu.free_bytes or 0) > gpu.total_bytes:
+        raise v.Invalid("more than there is", ["free_bytes"])
+    return gpu
+
+
+_GPU = fields(
+    _make_gpu,
+    {"name": _TEXT},
+    total_bytes=v.Maybe(_COUNT),
+    free_bytes=v.Maybe(_COUNT),
+    integrated=bool,
+    capability=v.Maybe(items(_COUNT, 2, 2)),
+    uuid=v.Maybe(_TEXT),
+    vendor=_TEXT,
+    holders=v.Maybe(items(fields(Holder, {"pid": _COUNT}, used_bytes=v.Maybe(_COUNT)))),
+)
+_SPACE = {"total_bytes": _COUNT, "free_bytes": _COUNT}
+_RAM_SIZES = {**_SPACE, "total_bytes": _SIZE, "available_bytes": _COUNT}
+_RAM = fields(Ram, _RAM_SIZES, listed_bytes=v.Maybe(_COUNT))
+_CGROUP = {"limit_bytes": _SIZE, "used_bytes": _COUNT, "reclaimable_bytes": _COUNT, "at_top": bool}
+_DISK = v.Maybe(fields(Disk, {"path": _TEXT, **_SPACE}, writable=bool))
+_MACHINE = fields(
+    Machine,
+    {},
+    gpus=items(_GPU),
+    ram=v.Maybe(_RAM),
+    nodes=items(_RAM),
+    cgroup=v.Maybe(fields(Cgroup, _CGROUP)),
+    shm=v.Maybe(fields(Shm, _SPACE, replaceable=bool)),
+    cpus=v.Maybe(_COUNT),
+    wsl=bool,
+    peer_access=v.Maybe(bool),
+    warnings=items(_TEXT),
+)
+_ENGINE = fields(
+    Engine,
+    {},
+    version=v.Maybe(_TEXT),
+    release=items(_COUNT, 1),
+    optional_flags=v.All([_TEXT], v.Coerce(frozenset)),
+    has_auto_length=bool,
+    nccl=v.Maybe(items(_COUNT)),
+    torch=v.Maybe(_TEXT),
+)
+_SNAPSHOT = fields(
+    Snapshot,
+    {"machine": _MACHINE},
+    engine=v.Maybe(_ENGINE),
+    program=items(_TEXT),
+    env=dict.fromkeys(VARIABLES, _TEXT),
+    cache_disk=_DISK,
+    state_disk=_DISK,
+)
+
+
+def snapshot_as_json(snapshot: Snapshot) -> dict[str, Any]:
+    machine, engine = snapshot.machine, snapshot.engine
+    ram, disk = (*_RAM_SIZES, "listed_bytes"), ("path", *_SPACE, "writable")
+    return {
+        "format_version": FORMAT_VERSION,
+        "launcher": __version__,
+        "machine": {
+            "gpus": list(map(_gpu_as_json, machine.gpus)),
+            "ram": pick(machine.ram, *ram),
+            "nodes": [pick(node, *ram) for node in machine.nodes],
+            "cgroup": pick(machine.cgroup, *_CGROUP),
+            "shm": pick(machine.shm, *_SPACE, "replaceable"),
+            **pick(machine, "cpus", "wsl", "peer_access", "warnings"),
+        },
+        "engine": engine
+        and {
+            **pick(engine, "version", "release"),
+            "optional_flags": sorted(engine.optional_flags),
+            **pick(engine, "has_auto_length", "nccl", "torch"),
+        },
+        "program": snapshot.program,
+        "env": snapshot.env,
+        "cache_disk": pick(snapshot.cache_disk, *disk),
+        "state_disk": pick(snapshot.state_disk, *disk),
+    }
+
+
+def _gpu_as_json(gpu: Gpu) -> dict[str, Any]:
+    holders = gpu.holders and [pick(holder, "pid", "used_bytes") for holder in gpu.holders]
+    known = pick(gpu, "name", *_SPACE, "integrated", "capability", "uuid", "vendor")
+    return {**known, "holders": holders}
 
 
 def read_snapshot(name: str) -> Snapshot:
@@ -84,12 +160,10 @@ def read_snapshot(name: str) -> Snapshot:
             f"has format {version}, and this release reads {FORMAT_VERSION}; upgrade vllm-up"
         )
     try:
-        snapshot: Snapshot = _read(Snapshot, stored, "")
-        _check(snapshot)
-    except _FieldError as error:
-        raise refusal(f"has no usable value for {str(error).lstrip('.')}") from None
-    kept = {key: value for key, value in snapshot.env.items() if key in VARIABLES}
-    return dataclasses.replace(snapshot, env=kept)
+        snapshot: Snapshot = read_as(_SNAPSHOT, stored)
+    except FieldError as error:
+        raise refusal(f"has no usable value for {error}") from None
+    return snapshot
 
 
 def _object_in(data: bytes) -> Any:
@@ -97,60 +171,3 @@ def _object_in(data: bytes) -> Any:
     text = data.decode(json.detect_encoding(data))
     start = re.search(r"^[ \t]*(\{)", text, re.MULTILINE)
     return json.JSONDecoder().raw_decode(text, start.start(1) if start else 0)[0]
-
-
-def _read(kind: Any, value: Any, path: str) -> Any:
-    origin, parts = typing.get_origin(kind), typing.get_args(kind)
-    if origin in (types.UnionType, typing.Union):
-        return None if value is None and type(None) in parts else _read(parts[0], value, path)
-    if dataclasses.is_dataclass(kind) and isinstance(value, dict):
-        return _read_record(kind, value, path)
-    if origin in (tuple, frozenset) and isinstance(value, list) and len(value) <= _MAX_ITEMS:
-        kinds = parts if origin is tuple and ... not in parts else parts[:1] * len(value)
-        if len(kinds) == len(value):
-            return origin(_read(kinds[at], item, f"{path}[{at}]") for at, item in enumerate(value))
-    if origin in (Mapping, dict) and isinstance(value, dict):
-        return {key: _read(parts[1], item, path) for key, item in value.items()}
-    if origin is typing.Literal and value in parts:
-        return value
-    return _read_plain(kind, value, path)
-
-
-def _read_plain(kind: Any, value: Any, path: str) -> Any:
-    if isinstance(kind, enum.EnumMeta):
-        members: list[enum.Enum] = list(kind)
-        if found := [member for member in members if member.value == value]:
-            return found[0]
-    if kind in (int, float) and type(value) in (int, float):
-        # Some editors write every number with a decimal point.
-        if 0 <= value < _MAX_NUMBER and kind(value) == value:
-            return kind(value)
-    elif type(value) is kind and not (kind is str and len(value) > _MAX_ITEMS):
-        return value
-    raise _FieldError(path)
-
-
-def _read_record(kind: Any, stored: Mapping[str, Any], path: str) -> Any:
-    hints, values = typing.get_type_hints(kind), {}
-    for item in dataclasses.fields(kind):
-        where = f"{path}.{item.name}"
-        if item.name in stored:
-            values[item.name] = _read(hints[item.name], stored[item.name], where)
-        elif item.default is dataclasses.MISSING and item.default_factory is dataclasses.MISSING:
-            raise _FieldError(where)
-    return kind(**values)
-
-
-def _check(snapshot: Snapshot) -> None:
-    """What the types do not say, and the policy relies on."""
-    machine = snapshot.machine
-    for index, gpu in enumerate(machine.gpus):
-        if gpu.total_bytes is not None and (gpu.free_bytes or 0) > gpu.total_bytes:
-            raise _FieldError(f"machine.gpus[{index}].free_bytes")
-    for name, ram in (("ram", machine.ram), *(("nodes", node) for node in machine.nodes)):
-        if ram and not ram.total_bytes:
-            raise _FieldError(f"machine.{name}.total_bytes")
-    if machine.cgroup and not machine.cgroup.limit_bytes:
-        raise _FieldError("machine.cgroup.limit_bytes")
-    if snapshot.engine and not snapshot.engine.release:
-        raise _FieldError("engine.release")

@@ -3,18 +3,22 @@
 import contextlib
 import json
 import os
-import stat
 import threading
 import time
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass, field, fields, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+import voluptuous as v
+
+from vllm_up._files import write_atomically
+from vllm_up._machine.host import read_text
+from vllm_up._request.endpoint import Endpoint
+from vllm_up._state import stored
 from vllm_up._supervisor.tree import stat_fields
 
 HANDED_OVER = "handed-over"
-_MAX_BYTES = 1 << 20
 # Taken at the import, which comes before any probe.
 _BEGAN = time.time()
 
@@ -25,7 +29,7 @@ class Status:
     phase: str = "measure"
     attempt: int = 0
     changes: list[dict[str, Any]] = field(default_factory=list)
-    endpoint: dict[str, Any] | None = None
+    endpoint: Endpoint | None = None
     pid: int = 0
     # The process's start time, which tells it from a later one with the same id.
     born: str = ""
@@ -38,25 +42,22 @@ class Status:
     def alive(self) -> bool:
         return _born(self.pid) == self.born
 
-    def as_json(self) -> dict[str, Any]:
-        names = ("state", "phase", "attempt", "changes", "waiting_for", "downloaded_bytes")
-        times = {"elapsed_s": self.began, "phase_elapsed_s": self.phase_began}
-        running, now = self.state in ("starting", "ready"), time.time()
-        elapsed = {
-            name: round(max(0, now - at), 1) if running else None for name, at in times.items()
-        }
-        return {**{name: getattr(self, name) for name in names}, **elapsed}
 
-    def is_well(self) -> bool:
-        """Whether the server answers now, where there is one to ask."""
-        from vllm_up._supervisor.endpoint import Endpoint, answers
-
-        if self.state != "ready":
-            return False
-        try:
-            return self.endpoint is None or answers(Endpoint(**self.endpoint))
-        except TypeError:
-            return False
+_VALUE = v.Any(None, str, int, float)
+_CHANGE = {"setting": str, "from": _VALUE, "to": _VALUE, "reason": str}
+_ENDPOINT = stored.fields(Endpoint, {}, host=str, port=int, uds=v.Maybe(str), protocol=str)
+_STATUS = stored.fields(
+    Status,
+    {"pid": int},
+    **dict.fromkeys(("state", "phase", "born"), str),
+    attempt=int,
+    changes=[stored.fields(dict, _CHANGE)],
+    endpoint=v.Maybe(_ENDPOINT),
+    began=float,
+    phase_began=float,
+    waiting_for=v.Maybe(str),
+    downloaded_bytes=v.Maybe(int),
+)
 
 
 class StatusFile:
@@ -68,7 +69,10 @@ class StatusFile:
         self._path = (first if os.access(first, os.W_OK) else spare) / f"{_prefix()}{pid}.json"
         self.current = Status(pid=pid, born=_born(pid) or "", began=_BEGAN, phase_began=_BEGAN)
         self._mutex = threading.Lock()
-        self._remove_the_dead(env)
+        for path, status in _read_all(env):
+            if not status.alive:
+                with contextlib.suppress(OSError):
+                    path.unlink()
 
     def update(self, **changes: Any) -> bool:
         """False if the file could not be written."""
@@ -76,26 +80,11 @@ class StatusFile:
             if changes.get("phase", self.current.phase) != self.current.phase:
                 changes["phase_began"] = time.time()
             self.current = replace(self.current, **changes)
-            return self._write()
-
-    def _write(self) -> bool:
-        scratch = self._path.with_suffix(f".{os.urandom(4).hex()}")
-        try:
-            with scratch.open("x") as file:
-                json.dump(asdict(self.current), file)
-            scratch.replace(self._path)
-        except OSError:
-            with contextlib.suppress(OSError):
-                scratch.unlink()
-            return False
+            try:
+                write_atomically(self._path, json.dumps(asdict(self.current)))
+            except OSError:
+                return False
         return True
-
-    @staticmethod
-    def _remove_the_dead(env: Mapping[str, str]) -> None:
-        for path, status in _read_all(env):
-            if not status.alive:
-                with contextlib.suppress(OSError):
-                    path.unlink()
 
 
 def read_status(env: Mapping[str, str]) -> Status | None:
@@ -148,17 +137,14 @@ def _read_all(env: Mapping[str, str]) -> Iterator[tuple[Path, Status]]:
 def _read(path: Path) -> Status | None:
     try:
         # Anyone can write here. Root may look at any user's launcher; others trust only root.
-        info = path.lstat()
-        trusted = os.geteuid() in (0, info.st_uid) or info.st_uid == 0
-        if not (trusted and stat.S_ISREG(info.st_mode) and info.st_size < _MAX_BYTES):
-            return None
-        data = json.loads(path.read_bytes())
-        # A file of an older launcher lacks the newer fields, but never the pid.
-        known = {item.name for item in fields(Status) if item.name in data} | {"pid"}
-        status = Status(**{name: data[name] for name in known})
-    except (OSError, ValueError, TypeError, KeyError, RecursionError):
+        owner = path.lstat().st_uid
+        is_trusted = os.geteuid() in (0, owner) or owner == 0
+        return stored.read_as(_STATUS, stored.read_json(path)) if is_trusted else None
+    except (OSError, ValueError):
         return None
-    blank = Status()
-    names = (item.name for item in fields(Status) if item.default is not None)
-    well_typed = all(type(getattr(status, name)) is type(getattr(blank, name)) for name in names)
-    return status if well_typed else None
+
+
+def is_entrypoint() -> bool:
+    """Whether PID 1 is a launcher. It may be on its way, or have nowhere to write its status."""
+    words = read_text(Path("/proc/1/cmdline")).split("\0")[:3]
+    return any(word.endswith(("/vllm-up", "/vllm-up/entrypoint")) for word in words)

@@ -5,18 +5,22 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from vllm_up._engine.log import LogReader, Meaning, Reading
-from vllm_up._engine.scan import Rule, Scanner
+from vllm_up._diagnosis.causes import RULES
+from vllm_up._diagnosis.log import LogReader, LogSummary
+from vllm_up._diagnosis.scan import Scanner
 from vllm_up._machine.cgroup import read_oom_kills
-from vllm_up._policy.failure import Witness
-from vllm_up._policy.floor import Limits
-from vllm_up._report.output import Outputs
+from vllm_up._output import Outputs
+from vllm_up._policy.events import Ended, Logged, Ready
+from vllm_up._request.endpoint import Endpoint
+from vllm_up._situation.failure import Ending
+from vllm_up._situation.floor import memory_limits
+from vllm_up._situation.plan import Plan
+from vllm_up._situation.situation import Situation
 from vllm_up._supervisor import tree
-from vllm_up._supervisor.endpoint import Endpoint
 from vllm_up._supervisor.guard import Guard
 from vllm_up._supervisor.leftovers import Leftovers
 from vllm_up._supervisor.readiness import Readiness
@@ -24,6 +28,7 @@ from vllm_up._supervisor.sequencer import Watcher
 from vllm_up._supervisor.stall import Activity, Stall
 from vllm_up._supervisor.streams import Streams
 from vllm_up._supervisor.supervisor import STOP_SIGNALS, Supervisor
+from vllm_up._waiting import wait_while
 
 # A loading engine may ignore SIGTERM. With the three waits after it, and a last report, a stop
 # ends inside Docker's 10 s.
@@ -44,33 +49,12 @@ _COMPILERS = frozenset([b"ninja", b"nvcc", b"cicc", b"ptxas", b"cc1plus", b"hipc
 @dataclass(frozen=True)
 class Job:
     command: Sequence[str]
-    env: Mapping[str, str]
-    rules: Sequence[Rule[Meaning]]
+    situation: Situation
+    plan: Plan
     # None: the log is all that can show readiness.
     endpoint: Endpoint | None = None
-    ready_phases: Sequence[str] = ()
     # False for the user's own program, which has no readiness and is stopped only by itself.
     is_server: bool = True
-    # The size of a private /dev/shm.
-    shm_bytes: int | None = None
-    stall_timeout_s: float = math.inf
-    limits: Limits | None = None
-    # The kernel's first choice to kill. It does not see GPU memory, so it might take sshd.
-    dies_first: bool = False
-    # Whether a start has failed although vLLM would go on.
-    rejects: Callable[[Reading], bool] = lambda _reading: False
-    on_phase: Callable[[str], object] = lambda _phase: None
-    on_ready: Callable[[Reading], None] = lambda _reading: None
-
-
-@dataclass(frozen=True)
-class Outcome:
-    reading: Reading
-    # As a shell would give it, or None if the launcher had to kill the engine.
-    exit_code: int | None
-    was_ready: bool
-    stopped_by: int | None
-    witness: Witness
 
 
 class Attempt:
@@ -80,30 +64,32 @@ class Attempt:
         self._leftovers = Leftovers(job.endpoint)
         self._streams = Streams(outputs, self._watch)
         self._readiness = Readiness(job.endpoint, self._members, supervisor.signals.wake)
-        self._stall = Stall(job.stall_timeout_s, self._members)
+        self._stall = Stall(job.situation.stall_timeout_s, self._members)
         self._activity = Activity(self._members)
-        self._guard = job.limits and Guard(job.limits, self._end_for_memory, supervisor.warn)
+        limits = memory_limits(job.situation, job.plan, is_server=job.is_server)
+        self._guard = limits and Guard(limits, self._end_for_memory, supervisor.warn)
         self._stalled = self._building = False
         self._last_output = time.monotonic()
         self._pid = 0
-        self._phase = Reading.phase
         self._ready = False
         self._failed_at: float | None = None
         self._kill_at = math.inf
         self._stopped_by: int | None = None
         self._forwarded: set[int] = set()
 
-    def run(self) -> Outcome:
+    def run(self) -> Iterator[Logged | Ready | Ended]:
+        """It goes on only while its events are being taken. The last is `Ended`."""
         streams, job, guard = self._streams, self._job, self._guard
         oom_kills = read_oom_kills(Path("/"))
         try:
             process = self._supervisor.spawn(
                 job.command,
-                job.env,
+                job.plan.environment(job.situation.request.env),
                 streams.stdout,
                 streams.stderr,
-                shm_bytes=job.shm_bytes,
-                dies_first=job.dies_first,
+                shm_bytes=job.plan.shm_bytes,
+                # The kernel does not see GPU memory, so it might take sshd instead.
+                dies_first=job.situation.unified,
             )
         finally:
             streams.close_child_ends()
@@ -114,21 +100,24 @@ class Attempt:
         if guard:
             guard.start()
         try:
-            exit_code = self._wait()
+            exit_code = yield from self._wait()
             if self._ready and self._stopped_by:
-                self._let_helpers_finish()
+                wait_while(self._members, _TIDY_S, _TICK_S / 2)
         finally:
             self._clear()
         if exit_code is not None and exit_code - 128 in self._forwarded:
             self._stopped_by = self._stopped_by or exit_code - 128
-        reading = self._reading()
+        summary = self._summary()
         guarded = guard.reason if guard else None
         # A server can come up and die between two probes. That is no failure to start either.
-        came_up = reading.served and not reading.named and not guarded
+        came_up = summary.served and not summary.named and not guarded
         was_ready = self._ready or (came_up and exit_code is not None and not self._stopped_by)
         oom_killed = read_oom_kills(Path("/")) != oom_kills
-        witness = Witness(self._stalled, guarded, self._building, oom_killed)
-        return Outcome(reading, exit_code, was_ready, self._stopped_by, witness)
+        ending = Ending(exit_code, self._stalled, guarded, self._building, oom_killed)
+        yield Ended(summary, ending, was_ready, self._stopped_by)
+
+    def abort(self) -> None:
+        self._kill_at = 0
 
     @property
     def silent_s(self) -> float:
@@ -150,48 +139,45 @@ class Attempt:
     def _starting(self) -> bool:
         return self._job.is_server and not self._ready
 
-    def _wait(self) -> int | None:
+    def _wait(self) -> Generator[Logged | Ready, None, int | None]:
         while time.monotonic() < self._kill_at:
             for number in self._supervisor.signals.wait(_TICK_S if self._starting else None):
+                if self._starting and number in STOP_SIGNALS and not self._stopped_by:
+                    # Clients may have found the server before we did. Their requests are to drain.
+                    self._readiness.refresh()
+                    yield from self._follow_start()
                 self._forward(number)
             ended = self._supervisor.reap()
             if self._starting and not self._stopped_by:
-                self._follow_start()
+                yield from self._follow_start()
             if self._pid in ended:
                 return ended[self._pid]
         return None
 
-    def _follow_start(self) -> None:
-        reading = self._reading()
-        if reading.phase != self._phase:
-            self._phase = reading.phase
-            self._job.on_phase(reading.phase)
+    def _follow_start(self) -> Iterator[Logged | Ready]:
+        yield Logged(summary := self._summary())
         self._leftovers.look(self._members, only_fresh=not self._readiness.answered)
-        if self._job.rejects(reading):
-            self._kill_at = 0
-        elif self._readiness.answered or self._log_shows_ready(reading):
+        if self._kill_at == 0:
+            return
+        if self._readiness.answered or self._log_shows_ready(summary):
             if not self._guard or self._guard.admit():
                 self._ready, self._kill_at = True, math.inf
-                self._job.on_ready(reading)
-        elif reading.fatal:
+                yield Ready(summary)
+        elif summary.fatal:
             self._failed_at = self._failed_at or time.monotonic()
-            grace_s = _NAMED_GRACE_S if reading.named else _UNNAMED_GRACE_S
+            grace_s = _NAMED_GRACE_S if summary.named else _UNNAMED_GRACE_S
             self._kill_at = self._failed_at + grace_s
-        elif self._stall.has_lasted(connecting=bool(reading.connecting)):
+        elif self._stall.has_lasted(connecting=bool(summary.connecting)):
             self._stalled, self._kill_at = True, 0
 
-    def _log_shows_ready(self, reading: Reading) -> bool:
+    def _log_shows_ready(self, summary: LogSummary) -> bool:
         return (
             self._job.endpoint is None
-            and not reading.named
-            and not reading.reached.isdisjoint(self._job.ready_phases)
+            and not summary.named
+            and not summary.reached.isdisjoint(self._job.situation.ready_phases)
         )
 
     def _forward(self, number: int) -> None:
-        if self._starting and number in STOP_SIGNALS and not self._stopped_by:
-            # Clients may have found the server before we did, and their requests are to drain.
-            self._readiness.refresh()
-            self._follow_start()
         if number == signal.SIGTSTP:
             # A session without a terminal ignores SIGTSTP. The second call returns on SIGCONT.
             tree.send(-self._pid, signal.SIGSTOP)
@@ -215,7 +201,7 @@ class Attempt:
             tree.send(-self._pid if everyone else self._pid, number)
 
     def _watch(self) -> Watcher:
-        scanner = Scanner(self._job.rules)
+        scanner = Scanner(RULES)
 
         def see(data: bytes) -> None:
             self._last_output = time.monotonic()
@@ -229,17 +215,12 @@ class Attempt:
 
         return see
 
-    def _reading(self) -> Reading:
+    def _summary(self) -> LogSummary:
         with self._reader_lock:
-            return self._reader.reading
+            return self._reader.summary
 
     def _members(self) -> set[int]:
         return tree.members(self._pid, self._streams.names)
-
-    def _let_helpers_finish(self) -> None:
-        deadline = time.monotonic() + _TIDY_S
-        while self._members() and time.monotonic() < deadline:
-            time.sleep(_TICK_S / 2)
 
     def _clear(self) -> None:
         self._readiness.cancel()
@@ -255,7 +236,7 @@ class Attempt:
         self._drain()
         self._streams.abandon()
         # The last lines have been read only now.
-        self._leftovers.remove(self._reading().segments)
+        self._leftovers.remove(self._summary().segments)
 
     def _drain(self) -> None:
         """Wait for a slow reader to take vLLM's last output, but not for long after a stop."""

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from vllm_up._machine.host import read_ram
-from vllm_up._policy.floor import Limits
+from vllm_up._situation.floor import GuardLimits
 from vllm_up._units import GIB, show_bytes
 
 # Memory has been seen to fall by 4.4 GiB a second.
@@ -22,10 +22,10 @@ _STEPS = 2
 _RECOVERED = 1.5
 
 
-class Fall:
+class Trend:
     """Judges readings of available memory. Pure."""
 
-    def __init__(self, limits: Limits) -> None:
+    def __init__(self, limits: GuardLimits) -> None:
         self._limits = limits
         self._recent: deque[tuple[float, float]] = deque()
 
@@ -52,7 +52,7 @@ class Guard:
     """It has a thread of its own, so that nothing the main loop waits for can delay it."""
 
     def __init__(
-        self, limits: Limits, end_engine: Callable[[], None], warn: Callable[[str], None]
+        self, limits: GuardLimits, end_engine: Callable[[], None], warn: Callable[[str], None]
     ) -> None:
         # Why it ended the engine, once it has.
         self.reason: str | None = None
@@ -73,7 +73,7 @@ class Guard:
         self._cancelled.set()
 
     def _watch(self) -> None:
-        limits, fall, warned = self._limits, Fall(self._limits), False
+        limits, fall, warned = self._limits, Trend(self._limits), False
         serving_poll_s = _STRICT_POLL_S if limits.strict else _SERVING_POLL_S
         while not self._cancelled.wait(serving_poll_s if self._serving else _START_POLL_S):
             if (ram := read_ram(Path("/"))) is None:

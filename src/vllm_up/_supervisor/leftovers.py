@@ -9,7 +9,8 @@ from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 
 from vllm_up._machine.host import SEGMENT_PREFIXES
-from vllm_up._supervisor.endpoint import Endpoint, accepts
+from vllm_up._request.endpoint import Endpoint
+from vllm_up._supervisor.endpoint import accepts
 
 _SHM = Path("/dev/shm")
 # "7f3a1c000000-7f3a26001000 rw-s 00000000 00:1a 4711    /dev/shm/psm_59e3fc0c"

@@ -3,7 +3,8 @@
 import threading
 from collections.abc import Callable
 
-from vllm_up._supervisor.endpoint import Endpoint, accepts, answers, is_held_by
+from vllm_up._request.endpoint import Endpoint
+from vllm_up._supervisor.endpoint import accepts, answers, is_held_by
 
 _POLL_S = 0.05
 # A server that listens but is not well logs every question.

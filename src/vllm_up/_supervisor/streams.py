@@ -11,7 +11,7 @@ import time
 import tty
 from collections.abc import Callable
 
-from vllm_up._report.output import Output, Outputs
+from vllm_up._output import Output, Outputs
 from vllm_up._supervisor.sequencer import Sequencer, Watcher
 
 _CHUNK_BYTES = 64 * 1024

@@ -14,7 +14,7 @@ from typing import TypeVar
 
 from vllm_up._errors import SpawnError, StoppedError
 from vllm_up._helper import module_command
-from vllm_up._machine.private_shm import mounter
+from vllm_up._supervisor.private_shm import mounter
 from vllm_up._supervisor.signals import Signals
 
 T = TypeVar("T")

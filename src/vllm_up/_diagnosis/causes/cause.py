@@ -1,0 +1,46 @@
+"""What a row of the table of causes holds."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from vllm_up._diagnosis.signature import Signature
+from vllm_up._errors import EXIT_NO_RETRY
+from vllm_up._situation.failed import FailedAttempt
+
+
+@dataclass(frozen=True)
+class Cause:
+    name: str
+    summary: str
+    signatures: tuple[Signature, ...]
+    advice: str | Callable[[FailedAttempt], str]
+    # Functions of `_policy/remedies/`, gentlest first. The last resorts come when none is left.
+    remedies: tuple[str, ...] = ()
+    last_resorts: tuple[str, ...] = ()
+    # The surest remedy is all of them together, not the last.
+    adds_up: bool = False
+    # The command that failed may be run again.
+    may_repeat: bool = False
+    # It can end where the launcher does not look: in a token, a network, a disk, a package.
+    may_heal: bool = False
+    # It is also how vLLM refuses a flag that the launcher added.
+    may_be_our_flag: bool = False
+    # Any program can fail so, with no vLLM involved.
+    not_only_vllm: bool = False
+    # It can end a server that has begun to listen. Other errors then are those of single requests.
+    ends_a_server: bool = False
+    # None keeps vLLM's own.
+    exit_code: int | None = EXIT_NO_RETRY
+    # Rows that share a signature are told apart by its traceback, in the order of the table: by the
+    # frames that are theirs alone, then by those that others run under too. Else by the phase.
+    frames: tuple[str, ...] = ()
+    outer_frames: tuple[str, ...] = ()
+    phases: tuple[str, ...] = ()
+    # Where no message is known, the frames of an error or a fatal signal still tell the cause.
+    raised_in: tuple[str, ...] = ()
+    signal: int | None = None
+
+
+def cause(name: str, summary: str, *signatures: Signature, **traits: Any) -> Cause:
+    return Cause(name, summary, signatures, **traits)

@@ -1,0 +1,181 @@
+"""Names the cause of a failed start, from what was read in its log and how it ended."""
+
+import errno
+import math
+import os
+import signal
+from dataclasses import replace
+
+from vllm_up._diagnosis.causes import BY_NAME, CAUSES, SIGNATURES
+from vllm_up._diagnosis.causes.cause import Cause
+from vllm_up._diagnosis.causes.memory import DETAIL_FRAMES
+from vllm_up._diagnosis.log import LogSummary, Match
+from vllm_up._diagnosis.scan import breaks_off_in
+from vllm_up._diagnosis.signature import Signature, Weight
+from vllm_up._situation.failure import Ending, Failure
+
+_BEFORE_SIZING = ("load", "profile")
+# Less of a message than this could be the start of many.
+_LEAST_CUT_CHARS = 9
+# Of several ranks that report the same, the one with the least of these counts.
+_TIGHTEST = ("free_gib", "estimated_max_len", "kv_tokens", "mamba_slots")
+
+
+def diagnose(summary: LogSummary, exit_code: int | None, least_tokens: int = 0) -> Failure:
+    """`exit_code` is as a shell gives it, or None if it is not known or we ended the attempt."""
+    fresh = [seen for seen in summary.matches if not seen.outlived]
+    # The root cause comes first, and `max` takes the first of equals.
+    best = max(fresh, key=lambda seen: seen.weight, default=None)
+    if best and best.weight >= Weight.GENERAL:
+        return _named(summary, best)
+    if chose_too_little(summary, least_tokens):
+        fitted = summary.figures["fitted_len"]
+        evidence = f"vLLM shortened the context to {fitted:.0f} tokens"
+        figures = {**summary.figures, "estimated_max_len": fitted}
+        return Failure("kv_too_small", (evidence,), figures)
+    # Whatever was printed before a fatal signal did not cause it.
+    if exit_code is not None and exit_code > 128:
+        by_signal = (cause.name for cause in CAUSES if cause.signal == exit_code - 128)
+        return _unnamed(summary, next(by_signal, "other"), _ending(exit_code))
+    if best and (best.weight is Weight.ECHO or not summary.exception):
+        return _named(summary, best)
+    # A saved log may mix stdout and stderr out of step, so that progress seems to follow the error.
+    late = [seen for seen in summary.matches if seen.weight >= Weight.GENERAL]
+    if late and not summary.exception:
+        return _named(summary, late[-1])
+    return _by_traceback(summary, exit_code)
+
+
+def diagnose_attempt(summary: LogSummary, ending: Ending, least_tokens: int = 0) -> Failure:
+    if ending.lack_of_ram and (ending.guard or not summary.named):
+        details = ["guard"] * bool(ending.guard) + ["build"] * ending.building
+        return _unnamed(summary, "host_oom", ending.lack_of_ram, *details)
+    if ending.stalled and not summary.named:
+        return diagnose_hang(summary)
+    return diagnose(summary, ending.exit_code, least_tokens)
+
+
+def diagnose_hang(summary: LogSummary) -> Failure:
+    evidence = f"nothing followed: {summary.connecting}"
+    return _unnamed(summary, "p2p", evidence, "hang")
+
+
+def diagnose_saved(summary: LogSummary) -> Failure | None:
+    """A start of which only the log is known. None if that shows no failure."""
+    sure = [seen for seen in summary.matches if seen.weight >= Weight.GENERAL]
+    if summary.served and not summary.fatal:
+        failure = diagnose(summary, None) if sure and not summary.stopped else None
+        return failure if failure and BY_NAME[failure.cause].ends_a_server else None
+    if summary.stopped and (summary.served or all(seen.outlived for seen in sure)):
+        return None
+    troubled = summary.fatal or summary.exception or summary.traceback or sure
+    failure = None
+    if troubled or any(not seen.outlived for seen in summary.matches):
+        failure = diagnose(summary, None)
+    # The launcher also saw how the attempt ended.
+    if summary.verdict and summary.verdict[0] in BY_NAME:
+        cause, line = summary.verdict
+        if failure is None or failure.cause != cause:
+            return _unnamed(summary, cause, line)
+    return failure or (diagnose_hang(summary) if summary.connecting else None)
+
+
+def chose_too_little(summary: LogSummary, least_tokens: int) -> bool:
+    return summary.figures.get("fitted_len", math.inf) < least_tokens
+
+
+def _by_traceback(summary: LogSummary, exit_code: int | None) -> Failure:
+    """No message is known. It may be cut off, or new, and raised in a known place."""
+    line = summary.exception or (exit_code is None and summary.fatal) or _ending(exit_code)
+    if summary.exception and (
+        signature := _cut_off_signature(summary.exception) or _cut_off_signature(summary.ending)
+    ):
+        cut = Match(signature, signature.weight, (line,), {}, summary.frames, summary.phase, b"")
+        return _named(replace(summary, matches=(cut,)), cut)
+    for cause in CAUSES:
+        if summary.frames.intersection(cause.raised_in):
+            return _unnamed(summary, cause.name, line)
+    if summary.exception:
+        return _unnamed(summary, "other", line)
+    if exit_code is None and (summary.phase == LogSummary.phase or not summary.fatal):
+        return _unnamed(summary, "other", line, "tail_only" if summary.fatal else "cut_off")
+    return _unnamed(summary, "other", line, "silent")
+
+
+def _cut_off_signature(line: str) -> Signature | None:
+    # The system's own reason ends a message, though another may go on from the same words.
+    if line.endswith(tuple(map(os.strerror, errno.errorcode))):
+        return None
+    signatures = (
+        signature
+        for signature in SIGNATURES
+        if signature.weight is Weight.EXACT and not signature.within
+    )
+    sizes = {
+        signature: max(breaks_off_in(line, text) for text in signature.patterns)
+        for signature in signatures
+    }
+    best = max(sizes, key=sizes.__getitem__)
+    return best if sizes[best] >= _LEAST_CUT_CHARS else None
+
+
+def _unnamed(summary: LogSummary, cause: str, evidence: str, *details: str) -> Failure:
+    return Failure(
+        cause,
+        (evidence,),
+        summary.figures,
+        frozenset(details),
+        summary.phase,
+        summary.core_began,
+        summary.phase not in _BEFORE_SIZING,
+    )
+
+
+def _named(summary: LogSummary, first: Match) -> Failure:
+    phase = summary.phase if first.outlived else first.phase
+    frames = first.frames
+    if not any(frames.intersection(cause.frames) for cause in CAUSES):
+        frames |= summary.later_frames
+    cause = _cause(first, frames, phase)
+    alike = [seen for seen in summary.matches if seen.outlived == first.outlived]
+    kin = [seen for seen in alike if seen.signature in cause.signatures]
+    chosen = min((seen for seen in kin if seen.signature is first.signature), key=_tightness)
+    figures = dict(summary.figures)
+    for seen in (*reversed(kin), chosen):
+        figures.update(seen.figures)
+    details = {
+        seen.signature.detail for seen in kin if seen.weight >= min(first.weight, Weight.GENERAL)
+    }
+    details |= {detail for frame, detail in DETAIL_FRAMES.items() if frame in frames}
+    if not frames:
+        details.add("no_frames")
+    evidence = chosen.lines
+    # A wrapper's own line does not say what is wrong.
+    if chosen.weight is Weight.GENERAL and (reason := summary.exception):
+        evidence += () if any(reason in line for line in evidence) else (reason,)
+    early = phase in _BEFORE_SIZING or "determine_available_memory" in frames
+    sized = not early and "profile_cudagraph_memory" not in frames
+    return Failure(
+        cause.name, evidence, figures, frozenset(details) - {""}, phase, summary.core_began, sized
+    )
+
+
+def _tightness(seen: Match) -> tuple[float, ...]:
+    sizes = (seen.figures.get(name, math.inf) for name in _TIGHTEST)
+    return (-seen.weight, *sizes, -len(seen.figures))
+
+
+def _cause(match: Match, frames: frozenset[str], phase: str) -> Cause:
+    rows = [cause for cause in CAUSES if match.signature in cause.signatures]
+    by_frames = [cause for cause in rows if frames.intersection(cause.frames)]
+    by_phase = [cause for cause in rows if phase in cause.phases]
+    by_outer_frames = [cause for cause in rows if frames.intersection(cause.outer_frames)]
+    return (by_frames or by_outer_frames or by_phase or rows[-1:])[0]
+
+
+def _ending(exit_code: int | None) -> str:
+    if exit_code is None:
+        return "the log ends inside a traceback"
+    if exit_code - 128 in set(signal.Signals):
+        return f"vLLM was ended by {signal.Signals(exit_code - 128).name}"
+    return f"vLLM exited with code {exit_code}"

@@ -1,0 +1,76 @@
+"""What a saved log comes to: the cause of its last failure, and the fix. Pure."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from vllm_up._diagnosis.causes import advice_for
+from vllm_up._diagnosis.diagnose import diagnose_saved
+from vllm_up._diagnosis.log import LogSummary
+from vllm_up._engine.release import describe_engine
+from vllm_up._machine.readings import Machine
+from vllm_up._request.grammar import TENSOR_PARALLEL
+from vllm_up._request.options import Options
+from vllm_up._request.request import Request
+from vllm_up._situation.failed import FailedAttempt
+from vllm_up._situation.failure import Failure
+from vllm_up._situation.plan import Plan
+from vllm_up._situation.situation import Situation
+
+
+@dataclass(frozen=True)
+class Explanation:
+    cause: str | None
+    evidence: tuple[str, ...]
+    figures: Mapping[str, float]
+    advice: str
+    # The cause of each start in the log, oldest first.
+    attempts: tuple[str | None, ...]
+
+
+def explain(starts: Sequence[LogSummary]) -> Explanation:
+    found = [(summary, diagnose_saved(summary)) for summary in starts]
+    attempts = tuple(failure.cause if failure else None for _summary, failure in found)
+    # In a crash loop, the copy usually ends in the middle of the next start.
+    ended = [(summary, failure) for summary, failure in found if failure or _came_up(summary)]
+    # A bare tail belongs to the start before it.
+    told = [pair for pair in ended if not (pair[1] and "tail_only" in pair[1].details)]
+    summary, failure = (told if told and told[-1][1] else ended or found)[-1]
+    if failure is None:
+        return Explanation(None, (), summary.figures, _no_failure(summary), attempts)
+    advice = advice_for(FailedAttempt(_situation(summary, failure), Plan(), failure))
+    if summary.served and failure.cause != "port_in_use":
+        advice = f"vLLM had started, and died while serving\n{advice}"
+    return Explanation(failure.cause, failure.evidence, failure.figures, advice, attempts)
+
+
+def _came_up(summary: LogSummary) -> bool:
+    return summary.phase in ("server", "listening")
+
+
+def _no_failure(summary: LogSummary) -> str:
+    if _came_up(summary):
+        return "vLLM started"
+    if summary.stopped:
+        return (
+            "vLLM was asked to stop while it was starting\n"
+            "if not by you, look for a liveness probe or a time limit that is too short"
+        )
+    if summary == LogSummary():
+        return "nothing here shows a start of vLLM; check that this is its log, stderr included"
+    return (
+        f"the log ends in the {summary.phase} phase, with no error\n"
+        "vLLM may still be starting, it may have been killed, or the log is cut off"
+    )
+
+
+def _situation(summary: LogSummary, failure: Failure) -> Situation:
+    """What a log tells of the machine and the line, which is little."""
+    figures = failure.figures
+    on_cpu = summary.on_cpu or "cache_gib" in figures or "used_gib" in figures
+    # This is advice, so it need not stop at a minimum context.
+    request = Request(Options(min_context=1), {"VLLM_TARGET_DEVICE": "cpu"} if on_cpu else {})
+    engine = describe_engine(summary.version, None, lambda _name: None)
+    situation = Situation(request, Machine(), engine, seen_v0="kv_blocks" in figures)
+    return situation.with_flags(
+        {TENSOR_PARALLEL: max(1, int(figures.get("tensor_parallel_size", 1)))}
+    )

@@ -1,0 +1,1 @@
+"""What runs inside vLLM. It imports nothing of the launcher."""

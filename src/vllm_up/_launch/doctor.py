@@ -1,0 +1,39 @@
+"""`vllm-up doctor`: this machine as the launcher sees it, and what to fix."""
+
+import json
+import sys
+
+from vllm_up._diagnosis.doctor import find_problems
+from vllm_up._engine.locate import find_program, read_engine
+from vllm_up._engine.release import Engine
+from vllm_up._errors import EngineMissingError, UsageError
+from vllm_up._launch.observe import observe
+from vllm_up._machine.disk import read_disk
+from vllm_up._report.doctor import describe_machine
+from vllm_up._report.reporter import Reporter, printable
+from vllm_up._request.folders import hub_cache, state_folder
+from vllm_up._request.request import Request
+from vllm_up._state.snapshot import VARIABLES, Snapshot, snapshot_as_json
+from vllm_up._state.stored import pick
+
+
+def show_doctor(request: Request, reporter: Reporter, *, as_json: bool) -> None:
+    if sys.platform != "linux":
+        raise UsageError("only Linux can be measured; run doctor on the machine that has vLLM")
+    env = request.env
+    try:
+        program = find_program(env)
+    except EngineMissingError:
+        program = ()
+    engine = read_engine(program, env) if program else None
+    situation = observe(request, engine or Engine())
+    variables = {name: env[name] for name in VARIABLES if name in env}
+    cache, state = read_disk(hub_cache(env)), read_disk(state_folder(request))
+    seen = Snapshot(situation.machine, engine, program, variables, cache, state)
+    problems = find_problems(situation, cache, state, has_vllm=engine is not None)
+    if as_json:
+        listed = [pick(problem, "name", "problem", "fix") for problem in problems]
+        whole = {**snapshot_as_json(seen), "problems": listed}
+        reporter.print(json.dumps(reporter.masked(whole), indent=2))
+    else:
+        reporter.print(printable(reporter.masked(describe_machine(seen, problems, situation))))

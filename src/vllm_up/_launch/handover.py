@@ -1,0 +1,51 @@
+"""Where there is nothing to supervise, the launcher is replaced by the program."""
+
+import os
+import signal
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import NoReturn
+
+from vllm_up._engine.locate import find_program, likeliest_question, past_shim
+from vllm_up._errors import SpawnError
+from vllm_up._helper import ask_early, module_command
+from vllm_up._machine.vendors.nvidia import DRIVER_PROBE
+from vllm_up._report.reporter import Reporter
+from vllm_up._request.grammar import asks_for_help
+from vllm_up._request.invocation import Invocation
+from vllm_up._request.options import GivenOptions, is_disabled, read_options
+from vllm_up._state.status import HANDED_OVER, StatusFile, is_supervised
+
+
+def serve_or_hand_over(
+    line: Invocation, given: GivenOptions, env: Mapping[str, str], reporter: Reporter
+) -> int:
+    line = replace(line, program=past_shim(line.program, env))
+    supervised = is_supervised(env)
+    if supervised or is_disabled(env) or asks_for_help(line.args) or sys.platform != "linux":
+        command = line.run_by(line.program or find_program(env), takes_model_flag=True).command({})
+        (replace_by if supervised else hand_over)(command, env)
+    options = read_options(given, env)
+    # The probes run while the rest of the launcher is imported.
+    ask_early(likeliest_question(line.program, env))
+    if env.get("VLLM_TARGET_DEVICE", "").lower() != "cpu":
+        ask_early(module_command(DRIVER_PROBE))
+    from vllm_up._launch.serve import serve
+
+    return serve(line, options, env, reporter)
+
+
+def hand_over(command: Sequence[str], env: Mapping[str, str]) -> NoReturn:
+    StatusFile(env).update(state="ready", phase=HANDED_OVER)
+    replace_by(command, env)
+
+
+def replace_by(command: Sequence[str], env: Mapping[str, str]) -> NoReturn:
+    # Python ignores these, and a program inherits what is ignored.
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(number, signal.SIG_DFL)
+    try:
+        os.execvpe(command[0], list(command), env)
+    except OSError as error:
+        raise SpawnError(command[0], error) from None

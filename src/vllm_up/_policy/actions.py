@@ -1,0 +1,46 @@
+"""What a launch's state machine asks for. The details are in the state that comes with it."""
+
+import enum
+from dataclasses import dataclass
+
+from vllm_up._errors import StoppedError
+from vllm_up._policy.decide import Verdict
+from vllm_up._policy.recall import Recalled, Step
+from vllm_up._situation.failure import Ending, Failure
+from vllm_up._situation.plan import Change
+
+
+@dataclass(frozen=True)
+class Warn:
+    message: str
+
+
+@dataclass(frozen=True)
+class Remember:
+    """Store the failures so far under this outcome, or with None forget them."""
+
+    outcome: str | None
+    steps: tuple[Step, ...] = ()
+
+
+@dataclass(frozen=True)
+class Exit:
+    code: int
+    # The launcher's state from now on, and why, if there is more to say than the code.
+    state: str
+    why: Verdict | Ending | StoppedError | None = None
+
+
+class Do(enum.Enum):
+    # Start vLLM on the plan. `Logged`, `Ready` and `Ended` follow.
+    START = enum.auto()
+    # End the attempt that is running. `Ended` follows.
+    ABORT = enum.auto()
+    # Wait until the failed attempt's memory is back. `Measured` follows.
+    AWAIT_MEMORY = enum.auto()
+    # Say that the server is ready, and let others start on its GPUs.
+    SERVE = enum.auto()
+
+
+# A change, an earlier launch or a failure is there to be reported.
+Action = Do | Warn | Remember | Exit | Change | Recalled | Failure

@@ -1,0 +1,118 @@
+"""Remedies for what surrounds the engine: host RAM, /dev/shm, links between GPUs, compilers."""
+
+from dataclasses import replace
+
+from vllm_up._policy.remedies.batches import shrink_failed_batch
+from vllm_up._policy.remedies.cache import shrink_cache
+from vllm_up._policy.shm import prepare_shm, relieve_shm
+from vllm_up._request import grammar
+from vllm_up._situation import defaults
+from vllm_up._situation.failed import FailedAttempt
+from vllm_up._situation.plan import Plan
+from vllm_up._situation.shm_need import nccl_fits
+
+# A neighbour that never settles, or a release whose check is at fault, is not waited out.
+_MAX_REPEATS = 3
+# One nvcc job takes several GiB. Unset, ninja starts more jobs than there are cores.
+_FEW_JOBS = 4
+
+
+def try_again(failed: FailedAttempt) -> Plan | None:
+    """The same command once memory is steady, up to three times."""
+    return failed.plan if failed.repeats < _MAX_REPEATS else None
+
+
+def use_less_ram(failed: FailedAttempt) -> Plan | None:
+    """A low `MAX_JOBS`, smaller swap and media caches, and a smaller KV cache if it is in RAM."""
+    situation = failed.situation
+    # All that costs next to nothing comes at once, and more of it the second time. Weights that
+    # alone reach the floor are hardly helped by anything, so that gets one try.
+    by_weights = (
+        failed.shows("guard") and failed.failure.phase == "load" and not failed.shows("build")
+    )
+    harder = failed.repeats > 0 or failed.last or by_weights
+    lighter = failed
+    if not failed.shows("swap"):
+        jobs = 1 if harder else max(1, min(_FEW_JOBS, (situation.machine.cpus or 2) // 2))
+        reason = "kernels that are built at start-up take several GiB for each job"
+        if failed.plan.env.get("MAX_JOBS") != str(jobs) and "MAX_JOBS" not in situation.request.env:
+            lighter = lighter.with_plan(failed.plan.with_variable("MAX_JOBS", str(jobs), reason))
+    if harder or not failed.shows("build"):
+        size_gib = 0 if harder else 1
+        if situation.uses_v0 or failed.shows("swap"):
+            lighter = _smaller(lighter, grammar.SWAP_SPACE, defaults.SWAP_GIB, size_gib)
+        if not failed.shows("swap"):
+            lighter = _smaller(lighter, grammar.MEDIA_CACHE, defaults.MEDIA_CACHE_GIB, size_gib)
+    cache_is_ram = situation.unified or situation.on_cpu
+    if cache_is_ram and not failed.shows("swap") and (harder or not failed.shows("build")):
+        lighter = lighter.with_plan(shrink_cache(lighter))
+    # No cache exists yet, so there it is the trial run that takes the memory.
+    if cache_is_ram and harder and failed.failure.phase == "profile" and not failed.shows("build"):
+        lighter = lighter.with_plan(shrink_failed_batch(lighter))
+    return lighter.plan
+
+
+def use_less_shm(failed: FailedAttempt) -> Plan | None:
+    """The [next step](how-it-works.md#devshm-and-nccl)."""
+    situation = failed.situation
+    ranks = situation.request.workers
+    if failed.shows("nccl_vague") and nccl_fits(situation, failed.plan, ranks):
+        return _ask_nccl(failed)
+    return relieve_shm(situation, failed.plan, ranks, failed.figure("required_mib"))
+
+
+def drop_custom_all_reduce(failed: FailedAttempt) -> Plan | None:
+    """`--disable-custom-all-reduce`, together with the next after a hang."""
+    # Each try of a hang costs a whole timeout, and most hangs are NCCL's own.
+    if failed.shows("hang") and (plan := drop_p2p(failed)):
+        return plan
+    return _without_all_reduce(failed)
+
+
+def drop_p2p(failed: FailedAttempt) -> Plan | None:
+    """`NCCL_P2P_DISABLE=1`."""
+    situation = failed.situation
+    if situation.request.workers < 2 or situation.on_cpu:
+        return None
+    # vLLM's own all-reduce would still use P2P.
+    without = failed.with_plan(_without_all_reduce(failed))
+    reason = "the GPUs then talk through /dev/shm, which is much slower than NVLink"
+    if (plan := _set(without, "NCCL_P2P_DISABLE", "1", reason)) is None:
+        return None
+    apart = replace(situation, machine=replace(situation.machine, peer_access=False))
+    return prepare_shm(apart, plan, situation.request.workers)
+
+
+def skip_compile_cache(failed: FailedAttempt) -> Plan | None:
+    """`VLLM_DISABLE_COMPILE_CACHE=1` if that cache looks damaged."""
+    if not failed.shows("damaged_cache"):
+        return None
+    reason = "the compile cache looks damaged, so the model is compiled afresh"
+    return _set(failed, "VLLM_DISABLE_COMPILE_CACHE", "1", reason)
+
+
+def _without_all_reduce(failed: FailedAttempt) -> Plan | None:
+    situation = failed.situation
+    if situation.request.workers < 2 or situation.on_cpu or failed.switch(grammar.NO_ALL_REDUCE):
+        return None
+    reason = "vLLM's own all-reduce needs P2P; NCCL's is a little slower"
+    plan = failed.plan.with_flag(grammar.NO_ALL_REDUCE, False, True, reason)
+    return (failed.shows("nccl_vague") and _ask_nccl(failed.with_plan(plan))) or plan
+
+
+def _ask_nccl(failed: FailedAttempt) -> Plan | None:
+    return _set(failed, "NCCL_DEBUG", "WARN", "NCCL did not say why it failed")
+
+
+def _set(failed: FailedAttempt, name: str, value: str, reason: str) -> Plan | None:
+    plan = failed.plan.with_default(failed.situation.request.env, name, value, reason)
+    return None if plan is failed.plan else plan
+
+
+def _smaller(failed: FailedAttempt, flag: str, default_gib: int, size_gib: int) -> FailedAttempt:
+    old_gib = default_gib if (given := failed.number(flag)) is None else given
+    if old_gib <= size_gib or not failed.can_pass(flag):
+        return failed
+    return failed.with_plan(
+        failed.plan.with_flag(flag, old_gib, size_gib, "it is held in host RAM")
+    )

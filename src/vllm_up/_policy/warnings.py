@@ -1,0 +1,39 @@
+"""What a user should know of a start, although it changes nothing."""
+
+from collections.abc import Callable, Iterator
+
+from vllm_up._diagnosis.advice import DROP_CACHES
+from vllm_up._machine.readings import Machine
+from vllm_up._policy.lost import missing_bytes
+from vllm_up._request.grammar import UTILIZATION
+from vllm_up._situation.budget import pools
+from vllm_up._situation.floor import unowned_bytes
+from vllm_up._situation.situation import Situation
+from vllm_up._units import show_bytes
+
+
+def start_warnings(situation: Situation) -> Iterator[str]:
+    if unowned := unowned_bytes(situation):
+        yield (
+            f"{show_bytes(unowned)} is in use but held by no process that can be seen from here; "
+            f"unless another container uses the GPU, an earlier start left it: "
+            f"free it by {DROP_CACHES}"
+        )
+    obstacles = {
+        "no memory could be measured": not pools(situation),
+        f"nodes have to match; give each the same {UTILIZATION}": situation.one_of_several_nodes,
+        "the line gives the cache's size": situation.cache_is_fixed,
+    }
+    if situation.request.options.memory_bytes and any(obstacles.values()):
+        yield f"--up-memory is not applied, because {next(filter(obstacles.get, obstacles))}"
+
+
+def budget_warnings(before: Situation, measure: Callable[[], Machine]) -> Iterator[str]:
+    """What graphs take outside the fraction is known only once they are there."""
+    size = before.request.options.memory_bytes
+    applies = not before.one_of_several_nodes
+    if size and applies and (taken := missing_bytes(before, measure())) > size:
+        yield (
+            f"{show_bytes(taken)} less is free than before this start, though --up-memory is "
+            f"{show_bytes(size)}; unless a neighbour took it, lower that, or pass --enforce-eager"
+        )

@@ -1,0 +1,38 @@
+"""A launcher's status, as text or JSON."""
+
+import time
+from typing import Any
+
+from vllm_up._report.events import describe_change
+from vllm_up._report.reporter import printable
+from vllm_up._state.status import HANDED_OVER, Status
+from vllm_up._state.stored import pick
+from vllm_up._supervisor.endpoint import answers
+from vllm_up._units import show_bytes
+
+
+def status_as_json(status: Status) -> dict[str, Any]:
+    names = ("state", "phase", "attempt", "changes", "waiting_for", "downloaded_bytes")
+    times = {"elapsed_s": status.began, "phase_elapsed_s": status.phase_began}
+    running, now = status.state in ("starting", "ready"), time.time()
+    elapsed = {name: round(max(0, now - at), 1) if running else None for name, at in times.items()}
+    return {**pick(status, *names), **elapsed}
+
+
+def describe_status(status: Status) -> str:
+    if status.phase == HANDED_OVER:
+        return f"{status.state}: handed over to another command"
+    parts, times = [f"phase {status.phase}", f"attempt {status.attempt}"], status_as_json(status)
+    if times["elapsed_s"] is not None:
+        parts += ["{phase_elapsed_s:.0f} s in this phase, {elapsed_s:.0f} s in all".format(**times)]
+    if status.waiting_for:
+        parts.append(f"waiting for {status.waiting_for}")
+    if status.downloaded_bytes is not None:
+        parts.append(f"{show_bytes(status.downloaded_bytes)} downloaded")
+    changes = (f"\n  {describe_change(change)}" for change in status.changes)
+    return printable(f"{status.state}: {', '.join(parts)}{''.join(changes)}")
+
+
+def is_healthy(status: Status) -> bool:
+    """Whether the server answers now, where there is one to ask."""
+    return status.state == "ready" and (status.endpoint is None or answers(status.endpoint))

@@ -1,0 +1,1 @@
+"""What every decision rests on: request, machine and engine together, and the plan so far."""

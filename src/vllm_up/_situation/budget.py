@@ -1,0 +1,272 @@
+"""From free bytes to the fractions that vLLM may be given."""
+
+import math
+from dataclasses import dataclass, replace
+
+from vllm_up._engine.features import CPU_READS_CGROUP
+from vllm_up._engine.release import Regime
+from vllm_up._machine.readings import Gpu, Ram
+from vllm_up._machine.vendors.nvidia import ORIN
+from vllm_up._request.grammar import ENFORCE_EAGER
+from vllm_up._situation.situation import Situation
+from vllm_up._units import GIB, MIB
+
+MIN_FRACTION = 0.01
+UNIFIED_RESERVE_SHARE = 0.10
+_FLOOR_SHARE = 0.025
+_LEAST_FLOOR_BYTES = 128 * MIB
+# A plan stays this far above a floor that the user set.
+_ABOVE_FLOOR = 1.1
+# Of a budget in bytes, the most that is set aside for graphs, and for processes in unified memory.
+_BUDGET_GRAPH_SHARE, _BUDGET_PROCESS_SHARE = 0.15, 0.4
+# Serving allocates beyond the profiled peak, so a fraction of our choosing stops here.
+_HIGHEST_RAISE = 0.98
+# From 0.34 vLLM itself leaves at least this much free.
+ENGINE_MARGIN_BYTES = GIB
+# vLLM puts graphs at 1-3 GiB. Where they need more than this, a retry finds the room.
+GRAPH_BYTES = GIB
+# On a small GPU a full allowance would leave nothing to run in.
+_MAX_ALLOWANCE_SHARE = 0.25
+
+
+@dataclass(frozen=True)
+class Allowance:
+    """What vLLM takes outside its fraction. These are estimates, so there are three."""
+
+    # No start needs less: a line that leaves this much may work as it is.
+    least: float
+    # Enough for most starts: used rather than lose something of the user's.
+    tight: float
+    # Enough for nearly all: used for a first attempt that has to be capped anyway.
+    usual: float
+
+    def plus(self, least: float, tight: float, usual: float) -> "Allowance":
+        return Allowance(self.least + least, self.tight + tight, self.usual + usual)
+
+
+# A CUDA context takes 0.47 GiB with lazy loading on an A100, and 0.92 without.
+_ONE_GPU = Allowance(0.5 * GIB, 0.625 * GIB, GIB)
+# NCCL adds 1-2 GiB on each GPU.
+_SEVERAL_GPUS = Allowance(1.5 * GIB, 2 * GIB, 2.5 * GIB)
+# On an idle GPU only a fraction that leaves no room for the smallest context is touched.
+_IDLE_LEAST_BYTES = 0.25 * GIB
+_IDLE_USED_BYTES = 128 * MIB
+# Under WSL2, 1.7 GiB was missing at every start, and allocations failed with 2 GB shown free.
+_WSL_EXTRA = (1.25 * GIB, 1.75 * GIB, 2.5 * GIB)
+# Beside its fraction, 0.35.0 took 1.04 GiB. Before 0.33 the check also bills the worker's imports.
+_CPU = Allowance(GIB, 1.75 * GIB, 2.25 * GIB)
+
+
+@dataclass(frozen=True)
+class Pool:
+    """The memory behind one worker's fraction."""
+
+    name: str
+    total_bytes: int
+    # What vLLM's own check can be expected to see, before it has taken anything.
+    free_bytes: int
+    # What can be taken, counting the page cache. The reserve comes out of this.
+    spare_bytes: int
+    # Workers that each take the fraction from this same memory.
+    sharers: int = 1
+
+
+@dataclass(frozen=True)
+class Budget:
+    tightest: Pool
+    reserve_bytes: int
+    allowance_bytes: float
+    # The user's line may well work as it is.
+    plain_fits: bool
+    # The first attempt's fraction, and the highest with every margin intact.
+    start: float
+    roomy: float
+    # The highest once our own margins are given up. None is above a fraction the user gave.
+    ceiling: float
+    # The same with no room left for graphs: the last resort before giving up.
+    utmost: float
+
+
+def round_down(fraction: float) -> float:
+    return math.floor(fraction * 1000 + 1e-9) / 1000
+
+
+def round_up(fraction: float) -> float:
+    return math.ceil(fraction * 1000) / 1000
+
+
+def reserve_bytes(situation: Situation) -> tuple[int, int]:
+    """The memory to leave for others, and the part of it that is never given up."""
+    options, ram = situation.request.options, situation.machine.ram
+    reserve = kept = options.reserve_bytes or 0
+    if options.reserve_bytes is None and situation.unified and ram:
+        reserve = int(ram.total_bytes * UNIFIED_RESERVE_SHARE)
+        kept = reserve // 2
+    least = int(_ABOVE_FLOOR * floor_bytes(situation)) if options.floor_bytes else 0
+    return max(reserve, least), max(kept, least)
+
+
+def floor_bytes(situation: Situation) -> int:
+    """The least memory that has to stay available, or 0 where none is guarded."""
+    options, ram = situation.request.options, situation.machine.ram
+    if options.floor_bytes is not None:
+        return options.floor_bytes if situation.unified or situation.on_cpu else 0
+    if not situation.unified or ram is None:
+        return 0
+    default = int(ram.total_bytes * _FLOOR_SHARE)
+    # A smaller reserve must not make the guard end a start that keeps it.
+    given = options.reserve_bytes
+    return default if given is None else min(default, max(given // 2, _LEAST_FLOOR_BYTES))
+
+
+def graph_bytes(situation: Situation) -> int:
+    """Room for CUDA graphs, where they come on top of the fraction."""
+    eager = situation.on_cpu or situation.request.switch(ENFORCE_EAGER)
+    return GRAPH_BYTES if situation.regime.graphs_on_top and not eager else 0
+
+
+def read_budget(situation: Situation) -> Budget | None:
+    """None where no memory could be measured."""
+    if not (memory := pools(situation)):
+        return None
+    reserve, kept = reserve_bytes(situation)
+    allowance = _allowance(situation, memory, reserve, graph_bytes(situation))
+    # This regime takes other processes' use out of the fraction itself. A cap would count it twice.
+    whole = situation.regime is Regime.SUBTRACTS and not situation.on_cpu
+
+    def share(pool: Pool, outside: float, reserved: int) -> float:
+        room = pool.total_bytes - reserved if whole else _room(pool, reserved)
+        return (room - outside) / pool.sharers / pool.total_bytes
+
+    def fraction(outside: float, reserved: int) -> float:
+        return round_down(min(share(pool, outside, reserved) for pool in memory))
+
+    asked = situation.asked_fraction
+    plain_fits = asked <= fraction(allowance.least, kept)
+    most = situation.request.utilization or max(asked, _HIGHEST_RAISE)
+    roomy = min(most, fraction(allowance.usual, reserve))
+    ceiling = min(most, max(fraction(allowance.tight, kept), asked if plain_fits else 0))
+    # On unified memory, graphs without room would not fail: they would eat the host's reserve.
+    bare = allowance if situation.unified else _allowance(situation, memory, reserve, graphs=0)
+    utmost = max(ceiling, min(most, fraction(bare.tight, kept)))
+    start = min(asked, roomy)
+    if not situation.unified and (plain_fits or _sizes_itself(situation, reserve)):
+        start = asked
+    elif start < MIN_FRACTION:
+        # With no room at all, vLLM's own check is the quickest and safest way to fail.
+        no_room = asked if situation.regime.checks else MIN_FRACTION
+        start = min(asked, ceiling) if ceiling >= MIN_FRACTION else no_room
+    tightest = min(memory, key=lambda pool: _room(pool, reserve) / pool.total_bytes)
+    budgeted = budgeted_fraction(situation)
+    fractions = (min(each, budgeted) for each in (start, roomy, ceiling, utmost))
+    return Budget(tightest, reserve, allowance.usual, plain_fits and asked <= budgeted, *fractions)
+
+
+def budgeted_fraction(situation: Situation) -> float:
+    """The fraction at which the server holds no more than `--up-memory`, or 1."""
+    size, memory = situation.request.options.memory_bytes, pools(situation)
+    if size is None or not memory:
+        return 1.0
+    graphs = min(2 * graph_bytes(situation), _BUDGET_GRAPH_SHARE * size)
+    counts_all = situation.regime is Regime.SUBTRACTS and not situation.on_cpu
+    if situation.on_cpu:
+        outside = _CPU.least + _IDLE_LEAST_BYTES
+    elif counts_all:
+        outside = graphs + _IDLE_LEAST_BYTES
+    elif situation.unified:
+        outside = min(_process_bytes(memory[0]) + graphs, _BUDGET_PROCESS_SHARE * size)
+    else:
+        outside = graphs + (_SEVERAL_GPUS if situation.request.workers > 1 else _ONE_GPU).tight
+
+    def share(pool: Pool) -> float:
+        # That regime's fraction is for everything on the GPU.
+        others = pool.total_bytes - pool.free_bytes if counts_all else 0
+        return (size - outside + others) / pool.sharers / pool.total_bytes
+
+    return max(MIN_FRACTION, round_down(min(map(share, memory))))
+
+
+def pools(situation: Situation) -> tuple[Pool, ...]:
+    if situation.on_cpu:
+        measured = _cpu_pools(situation)
+    else:
+        found = (_gpu_pool(situation, index, gpu) for index, gpu in enumerate(situation.gpus))
+        measured = tuple(pool for pool in found if pool and pool.total_bytes > 0)
+    earlier = zip(measured, situation.earlier_memory, strict=False)
+    then = tuple(
+        replace(pool, free_bytes=free, spare_bytes=spare) for pool, (free, spare) in earlier
+    )
+    return then + measured[len(then) :]
+
+
+def _process_bytes(pool: Pool) -> int:
+    """What vLLM's processes take of unified memory: "a few GiB", and less on a small board."""
+    return min(4 * GIB, pool.total_bytes // 5)
+
+
+def _room(pool: Pool, reserved: int) -> int:
+    return min(pool.free_bytes, pool.spare_bytes - reserved)
+
+
+def _sizes_itself(situation: Situation, reserve: int) -> bool:
+    return situation.regime is Regime.MEASURES and reserve <= ENGINE_MARGIN_BYTES
+
+
+def _gpu_pool(situation: Situation, index: int, gpu: Gpu) -> Pool | None:
+    if not gpu.integrated:
+        if gpu.total_bytes is None or gpu.free_bytes is None:
+            return None
+        return Pool(f"GPU {index} ({gpu.name})", gpu.total_bytes, gpu.free_bytes, gpu.free_bytes)
+    ram, cgroup = situation.machine.ram, situation.machine.cgroup
+    if ram is None:
+        return None
+    free = ram.free_bytes if situation.reads_mem_free else ram.available_bytes
+    # Orin's driver can charge GPU memory to the cgroup. Thor's and Spark's do not.
+    if cgroup and gpu.capability in (ORIN, None):
+        free = min(free, cgroup.headroom_bytes)
+    return Pool(f"unified memory ({gpu.name})", ram.total_bytes, free, ram.available_bytes)
+
+
+def _cpu_pools(situation: Situation) -> tuple[Pool, ...]:
+    machine, workers = situation.machine, situation.request.workers
+    nodes = machine.nodes[:workers] or tuple(filter(None, [machine.ram]))
+    return tuple(_cpu_pool(situation, node, math.ceil(workers / len(nodes))) for node in nodes)
+
+
+def _cpu_pool(situation: Situation, node: Ram, sharers: int) -> Pool:
+    cgroup, ram = situation.machine.cgroup, situation.machine.ram
+    total = node.total_bytes
+    free = min(node.available_bytes, (ram or node).available_bytes)
+    if cgroup is None:
+        return Pool("host RAM", total, free, free, sharers)
+    headroom = cgroup.headroom_bytes
+    if cgroup.at_top and cgroup.limit_bytes < total and situation.engine.has(CPU_READS_CGROUP):
+        # vLLM then takes the limit for its total, and counts the page cache as used.
+        total, headroom = cgroup.limit_bytes, max(0, cgroup.limit_bytes - cgroup.used_bytes)
+    workers = situation.request.workers
+    if headroom / workers < free / sharers:
+        return Pool("host RAM (cgroup limit)", total, headroom, headroom, workers)
+    return Pool("host RAM", total, free, free, sharers)
+
+
+def _allowance(
+    situation: Situation, memory: tuple[Pool, ...], reserve: int, graphs: int
+) -> Allowance:
+    if situation.on_cpu:
+        return _CPU
+    if situation.regime is Regime.SUBTRACTS:
+        return Allowance(0, graphs, graphs)
+    if _sizes_itself(situation, reserve):
+        return Allowance(0, 0, 0)
+    if situation.unified:
+        # On a small board models are small, and so are their graphs.
+        processes, graphs = _process_bytes(memory[0]), min(2 * graphs, memory[0].total_bytes // 50)
+        return Allowance(processes / 2, processes + graphs, processes + graphs)
+    base = _SEVERAL_GPUS if situation.request.workers > 1 else _ONE_GPU
+    if situation.machine.wsl:
+        base = base.plus(*_WSL_EXTRA)
+    least = base.least
+    if all(pool.total_bytes - pool.free_bytes <= _IDLE_USED_BYTES for pool in memory):
+        least = _IDLE_LEAST_BYTES
+    most = max(base.tight, min(pool.free_bytes for pool in memory) * _MAX_ALLOWANCE_SHARE)
+    return Allowance(least, min(base.tight + graphs, most), min(base.usual + graphs, most))

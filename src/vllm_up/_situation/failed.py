@@ -1,0 +1,138 @@
+"""A failed attempt, with all that is known when the next one is chosen."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from vllm_up._request import grammar
+from vllm_up._situation import defaults
+from vllm_up._situation.budget import Budget, read_budget
+from vllm_up._situation.failure import Failure
+from vllm_up._situation.plan import Plan
+from vllm_up._situation.situation import Situation
+from vllm_up._units import GIB, MIB
+
+# V0 counts its cache in blocks of this many tokens, unless told otherwise.
+_BLOCK_TOKENS = 16
+# vLLM's figures are rounded to 0.01 GiB, and its profile moves a little from start to start.
+JITTER_BYTES = 64 * MIB
+
+
+@dataclass(frozen=True)
+class FailedAttempt:
+    situation: Situation
+    plan: Plan
+    failure: Failure
+    # The next attempt is the last, so it takes no chances.
+    last: bool = False
+
+    def with_plan(self, plan: Plan | None) -> "FailedAttempt":
+        """The same failure with one remedy applied, if there was one, for another to build on."""
+        return replace(self, plan=plan) if plan else self
+
+    @property
+    def repeats(self) -> int:
+        """How many earlier attempts failed of the same cause."""
+        return self.plan.failures_of(self.failure.cause)
+
+    @property
+    def budget(self) -> Budget | None:
+        return read_budget(self.situation)
+
+    @property
+    def fraction(self) -> float:
+        """The fraction that the failed attempt ran with. Some releases round it in their log."""
+        given = self.plan.flags.get(grammar.UTILIZATION) or self.situation.request.utilization
+        return float(given or self.figure("utilization") or self.situation.asked_fraction)
+
+    @property
+    def total_bytes(self) -> float | None:
+        if budget := self.budget:
+            return budget.tightest.total_bytes
+        return self.figure_bytes("total_gib") or None
+
+    @property
+    def eager(self) -> bool:
+        return bool(self.switch(grammar.ENFORCE_EAGER))
+
+    @property
+    def context(self) -> int | None:
+        length = self.count(grammar.MAX_MODEL_LEN) or self.figure("max_model_len")
+        return int(length) if length and length > 0 else None
+
+    @property
+    def longest_context(self) -> float | None:
+        """The longest context that would fit, by vLLM's figures."""
+        if longest := self.figure("estimated_max_len") or self.figure("kv_tokens"):
+            return longest
+        have, need = self.figure("available_gib"), self.figure("needed_gib")
+        if not (self.context and have and need and self.failure.cause == "kv_too_small"):
+            return None
+        # Both are rounded to two decimals.
+        return self.context * max(0, have - 0.005) / (need + 0.005) if need > 0 else None
+
+    @property
+    def cache_bytes(self) -> float | None:
+        """The memory that was left for the cache. It is negative where there was none."""
+        if (told := self.figure_bytes("available_gib")) is not None:
+            return told
+        blocks, swapped = self.figure("kv_blocks"), self.figure("cpu_blocks")
+        swap_gib = self.number(grammar.SWAP_SPACE) or defaults.SWAP_GIB
+        # Old releases count blocks only, but also say how many fill the swap space.
+        return blocks * swap_gib * GIB / swapped if blocks and swapped else None
+
+    @property
+    def requests_cached(self) -> float | None:
+        """How many requests of the full context the cache could hold."""
+        blocks, length = self.figure("kv_blocks"), self.context
+        tokens = self.figure("kv_tokens") or (blocks and blocks * _BLOCK_TOKENS)
+        return self.figure("concurrency") or (tokens / length if tokens and length else None)
+
+    @property
+    def least_context(self) -> int:
+        """The user's minimum, and those that vLLM sets by other flags."""
+        # On V0 batched tokens follow the context, and may not fall below the sequences.
+        seqs = self.count(grammar.MAX_NUM_SEQS) if self.situation.uses_v0 else None
+        return max(self.situation.min_context, self.count(grammar.LONG_PREFILL) or 0, seqs or 0)
+
+    def shortfall_bytes(self, length: float | None = None) -> float | None:
+        """What the cache lacks for `length` tokens, or for the full context."""
+        have, need = self.cache_bytes, self.figure_bytes("needed_gib")
+        full, longest = self.context, self.longest_context
+        if have is None or have <= 0:
+            return None
+        if need is None and full and longest:
+            need = have * full / longest
+        if need is not None and length and full:
+            need *= length / full
+        return None if need is None else max(0, need - have)
+
+    def can_pass(self, flag: str) -> bool:
+        """The user lets us change it, and this vLLM takes it."""
+        is_taken = self.situation.engine.has_flag(flag) and flag not in self.plan.refused
+        return is_taken and self.situation.request.may_change(flag)
+
+    def at_fraction(self, fraction: float, reason: str, **learned: Any) -> Plan:
+        plan = replace(self.plan, **learned)
+        return plan.with_flag(grammar.UTILIZATION, self.fraction, fraction, reason)
+
+    def count(self, flag: str) -> int | None:
+        """A whole-number flag as the failed attempt had it."""
+        ours = self.plan.flags.get(flag)
+        return ours if isinstance(ours, int) else self.situation.request.count(flag)
+
+    def number(self, flag: str) -> float | None:
+        ours = self.plan.flags.get(flag)
+        return ours if isinstance(ours, int | float) else self.situation.request.number(flag)
+
+    def switch(self, flag: str) -> bool | None:
+        return True if flag in self.plan.flags else self.situation.request.switch(flag)
+
+    def shows(self, *details: str) -> bool:
+        return not self.failure.details.isdisjoint(details)
+
+    def figure(self, name: str) -> float | None:
+        return self.failure.figures.get(name)
+
+    def figure_bytes(self, name: str) -> float | None:
+        gib = self.figure(name)
+        return None if gib is None else gib * GIB

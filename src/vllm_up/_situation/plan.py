@@ -1,0 +1,73 @@
+"""What one attempt adds to the user's line, and why."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+from vllm_up._request.command import Value, flag_words
+from vllm_up._situation.failure import Failure
+
+
+@dataclass(frozen=True)
+class Change:
+    # A flag, with its dashes, a variable, or /dev/shm.
+    setting: str
+    old: Value | None
+    # None where a flag of ours is withdrawn, or a variable dropped.
+    new: Value | None
+    reason: str
+
+
+@dataclass(frozen=True)
+class Plan:
+    flags: Mapping[str, Value] = field(default_factory=dict)
+    env: Mapping[str, str] = field(default_factory=dict)
+    # Variables that the engine does not inherit.
+    dropped: frozenset[str] = frozenset()
+    # The size of a tmpfs that the engine gets in place of /dev/shm.
+    shm_bytes: int | None = None
+    # Every change so far, oldest first, including those that a later one replaced.
+    changes: tuple[Change, ...] = ()
+    # The attempts before this one, and the one among them whose failure this plan answers.
+    history: tuple[tuple["Plan", Failure], ...] = field(default=(), repr=False, compare=False)
+    answers: tuple["Plan", Failure] | None = field(default=None, repr=False, compare=False)
+    # What those attempts showed: a higher fraction fails, and vLLM refuses these flags, or fewer
+    # batched tokens than this.
+    fraction_limit: float = 1.0
+    refused: frozenset[str] = frozenset()
+    least_batched_tokens: int = 0
+    # The fraction before spare cache was first given up to make room for graphs.
+    fraction_before_graphs: float | None = None
+    # The fraction and the context that fitted before our margins were spent on more context.
+    with_margins: tuple[float, int] | None = None
+
+    @property
+    def words(self) -> list[str]:
+        """The variables and flags as a user would type them."""
+        return flag_words({**self.env, **self.flags})
+
+    def environment(self, inherited: Mapping[str, str]) -> dict[str, str]:
+        kept = {name: value for name, value in inherited.items() if name not in self.dropped}
+        return {**kept, **self.env}
+
+    def failures_of(self, cause: str) -> int:
+        return sum(failure.cause == cause for _plan, failure in self.history)
+
+    def runs_like(self, other: "Plan") -> bool:
+        return (self.flags, self.env, self.shm_bytes) == (other.flags, other.env, other.shm_bytes)
+
+    def changes_since(self, earlier: "Plan") -> tuple[Change, ...]:
+        return self.changes[len(earlier.changes) :]
+
+    def noting(self, *changes: Change) -> "Plan":
+        return replace(self, changes=(*self.changes, *changes))
+
+    def with_flag(self, flag: str, old: Value | None, new: Value, reason: str) -> "Plan":
+        return replace(self.noting(Change(flag, old, new, reason)), flags={**self.flags, flag: new})
+
+    def with_variable(self, name: str, value: str, reason: str, old: str | None = None) -> "Plan":
+        change = Change(name, self.env.get(name, old), value, reason)
+        return replace(self.noting(change), env={**self.env, name: value})
+
+    def with_default(self, env: Mapping[str, str], name: str, value: str, reason: str) -> "Plan":
+        """A variable that neither the user, in `env`, nor this plan has set."""
+        return self if name in env or name in self.env else self.with_variable(name, value, reason)

@@ -1,0 +1,173 @@
+"""A request, a machine and an engine together, and what follows from the three."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from vllm_up._engine import features
+from vllm_up._engine.release import Engine, Regime
+from vllm_up._machine.readings import Gpu, Machine, Vendor
+from vllm_up._machine.vendors import vendor_of
+from vllm_up._request import grammar
+from vllm_up._request.command import Value, flag_words
+from vllm_up._request.grammar import TENSOR_PARALLEL
+from vllm_up._request.options import DEFAULT_STALL_TIMEOUT_S
+from vllm_up._request.request import Request
+from vllm_up._situation.plan import Plan
+
+DEFAULT_MIN_CONTEXT = 4096
+
+
+def runs_on_cpu(request: Request, engine: Engine) -> bool:
+    return (
+        engine.cpu_build
+        or request.env.get("VLLM_TARGET_DEVICE", "").lower() == "cpu"
+        or request.text("--device") == "cpu"
+    )
+
+
+@dataclass(frozen=True)
+class Situation:
+    request: Request
+    machine: Machine
+    engine: Engine
+    # An attempt's log showed V0, which vLLM can fall back to unasked.
+    seen_v0: bool = False
+    # Free and spare bytes of each pool as an earlier launch saw them, for making its plan again.
+    earlier_memory: tuple[tuple[int, int], ...] = ()
+
+    def with_flags(self, flags: Mapping[str, Value]) -> "Situation":
+        """As if the line had these too."""
+        uses = (*self.request.uses, *grammar.scan(flag_words(flags)))
+        return replace(self, request=replace(self.request, uses=uses))
+
+    def as_run(self, plan: Plan) -> "Situation":
+        """The situation of an attempt, which may use more GPUs than the line asked for."""
+        size = plan.flags.get(TENSOR_PARALLEL)
+        return self.with_flags({TENSOR_PARALLEL: size}) if size else self
+
+    def fraction(self, plan: Plan) -> float:
+        return float(plan.flags.get(grammar.UTILIZATION, self.asked_fraction))
+
+    @property
+    def on_cpu(self) -> bool:
+        return runs_on_cpu(self.request, self.engine)
+
+    @property
+    def gpus(self) -> tuple[Gpu, ...]:
+        """The GPUs that vLLM will use: the first visible ones."""
+        return self.machine.gpus[: self.request.workers]
+
+    @property
+    def vendor(self) -> Vendor:
+        return vendor_of(self.machine.gpus, f"{self.engine.version} {self.engine.torch}")
+
+    @property
+    def unified(self) -> bool:
+        return any(gpu.integrated for gpu in self.gpus)
+
+    @property
+    def one_of_several_nodes(self) -> bool:
+        request = self.request
+        on_ray = request.executor == "ray" or "RAY_ADDRESS" in request.env
+        return request.names_other_nodes or (on_ray and request.workers > len(self.machine.gpus))
+
+    @property
+    def uses_v0(self) -> bool:
+        has = self.engine.has
+        chosen = self.request.env.get("VLLM_USE_V1", "").strip()
+        if not has(features.V0) or (chosen == "1" and has(features.V1)):
+            return False
+        before_ampere = any(gpu.capability and gpu.capability < (8, 0) for gpu in self.gpus)
+        return not has(features.V1_BY_DEFAULT) or chosen == "0" or before_ampere or self.seen_v0
+
+    @property
+    def regime(self) -> Regime:
+        has = self.engine.has
+        if self.uses_v0:
+            return Regime.BLIND
+        if not has(features.CHECKS_FREE_MEMORY):
+            return Regime.SUBTRACTS
+        if not has(features.COUNTS_GRAPHS):
+            return Regime.CHECKS
+        if not has(features.EXTENSIBLE_CACHE) or self.on_cpu or self._cache_is_not_extensible:
+            return Regime.CHECKS_WITH_GRAPHS
+        return Regime.MEASURES
+
+    @property
+    def reads_mem_free(self) -> bool:
+        """Old checks read CUDA's figure, which on unified memory is MemFree."""
+        by_cuda = not self.engine.has(features.PAGE_CACHE_IS_FREE)
+        return self.unified and self.regime.checks and by_cuda
+
+    @property
+    def asked_fraction(self) -> float:
+        return self.request.utilization or self.regime.default_fraction
+
+    @property
+    def ignores_fraction(self) -> bool:
+        """An old CPU backend sizes its cache by a variable alone."""
+        return self.on_cpu and not self.engine.has(features.CPU_USES_FRACTION)
+
+    @property
+    def cache_is_in_variable(self) -> bool:
+        return self.on_cpu and "VLLM_CPU_KVCACHE_SPACE" in self.request.env
+
+    @property
+    def cache_is_fixed(self) -> bool:
+        """The user gave the cache's size, so the fraction no longer decides it."""
+        return (
+            self.request.has(grammar.KV_CACHE_BYTES)
+            or self.request.has("--num-gpu-blocks-override")
+            or self.cache_is_in_variable
+        )
+
+    @property
+    def may_be_capped(self) -> bool:
+        # An override would hide a fraction that vLLM is about to refuse.
+        mistyped = self.request.has(grammar.UTILIZATION) and self.request.utilization is None
+        return not mistyped and not self.one_of_several_nodes
+
+    @property
+    def may_pass_auto_length(self) -> bool:
+        """The length that `auto` chose is read from the log, so the log must show it."""
+        request = self.request
+        is_ours = not request.has(grammar.MAX_MODEL_LEN) and not request.keeps("context")
+        return self.engine.has_auto_length and is_ours and request.logs_progress
+
+    @property
+    def min_context(self) -> int:
+        request = self.request
+        if request.options.min_context is not None:
+            return request.options.min_context
+        asked = request.count(grammar.MAX_MODEL_LEN)
+        # Replicas behind one Service must not differ silently.
+        if asked and "KUBERNETES_SERVICE_HOST" in request.env:
+            return asked
+        return min(asked or DEFAULT_MIN_CONTEXT, DEFAULT_MIN_CONTEXT)
+
+    @property
+    def follows_a_head(self) -> bool:
+        """This node runs only workers, for an engine on another."""
+        return bool(self.request.switch("--headless")) and (self.request.count("--nnodes") or 1) > 1
+
+    @property
+    def ready_phases(self) -> tuple[str, ...]:
+        """Where there is no address to ask. Workers never say that they are done."""
+        if not self.follows_a_head:
+            return ("server", "listening")
+        return (*["profile"] * self.cache_is_fixed, "cache", "graphs", "warm-up", "server")
+
+    @property
+    def stall_timeout_s(self) -> float:
+        # Other nodes may join at any time.
+        default = math.inf if self.one_of_several_nodes else DEFAULT_STALL_TIMEOUT_S
+        return self.request.options.stall_timeout_s or default
+
+    @property
+    def _cache_is_not_extensible(self) -> bool:
+        return (
+            self.cache_is_fixed
+            or self.request.switch("--enable-extensible-kv-cache") is False
+            or bool(self.request.switch("--enable-elastic-ep"))
+        )

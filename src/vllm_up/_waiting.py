@@ -1,0 +1,25 @@
+"""Bounded waits."""
+
+import time
+from collections.abc import Callable
+
+
+def wait_while(
+    holds: Callable[[], object],
+    timeout_s: float,
+    every_s: float,
+    sleep: Callable[[float], None] = time.sleep,
+) -> bool:
+    """Whether it still holds when the time is up."""
+    if not holds():
+        return False
+    # Only now: most launches never wait, and this import would delay them by a tenth.
+    import tenacity
+
+    return tenacity.Retrying(
+        retry=tenacity.retry_if_result(bool),
+        stop=tenacity.stop_after_delay(timeout_s),
+        wait=tenacity.wait_fixed(every_s),
+        sleep=sleep,
+        retry_error_callback=lambda _state: True,
+    )(lambda: bool(holds()))
