@@ -1,6 +1,7 @@
 """The logs in rigs/data. docs/testing.md says where they come from."""
 
 import json
+import re
 from pathlib import Path
 
 FOLDER = Path(__file__).parent / "data"
@@ -39,3 +40,18 @@ REAL = {
 
 def real(name):
     return (FOLDER / f"{name}.log").read_bytes().decode()
+
+
+def traceback(file, function, error):
+    return f'Traceback (most recent call last):\n  File "{file}", line 7, in {function}\n{error}'
+
+
+def _messages():
+    parts = re.split(r"^\[(\w+)\]$", (FOLDER / "messages.txt").read_text(), flags=re.MULTILINE)
+    for cause, lines in zip(parts[1::2], parts[2::2], strict=True):
+        for line in lines.strip().splitlines():
+            place, raised, error = line.partition(" >> ")
+            yield cause, traceback(*place.split(), error) if raised else line
+
+
+MESSAGES = list(_messages())

@@ -17,7 +17,7 @@ from vllm_up._policy.decide import Verdict
 from vllm_up._policy.events import Began, Ended, Logged, Measured, Ready
 from vllm_up._request.command import flag_words
 from vllm_up._request.options import split_options
-from vllm_up._situation.failure import Ending
+from vllm_up._situation import Ending
 
 
 @dataclass

@@ -8,7 +8,7 @@ from vllm_up._engine.release import describe_engine
 from vllm_up._machine.readings import Gpu, Machine, Ram, Shm
 from vllm_up._request.options import read_options, split_options
 from vllm_up._request.request import read_request
-from vllm_up._situation.situation import Situation
+from vllm_up._situation import Situation
 
 # What each name of --up-keep protects, and each of --up-allow permits.
 LEVER_SETTINGS = {

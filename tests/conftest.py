@@ -47,7 +47,7 @@ def single_file(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def engine(tmp_path_factory):
+def daemon(tmp_path_factory):
     found = Docker(tmp_path_factory.mktemp("docker"))
     try:
         found.open()
@@ -57,6 +57,6 @@ def engine(tmp_path_factory):
 
 
 @pytest.fixture
-def docker(engine):
-    yield engine
-    engine.remove_containers()
+def docker(daemon):
+    yield daemon
+    daemon.remove_containers()

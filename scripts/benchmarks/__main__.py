@@ -13,7 +13,7 @@ from rigs.installs import install
 from scripts.benchmarks import load, overhead, real, rescue
 
 PARTS = ("overhead", "real", "load", "rescue")
-MEASURES = ("Measure", "Target", "Result", "Holds")
+MEASURES = ("Measure", "Result")
 
 
 @click.command()

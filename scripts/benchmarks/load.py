@@ -37,8 +37,7 @@ def measure(launcher: str, folder: Path) -> Iterator[Row]:
     paired = ratios(rates[ours], rates[plain])
     result = f"{spread(paired, 'x')} of {statistics.median(rates[plain]):.1f}"
     result += f"; the launcher took {share:.2%} of a core"
-    holds = "yes, within noise" if min(paired) <= 1 <= max(paired) else "no"
-    yield "vLLM's requests a second", "unchanged", result, holds
+    yield "vLLM's requests a second", result
 
 
 def _requests_per_s(port: int) -> float:

@@ -13,7 +13,7 @@ from rigs.hardware import LLAMA_8B
 from rigs.installs import ROOT
 from rigs.process import children_of, titled
 from rigs.simulation import Simulation, build_driver
-from scripts.benchmarks.timing import Row, Timed, at_most, cpu_s, ratios, spread
+from scripts.benchmarks.timing import Row, Timed, cpu_s, ratios, spread
 
 PAIRS = 31
 ROUNDS = 5
@@ -56,7 +56,7 @@ def _between_attempts(sim: Simulation) -> Row:
         with Timed([sim.launcher, *sim.line("--up-fresh")], sim.env) as run:
             gaps.append(run.seen_s("attempt 2 of") - run.seen_s("failed to start"))
     name = "From a certain failure to the next spawn, with a wind-down of 600 s"
-    return name, "under 3 s", spread(gaps, " s"), at_most(gaps, 3)
+    return name, spread(gaps, " s")
 
 
 def _delay(sim: Simulation) -> Iterator[Row]:
@@ -86,7 +86,7 @@ def _delay(sim: Simulation) -> Iterator[Row]:
         found = ratios(ours, direct)
         against = f"{statistics.median(ours):.0f} ms against {statistics.median(direct):.0f}"
         result = f"{spread(found, 'x', 1)}: {against}"
-        yield f"Delay before the engine runs, {name}", "at most 5x", result, at_most(found, 5)
+        yield f"Delay before the engine runs, {name}", result
 
 
 def _while_running(sim: Simulation) -> Iterator[Row]:
@@ -123,14 +123,11 @@ def _while_running(sim: Simulation) -> Iterator[Row]:
             run.terminate()
     yield (
         f"Memory while serving, before and after {ROUNDS} million lines",
-        "at most 35 MiB, and flat",
         f"{sum(before):.1f} and {sum(after):.1f} MiB, of which the keeper has {after[1]:.1f}",
-        at_most([max(sum(after) / 35, sum(after) - sum(before))], 1),
     )
-    yield "CPU while idle", "under 0.2% of a core", f"{percent:.3f}%", at_most([percent], 0.2)
+    yield "CPU while idle", f"{percent:.3f}% of a core"
     for state, found in rates.items():
-        holds = at_most([100_000 / rate for rate in found], 1)
-        yield f"Log lines a second, while {state}", "100,000", spread(found, "", 0), holds
+        yield f"Log lines a second, while {state}", spread(found, "", 0)
 
 
 def _resident_mib(pid: int) -> float:

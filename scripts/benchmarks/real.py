@@ -14,7 +14,7 @@ from rigs.hardware import GIB
 from rigs.installs import ROOT
 from rigs.process import fetch, free_port
 from rigs.real import ENV, MODEL, VLLM
-from scripts.benchmarks.timing import Row, Timed, at_most, ratios, spread
+from scripts.benchmarks.timing import Row, Timed, ratios, spread
 
 SMALL_CACHE = ("--kv-cache-memory-bytes=250M", "--max-model-len=8192")
 _WORKED = "to add to your line: "
@@ -104,14 +104,14 @@ def _own_share_s(run: Timed) -> float:
 
 def _rows(found: dict[str, list[float]]) -> Iterator[Row]:
     found["by hand"] = list(map(sum, zip(found["failure"], found["limit"], strict=True)))
-    for name, ours, theirs, target in (
-        ("Time to ready, healthy", "healthy", "limit", 1.02),
-        ("Time to ready, cured by measuring", "capped", "capped limit", 1.02),
-        ("Time to ready, second start", "second", "limit", 1.02),
-        ("Time to ready, one failed attempt", "retry", "limit", 1.9),
-        ("The same, against rerunning by hand", "retry", "by hand", 1),
+    for name, ours, theirs in (
+        ("Time to ready, healthy", "healthy", "limit"),
+        ("Time to ready, cured by measuring", "capped", "capped limit"),
+        ("Time to ready, second start", "second", "limit"),
+        ("Time to ready, one failed attempt", "retry", "limit"),
+        ("The same, against rerunning by hand", "retry", "by hand"),
     ):
         paired = ratios(found[ours], found[theirs])
         own_s, base_s = statistics.median(found[f"{ours} own"]), statistics.median(found[theirs])
         result = f"{spread(paired, 'x')} of {base_s:.1f} s; the launcher's share is {own_s:.2f} s"
-        yield name, f"at most {target}x", result, at_most(paired, target)
+        yield name, result

@@ -26,7 +26,7 @@ Rescue = tuple[int, int] | None
 
 def measure() -> Iterator[Sequence[str]]:
     by_cause = [(Paper(**world), line) for _cause, line, world, *_ in CURABLE]
-    for name, starts in (("One for each cure", by_cause), ("A grid", _grid())):
+    for name, starts in (("One for each remedy", by_cause), ("A grid", _grid())):
         failing = [start for start in starts if plain(*start) is None]
         easy = [start for start in failing if ladder(*start)]
         for label, launcher in (("plain vLLM", plain), ("fixed ladder", ladder), ("vllm-up", ours)):

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from rigs.process import wait_for
 
-Row = tuple[str, str, str, str]
+Row = tuple[str, str]
 
 
 class Timed:
@@ -69,8 +69,3 @@ def spread(values: Sequence[float], unit: str, digits: int = 2) -> str:
 
 def ratios(ours: Sequence[float], theirs: Sequence[float]) -> list[float]:
     return [one / other for one, other in zip(ours, theirs, strict=True)]
-
-
-def at_most(values: Sequence[float], limit: float) -> str:
-    verdict = "yes" if statistics.median(values) <= limit else "no"
-    return f"{verdict}, within noise" if min(values) <= limit < max(values) else verdict

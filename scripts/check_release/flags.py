@@ -14,9 +14,7 @@ from vllm_up._policy import shm
 from vllm_up._policy.remedies import permitted
 from vllm_up._request import grammar
 from vllm_up._request.invocation import SERVER_MODULE
-from vllm_up._situation.failed import FailedAttempt
-from vllm_up._situation.failure import Failure
-from vllm_up._situation.plan import Plan
+from vllm_up._situation import FailedAttempt, Failure, Plan
 
 from .parser import Flag, read_flags
 from .subject import Findings, Subject, launcher_nodes, unless

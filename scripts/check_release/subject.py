@@ -13,7 +13,7 @@ from vllm_up._engine.spans import Release, Releases
 from vllm_up._machine.readings import Machine
 from vllm_up._request.options import Options
 from vllm_up._request.request import read_request
-from vllm_up._situation.situation import Situation
+from vllm_up._situation import Situation
 
 from .wheel import Wheel
 

@@ -26,14 +26,6 @@ class ConfigError(LauncherError):
     """The file named by `--config` cannot be used."""
 
 
-class AddressTakenError(LauncherError):
-    """Something else holds the address that vLLM would listen on."""
-
-
-class ContainerError(LauncherError):
-    """The launcher cannot be put into the container that a `docker run` line asks for."""
-
-
 class EngineMissingError(LauncherError):
     """There is no vLLM to start."""
 

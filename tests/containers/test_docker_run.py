@@ -14,8 +14,8 @@ pytestmark = [pytest.mark.docker, pytest.mark.install, pytest.mark.xdist_group("
 
 
 @pytest.fixture(scope="module", autouse=True)
-def images(engine):
-    engine.add_simulated_vllm()
+def images(daemon):
+    daemon.add_simulated_vllm()
 
 
 @pytest.fixture

@@ -21,9 +21,9 @@ OFTEN = "--health-interval=0.5s"
 
 
 @pytest.fixture(scope="module", autouse=True)
-def image(engine):
-    engine.add_simulated_vllm()
-    engine.build_product(IMAGE, STOCK)
+def image(daemon):
+    daemon.add_simulated_vllm()
+    daemon.build_product(IMAGE, STOCK)
 
 
 @pytest.fixture

@@ -1,10 +1,12 @@
 """From a log to its cause, as the supervisor reads it while vLLM runs."""
 
+from dataclasses import replace
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rigs.logs import CASES, REAL, real
+from rigs.logs import CASES, MESSAGES, REAL, real, traceback
 from rigs.situations import read
 from vllm_up._diagnosis.causes import BY_NAME, RULES, SIGNATURES
 from vllm_up._diagnosis.diagnose import diagnose
@@ -105,75 +107,18 @@ LOGS = [
     ("other", f"WARNING 01-02 03:04:05 [tuner.py:1] skipping a tactic: {OOM}", {}),
 ]
 
-MESSAGES = {
-    "free_memory": ["startup. Decrease GPU memory utilization or reduce GPU memory used by other"],
-    "kv_too_small": ["the estimated maximum model length is 77."],
-    "no_kv_memory": ["Externally held weights on device cuda:0 (9/22 GiB) exceed the desired"],
-    "oom_weights": [
-        "Failed to load model - not enough GPU memory.",
-        "RuntimeError: Failed to create unquantized linear weights.",
-    ],
-    "oom_unknown": [
-        "NCCL WARN Cuda failure 2 'out of memory'",
-        "Failed: Cuda error csrc/custom_all_reduce.cuh:455 'out of memory'",
-        "RuntimeError: CUDA driver error: device not ready",
-    ],
-    "host_oom": [
-        "ValueError: Too large swap space. 32.00 GiB out of the 31.00 GiB total CPU memory",
-        "c++: fatal error: Killed signal terminated program cc1plus",
-        "    Reason:       OOMKilled",
-        "MemoryError",
-        "start.sh: line 3:    17 Killed      vllm serve m",
-        "vllm-1 exited with code 137",
-    ],
-    "shm": ["Bus error (core dumped)", "Worker proc 1 died unexpectedly (exit code: -7)"],
-    "p2p": [f"{NCCL} cuda error", "transport/p2p.cc:275 NCCL WARN Cuda failure 'invalid argument'"],
-    "compile": [
-        "RuntimeError: Failed to find C compiler. Please specify via CC environment variable.",
-        "RuntimeError: Could not find nvcc and default cuda_home='/usr/local/cuda' doesn't exist",
-        "RuntimeError: Bytes object is corrupted, checksum does not match.",
-    ],
-    "dtype": [
-        "ValueError: The model type 'gemma3' does not support float16. Reason: instability",
-        "ValueError: FP8 KV cache is not supported by the Triton attention backend",
-    ],
-    "auth": ["HTTPError: 403 Client Error: Forbidden for url"],
-    "model_not_found": [
-        "RuntimeError: Cannot find any model weights with `/models/a`",
-        "ValueError: Invalid repository ID or local directory specified: 'a'.",
-    ],
-    "unsupported_model": [
-        "The quantization method fp8 is not supported for the current GPU. Minimum capability: 80.",
-        "ValueError: Model architectures ['A'] failed to be inspected.",
-        "ValueError: Unrecognized model in /models/a. Should have a `model_type` key",
-    ],
-    "remote_code": ["in LLM or using the `--trust-remote-code` flag in the CLI."],
-    "bad_args": [
-        "max_num_batched_tokens (64) must be greater than or equal to max_num_seqs (256).",
-        "TypeError: Error: --enable-auto-tool-choice requires --tool-call-parser",
-        "ValueError: VLLM_PORT 'tcp://192.0.2.1:8000' appears to be a URI.",
-    ],
-    "driver": [
-        "RuntimeError: No HIP GPUs are available",
-        "RuntimeError: The NVIDIA driver on your system is too old (found version 11040).",
-        "RuntimeError: CUDA driver initialization failed, you might not have a CUDA gpu.",
-    ],
-    "parallel_layout": [
-        "ValueError: World size (4) is larger than the number of available GPUs (2) in this node.",
-        "AssertionError: 32001 is not divisible by 2",
-    ],
-    "port_in_use": ["Bind for 0.0.0.0:8000 failed: port is already allocated"],
-    "other": [
-        "pynvml.NVMLError_NotSupported: Not Supported",
-        "NCCL WARN Cuda failure 1 'invalid argument'\nError while creating shared memory segment",
-        "NCCL WARN Error while attaching to shared memory segment /dev/shm/nccl-a1b2c3",
-        "ValueError: No valid attention backend found for cuda",
-        "TimeoutError: Timed out waiting for engine core processes to start.",
-    ],
-}
-LOGS += [(cause, log, {}) for cause, logs in MESSAGES.items() for log in logs]
+LOGS += [(cause, log, {}) for cause, log in MESSAGES]
 LOGS += [
-    ("parallel_layout", "WARNING 01-02 03:04:05 a.py:1] Waiting for creating a placement group", {})
+    (
+        "other",
+        "NCCL WARN Cuda failure 1 'invalid argument'\nError while creating shared memory segment",
+        {},
+    ),
+    (
+        "parallel_layout",
+        "WARNING 01-02 03:04:05 a.py:1] Waiting for creating a placement group",
+        {},
+    ),
 ]
 
 
@@ -185,7 +130,68 @@ def test_the_cause_is_named_with_its_figures(cause, log, figures):
     assert {name: failure.figures.get(name) for name in figures} == figures
 
 
-def test_every_cause_and_sign_has_a_log():
+# Lines that name no cause, and what each must change in the summary.
+MARKERS = [
+    ("Using model weights format ['*.safetensors']", "phase", "load"),
+    ("Time spent downloading weights for org/model: 9.1 seconds", "phase", "load"),
+    ("Dynamo bytecode transform time: 4.2 s", "phase", "profile"),
+    ("# rocm blocks: 900, # CPU blocks: 64", "figures", {"kv_blocks": 900, "cpu_blocks": 64}),
+    ("Memory after warmup: 3 GiB free", "phase", "cache"),
+    ("Profiling CUDA graph memory: FULL=51", "phase", "graphs"),
+    ("Avg prompt throughput: 0.0 tokens/s", "phase", "listening"),
+    ("Desired GPU memory utilization is (0.8, 17.6 GiB).", "figures", {"utilization": 0.8}),
+    ("with config: kv_cache_dtype=fp8_e4m3,", "figures", {"kv_cache_bits": 8}),
+    ("Using fp8_e5m2 data type to store kv cache.", "figures", {"kv_cache_bits": 8}),
+    (
+        "Auto-fit max_model_len: reduced from 900 to 640 to fit",
+        "figures",
+        {"max_model_len": 900, "fitted_len": 640},
+    ),
+    ("with config: device_config=cpu,", "on_cpu", True),
+    ("vLLM is using nccl==2.20.5\nUsing Flash Attention backend.", "connecting", None),
+    ("Exception ignored in: <function a>\nKeyError: 'b'", "exception", None),
+    ("KeyError: 'b'\nvllm-up: starting vLLM, attempt 2 of 6", "exception", None),
+    ("vllm-up: stopped before vLLM was ready", "stopped", True),
+    ("vllm-up: giving up: why (shm)", "verdict", ("shm", "vllm-up: giving up: why (shm)")),
+    *(
+        (line, "fatal", line)
+        for line in (
+            "EngineCore encountered a fatal error.",
+            "EngineCore hit an exception:",
+            "RayWorkerProc failed.",
+            "Error executing method 'load_model'.",
+        )
+    ),
+]
+DETAILS = [
+    (traceback("vllm/v1/sample/sampler.py", "forward", OOM), "sampler"),
+    (frames("embed_multimodal") + OOM, "media"),
+    (frames("get_multimodal_embeddings") + OOM, "media"),
+]
+
+
+@pytest.mark.parametrize(("log", "name", "value"), MARKERS)
+def test_a_line_that_names_no_cause_is_noted(log, name, value):
+    assert getattr(read(log), name) == value
+    assert getattr(read(log.rpartition("\n")[0 if "ignored" not in log else 2]), name) != value
+
+
+@pytest.mark.parametrize(("log", "detail"), DETAILS)
+def test_a_frame_tells_which_kind_of_its_cause_it_is(log, detail):
+    assert detail in diagnose(read(log), 1).details
+
+
+def test_every_pattern_matches_a_log():
+    logs = [*(row[1] for row in LOGS), *(row[0] for row in MARKERS + DETAILS)]
+    logs += [*(case["log"] for case in CASES), *map(real, REAL)]
+    rules = [replace(rule, meaning=rule, repeats=False) for rule in RULES]
+
+    seen = {hit.meaning for log in logs for hit in Scanner(rules).feed(f"{log}\n".encode())}
+
+    assert [rule.pattern for rule in RULES if rule not in seen] == []
+
+
+def test_every_cause_and_signature_has_a_log():
     logs = [*(log for _, log, _ in LOGS), *(case["log"] for case in CASES), *map(real, REAL)]
     readings = list(map(read, logs))
 

@@ -17,11 +17,10 @@ from vllm_up._forecast.checkpoint import Checkpoint
 from vllm_up._forecast.forecast import forecast, read_need
 from vllm_up._machine.disk import Disk
 from vllm_up._machine.readings import Cgroup, Gpu, Holder, Ram
-from vllm_up._policy.alternatives import alternatives
 from vllm_up._policy.first import first_plan
-from vllm_up._policy.preview import Preview
+from vllm_up._policy.preview import Preview, alternatives
 from vllm_up._report.preview import preview_as_text
-from vllm_up._situation.situation import Situation
+from vllm_up._situation import Situation
 from vllm_up._state.snapshot import read_snapshot, snapshot_as_json
 
 STORED = SNAPSHOT.read_text()

@@ -1,16 +1,18 @@
 """Finding an installation, and telling what it can do."""
 
+import re
 import sys
 from dataclasses import replace
 
 import pytest
 
+from rigs.installs import ROOT
 from rigs.situations import read, situation
 from vllm_up._diagnosis.diagnose import diagnose
 from vllm_up._engine.locate import read_engine
 from vllm_up._engine.release import Regime, describe_engine
 from vllm_up._policy.decide import decide
-from vllm_up._situation.plan import Plan
+from vllm_up._situation import Plan
 
 AUTO = {"engine/arg_utils.py": 'human_readable_int_or_auto "--max-cudagraph-capture-size"'}
 
@@ -104,3 +106,12 @@ def test_the_scripts_own_interpreter_is_asked_and_vllm_is_not_imported(tmp_path,
         path.chmod(0o755)
 
     assert read_engine([str(script), "serve"], {}).version == "0.21.0"
+
+
+def test_no_release_is_compared_by_number_outside_the_table():
+    source = ROOT / "src/vllm_up"
+    files = [path for path in source.rglob("*.py") if "_engine" not in path.parts]
+    by_number = re.compile(r"[<>=] \(0, \d+[,)]|\(0, \d+(?:, \d+)?\) [<>=]|Releases\(\"")
+
+    assert len(files) > 100
+    assert [path.name for path in files if by_number.search(path.read_text())] == []

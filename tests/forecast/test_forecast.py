@@ -16,8 +16,8 @@ from vllm_up._forecast.families import FAMILIES
 from vllm_up._forecast.fields import UnknownError
 from vllm_up._forecast.local import read_local
 from vllm_up._launch.observe import local_checkpoint
-from vllm_up._policy.alternatives import alternatives
 from vllm_up._policy.first import first_plan, opening_plan
+from vllm_up._policy.preview import alternatives
 
 UNSIZED = "deepseek-v4-flash-tp2-fp8kv"
 # These reports name no release, so one of their time stands in.

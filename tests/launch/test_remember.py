@@ -231,7 +231,7 @@ def test_a_file_of_format_1_is_still_used(sim, learned, saved):
 def test_a_launch_keeps_the_name_that_format_1_gave_it():
     line = "org/model --max-num-seqs 8 --up-keep graphs"
 
-    key = launch_key(line.split()[:3], situation(line, env={"NCCL_DEBUG": "INFO"}))
+    key = launch_key(situation(line, env={"NCCL_DEBUG": "INFO"}))
 
     assert key == "c438537e825e5876fc34442c01087607"
 

@@ -194,7 +194,7 @@ def test_weights_that_do_not_fit_are_loaded_only_once(sim):
     (verdict,) = run.events("gave_up")
     assert (verdict["cause"], len(verdict["tried"])) == ("oom_weights", 1)
     assert "12.00 GiB in use" in verdict["fix"]
-    assert "process 4242 has 12.00 GiB" in verdict["fix"]
+    assert "process 4242 (12.00 GiB)" in verdict["fix"]
 
 
 def test_the_room_kept_for_graphs_is_given_up_before_the_launch_is(sim):

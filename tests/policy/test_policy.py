@@ -12,8 +12,7 @@ from vllm_up._policy.decide import Verdict, decide
 from vllm_up._policy.first import first_plan
 from vllm_up._report.events import gave_up
 from vllm_up._request.levers import KEEPABLE
-from vllm_up._situation.failure import Failure
-from vllm_up._situation.plan import Plan
+from vllm_up._situation import Failure, Plan
 
 U, LEN = "--gpu-memory-utilization", "--max-model-len"
 BUSY = (L4.using(10),)

@@ -1,5 +1,8 @@
 """What holds for every launch, over random machines, models, releases, faults and flags."""
 
+import itertools
+
+import pytest
 from hypothesis import given, note, settings
 from hypothesis import strategies as st
 
@@ -82,9 +85,7 @@ def launches(draw):
         {name: value for name, value in group.items() if value}
         for group in (faults, flags, options)
     )
-    # Nothing but its progress lines shows that vLLM has fallen back to V0, whose floors differ.
-    quiet = draw(rarely(True)) and "falls_back_to_v0" not in faults
-    env = {"VLLM_LOGGING_LEVEL": "WARNING" if quiet else "INFO"}
+    env = {"VLLM_LOGGING_LEVEL": draw(rarely("WARNING", "ERROR")) or "INFO"}
     return Paper(version, shape, machine, env, **faults), flags, options
 
 
@@ -135,3 +136,15 @@ def _check_commands(paper, flags, launch):
         if before and TOKENS in plan.flags:
             assert config.tokens <= before.tokens
         before = config
+
+
+@pytest.mark.parametrize("version", ["0.6.6", "0.8.5", "0.9.1", "0.10.2"])
+@pytest.mark.parametrize("line", ["", f"{SEQS} 512", f"{TOKENS} 131072", "--up-attempts 2"])
+def test_a_quiet_v0_refuses_no_flag_of_the_launchers(version, line):
+    quiet = {"VLLM_LOGGING_LEVEL": "WARNING"}
+    for context, peak_gib in itertools.product((2048, 16384, 32768, 131072), (4, 12, 40)):
+        shape = model(13, 32, context, peak_gib=peak_gib)
+
+        launch = Paper(version, shape, env=quiet, falls_back_to_v0=True).launch(line)
+
+        assert "bad_args" not in launch.causes, [plan.words for plan in launch.plans]

@@ -10,6 +10,7 @@ from rigs.docker import BASE, PREFIX, run_options
 from rigs.hardware import GIB, MIB
 from rigs.process import free_port, unavailable, wait_for
 from rigs.real import ENV, MODEL, START_TIMEOUT_S, VLLM, answer, context
+from rigs.scripted import engine
 
 pytestmark = [pytest.mark.real, pytest.mark.install, pytest.mark.docker]
 
@@ -23,7 +24,7 @@ HUB |= {"SSL_CERT_FILE": "/etc/ca.crt", "REQUESTS_CA_BUNDLE": "/etc/ca.crt"}
 
 
 @pytest.fixture(scope="module")
-def base(engine):
+def base(daemon):
     if not (VLLM / "vllm").exists():
         unavailable("real vLLM is not installed; scripts/test installs it")
     return engine.derive(

@@ -25,7 +25,7 @@ from vllm_up._request.options import (
     is_disabled,
     read_options,
 )
-from vllm_up._request.request import Request, names_shm
+from vllm_up._request.request import Request
 from vllm_up._state.status import Status, is_entrypoint, read_status
 
 
@@ -89,8 +89,8 @@ def run(context: Context, command: tuple[str, ...]) -> int:
 
     if is_disabled(env := context.env):
         hand_over(command, env)
-    request = Request(read_options(context.given, env), env, mentions_shm=names_shm(command, env))
-    return run_program(command, request, context.reporter)
+    options = read_options(context.given, env)
+    return run_program(Request(options, env, program=command, is_server=False), context.reporter)
 
 
 @launcher.command(short_help="Name the cause in a vLLM log, and the fix.")
@@ -105,7 +105,7 @@ def explain(context: Context, as_json: bool, log: str) -> None:
       docker logs NAME 2>&1 | vllm-up explain -
     """
     found = explanation.explain(read_log(log, RULES))
-    context.reporter.print(describe_log(found, context.reporter.secrets, as_json=as_json))
+    context.reporter.show(describe_log(found, context.reporter.secrets, as_json=as_json))
 
 
 @launcher.command(

@@ -17,7 +17,7 @@ import zipfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from vllm_up._errors import ContainerError
+from vllm_up._errors import LauncherError
 from vllm_up._helper import ARCHIVE
 from vllm_up._request.folders import user_cache
 
@@ -80,7 +80,7 @@ def cached_folder(env: Mapping[str, str]) -> Path:
     except OSError as error:
         # Unless another launcher has just made it.
         if not os.access(folder / "vllm-up", os.F_OK):
-            raise ContainerError(
+            raise LauncherError(
                 f"the launcher cannot be written to {parent} ({error.strerror}); "
                 "set XDG_CACHE_HOME to a folder that you can write"
             ) from None
@@ -106,7 +106,7 @@ def _files() -> dict[str, bytes]:
 def _sources(module: str) -> Iterator[tuple[str, bytes]]:
     spec = importlib.util.find_spec(module)
     if spec is None or spec.origin is None:
-        raise ContainerError(f"the launcher's library {module} is not installed")
+        raise LauncherError(f"the launcher's library {module} is not installed")
     origin = Path(spec.origin)
     is_package = origin.name == "__init__.py"
     top = origin.parents[1] if is_package else origin.parent

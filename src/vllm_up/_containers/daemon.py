@@ -1,5 +1,6 @@
 """Asks the Docker daemon about itself and an image. Pulling and running are left to `docker`."""
 
+import contextlib
 import json
 import re
 import subprocess
@@ -8,7 +9,7 @@ from typing import Any
 
 from vllm_up._containers.line import RunLine
 from vllm_up._containers.rewrite import LAUNCHER, Image
-from vllm_up._errors import ContainerError, SpawnError
+from vllm_up._errors import LauncherError, SpawnError
 
 _DEFAULT_ADDRESS = "unix:///var/run/docker.sock"
 _LOCAL = re.compile(r"unix:|(?:tcp://)?(?:localhost|127\.0\.0\.1|\[::1\])(?::|$)")
@@ -21,7 +22,7 @@ class DockerDaemon:
         self._line, self._env = line, env
         self._address = self._find_address()
         if not _LOCAL.match(self._address):
-            raise ContainerError(
+            raise LauncherError(
                 f"the Docker daemon at {self._address} is on another machine, which cannot mount "
                 "the launcher from here; run this line there, or build the image"
             )
@@ -39,12 +40,12 @@ class DockerDaemon:
             quiet = ["--quiet"] if line.values("-q", "--quiet") else []
             # Its progress goes where that of `docker run` does.
             if self._docker("pull", *quiet, *self._platform, line.image, shown=True).returncode:
-                raise ContainerError(
+                raise LauncherError(
                     f"the image {line.image} could not be pulled; see Docker's reason above"
                 )
             found = self._inspect()
         if found is None:
-            raise ContainerError(
+            raise LauncherError(
                 f"there is no image {line.image} here, and the line does not pull it"
             )
         config = found.get("Config") or {}
@@ -57,12 +58,12 @@ class DockerDaemon:
         how = ("--rm", "--network=none", *self._platform, *user, *essentials)
         done = self._docker("run", *how, f"--entrypoint={LAUNCHER}", line.image, "--version")
         if done.returncode and "python" in done.stderr.lower():
-            raise ContainerError(
+            raise LauncherError(
                 f"the image {line.image} has no Python 3.10 or later as `python3` on its PATH, "
                 "which the launcher needs; is it an image of vLLM?"
             )
         if done.returncode:
-            raise ContainerError(f"the launcher cannot run in {line.image}: {_reason(done)}")
+            raise LauncherError(f"the launcher cannot run in {line.image}: {_reason(done)}")
 
     @property
     def _platform(self) -> list[str]:
@@ -93,7 +94,7 @@ class DockerDaemon:
         denied = "permission denied" in said
         fix = "put sudo in front of docker" if denied else "start it, or check DOCKER_HOST"
         why = "refuses this user" if denied else "does not answer"
-        raise ContainerError(f"the Docker daemon at {self._address} {why}; {fix}")
+        raise LauncherError(f"the Docker daemon at {self._address} {why}; {fix}")
 
     def _inspect(self) -> Mapping[str, Any] | None:
         if self._sdk is None:
@@ -134,14 +135,12 @@ def _connect(address: str) -> Any:
         return None
 
 
-def _parsed(text: str) -> Mapping[str, Any] | None:
-    try:
-        found = json.loads(text)
-    except ValueError:
-        return None
-    return found if isinstance(found, dict) else None
-
-
 def _reason(done: "subprocess.CompletedProcess[str]") -> str:
     lines = [line for line in done.stderr.splitlines() if line.strip() and "--help" not in line]
     return lines[-1] if lines else f"it ended with status {done.returncode}"
+
+
+def _parsed(text: str) -> Mapping[str, Any] | None:
+    with contextlib.suppress(ValueError, TypeError):
+        return dict(json.loads(text))
+    return None

@@ -8,7 +8,7 @@ from pathlib import PurePath
 from vllm_up._containers.line import RunLine
 from vllm_up._machine.vendors import VENDORS
 from vllm_up._request.invocation import names_server
-from vllm_up._situation.plan import Change
+from vllm_up._situation import Change
 
 FOLDER = "/opt/vllm-up/bin"
 LAUNCHER = f"{FOLDER}/vllm-up"

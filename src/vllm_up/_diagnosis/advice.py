@@ -1,6 +1,7 @@
 """What the user can do about a failure that no retry has fixed. Each line is one way."""
 
 from vllm_up._engine import features
+from vllm_up._machine.readings import Gpu
 from vllm_up._request import grammar
 from vllm_up._situation.budget import round_down, round_up
 from vllm_up._situation.failed import JITTER_BYTES, FailedAttempt
@@ -12,6 +13,7 @@ DROP_CACHES = "`sudo sysctl -w vm.drop_caches=3` on the host"
 # A fraction that most GPUs can give.
 _HIGH_FRACTION = 0.95
 _MARGIN_BYTES = GIB // 2
+_MAX_HOLDERS = 5
 
 
 def free_the_memory(failed: FailedAttempt) -> str:
@@ -155,7 +157,7 @@ def shm_settings(gib: int) -> str:
 
 def do_without_p2p(failed: FailedAttempt) -> str:
     env = {**failed.situation.request.env, **failed.plan.env}
-    ways = [] if failed.switch(grammar.NO_ALL_REDUCE) else [f"pass {grammar.NO_ALL_REDUCE}"]
+    ways = [] if failed.line.switch(grammar.NO_ALL_REDUCE) else [f"pass {grammar.NO_ALL_REDUCE}"]
     if env.get("NCCL_P2P_DISABLE") != "1":
         ways.append(f"{'also ' * bool(ways)}set NCCL_P2P_DISABLE=1, which needs more /dev/shm")
     ways.append("turn PCIe ACS off on the host, or boot it with iommu=pt")
@@ -282,8 +284,8 @@ def _lower_fraction(failed: FailedAttempt) -> str:
 def _smaller_batches(failed: FailedAttempt) -> list[str]:
     if grammar.MAX_NUM_SEQS in failed.plan.flags or failed.situation.on_cpu:
         return []
-    seqs = int(failed.count(grammar.MAX_NUM_SEQS) or failed.figure("max_num_seqs") or 0)
-    tokens = int(failed.count(grammar.BATCHED_TOKENS) or failed.figure("batched_tokens") or 0)
+    seqs = int(failed.line.count(grammar.MAX_NUM_SEQS) or failed.figure("max_num_seqs") or 0)
+    tokens = int(failed.line.count(grammar.BATCHED_TOKENS) or failed.figure("batched_tokens") or 0)
     fewer = f"pass --max-num-seqs={seqs // 4}" if seqs >= 4 else "lower --max-num-seqs"
     if failed.shows("sampler"):
         has_both = all(map(failed.situation.engine.has, (features.V0, features.V1_BY_DEFAULT)))
@@ -355,10 +357,19 @@ def _may_be_unified(failed: FailedAttempt) -> bool:
 
 
 def _who_holds(failed: FailedAttempt) -> str:
-    holders = [holder for gpu in failed.situation.gpus for holder in gpu.holders or ()]
-    if known := sorted(
-        (-(holder.used_bytes or 0), holder.pid) for holder in holders if holder.used_bytes
-    ):
-        return ", ".join(f"process {pid} has {show_bytes(-size)}" for size, pid in known[:3])
+    if known := describe_holders(*failed.situation.gpus):
+        return known
     in_ram = failed.situation.on_cpu or failed.situation.unified
     return f"see `{'top -o %MEM' if in_ram else failed.situation.vendor.tool}` on the host"
+
+
+def describe_holders(*gpus: Gpu) -> str:
+    holders = [holder for gpu in gpus for holder in gpu.holders or ()]
+    holders.sort(key=lambda holder: -(holder.used_bytes or 0))
+    named = [
+        f"process {holder.pid}"
+        + (f" ({show_bytes(holder.used_bytes)})" if holder.used_bytes else "")
+        for holder in holders[:_MAX_HOLDERS]
+    ]
+    more = len(holders) - len(named)
+    return ", ".join(named) + (f" and {more} more" if more else "")

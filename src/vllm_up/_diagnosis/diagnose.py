@@ -12,7 +12,7 @@ from vllm_up._diagnosis.causes.memory import DETAIL_FRAMES
 from vllm_up._diagnosis.log import LogSummary, Match
 from vllm_up._diagnosis.scan import breaks_off_in
 from vllm_up._diagnosis.signature import Signature, Weight
-from vllm_up._situation.failure import Ending, Failure
+from vllm_up._situation import Ending, Failure
 
 _BEFORE_SIZING = ("load", "profile")
 # Less of a message than this could be the start of many.
@@ -51,13 +51,8 @@ def diagnose_attempt(summary: LogSummary, ending: Ending, least_tokens: int = 0)
         details = ["guard"] * bool(ending.guard) + ["build"] * ending.building
         return _unnamed(summary, "host_oom", ending.lack_of_ram, *details)
     if ending.stalled and not summary.named:
-        return diagnose_hang(summary)
+        return _unnamed(summary, "p2p", f"nothing followed: {summary.connecting}", "hang")
     return diagnose(summary, ending.exit_code, least_tokens)
-
-
-def diagnose_hang(summary: LogSummary) -> Failure:
-    evidence = f"nothing followed: {summary.connecting}"
-    return _unnamed(summary, "p2p", evidence, "hang")
 
 
 def diagnose_saved(summary: LogSummary) -> Failure | None:
@@ -77,7 +72,8 @@ def diagnose_saved(summary: LogSummary) -> Failure | None:
         cause, line = summary.verdict
         if failure is None or failure.cause != cause:
             return _unnamed(summary, cause, line)
-    return failure or (diagnose_hang(summary) if summary.connecting else None)
+    hung = summary.connecting and not failure
+    return diagnose_attempt(summary, Ending(stalled=True)) if hung else failure
 
 
 def chose_too_little(summary: LogSummary, least_tokens: int) -> bool:

@@ -3,14 +3,12 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from vllm_up._diagnosis.advice import DROP_CACHES, shm_settings
+from vllm_up._diagnosis.advice import DROP_CACHES, describe_holders, shm_settings
 from vllm_up._machine.disk import Disk
-from vllm_up._machine.readings import Gpu
+from vllm_up._situation import Plan, Situation
 from vllm_up._situation.budget import read_budget
 from vllm_up._situation.floor import unowned_bytes
-from vllm_up._situation.plan import Plan
 from vllm_up._situation.shm_need import advised_gib, nccl_fits
-from vllm_up._situation.situation import Situation
 from vllm_up._units import GIB, show_bytes
 
 # vLLM's default fraction has been 0.9 or more, so a GPU with less than that free is refused.
@@ -19,7 +17,6 @@ _BUSY_SHARE = 0.9
 _LEAST_HEADROOM_BYTES = 4 * GIB
 # A model of 8 billion parameters is a download of 15 GiB.
 _LEAST_DISK_BYTES = 20 * GIB
-_MAX_HOLDERS = 5
 
 
 @dataclass(frozen=True)
@@ -40,17 +37,6 @@ def find_problems(
         *_shm(situation),
         *_disks(cache, state),
     ]
-
-
-def who_holds(gpu: Gpu) -> str:
-    holders = sorted(gpu.holders or (), key=lambda holder: -(holder.used_bytes or 0))
-    named = [
-        f"process {holder.pid}"
-        + (f" ({show_bytes(holder.used_bytes)})" if holder.used_bytes else "")
-        for holder in holders[:_MAX_HOLDERS]
-    ]
-    more = len(holders) - len(named)
-    return ", ".join(named) + (f" and {more} more" if more else "")
 
 
 def _engine(situation: Situation, *, has_vllm: bool) -> Iterator[Problem]:
@@ -76,7 +62,7 @@ def _gpus(situation: Situation) -> Iterator[Problem]:
     for index, gpu in enumerate(machine.gpus):
         total, free = gpu.total_bytes, gpu.free_bytes
         if total and free is not None and free < total * _BUSY_SHARE:
-            who = who_holds(gpu) or f"what holds it (see `{tool}` on the host)"
+            who = describe_holders(gpu) or f"what holds it (see `{tool}` on the host)"
             problem = f"GPU {index} has {show_bytes(total - free)} in use by others"
             fix = f"stop {who}, or accept a smaller cache: the launcher fits vLLM into the rest"
             yield Problem("gpu_busy", problem, fix)

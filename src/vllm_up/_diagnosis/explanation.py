@@ -11,10 +11,7 @@ from vllm_up._machine.readings import Machine
 from vllm_up._request.grammar import TENSOR_PARALLEL
 from vllm_up._request.options import Options
 from vllm_up._request.request import Request
-from vllm_up._situation.failed import FailedAttempt
-from vllm_up._situation.failure import Failure
-from vllm_up._situation.plan import Plan
-from vllm_up._situation.situation import Situation
+from vllm_up._situation import FailedAttempt, Failure, Plan, Situation
 
 
 @dataclass(frozen=True)

@@ -14,9 +14,8 @@ from vllm_up._forecast.settings import overridden, pipeline_stages, read_setting
 from vllm_up._forecast.shape import Shape, read_shape
 from vllm_up._forecast.weights import stage_weights
 from vllm_up._request.grammar import MAX_MODEL_LEN, TENSOR_PARALLEL, UTILIZATION
-from vllm_up._situation.budget import Pool, pools, read_budget, reserve_bytes
-from vllm_up._situation.plan import Plan
-from vllm_up._situation.situation import Situation
+from vllm_up._situation import Plan, Situation
+from vllm_up._situation.budget import Pool, highest_fraction, pools, read_budget, reserve_bytes
 
 T = TypeVar("T")
 
@@ -169,10 +168,10 @@ def forecast(
     obstacle = _obstacle(situation, need)
     if (budget := read_budget(situation)) is None:
         return Forecast(need, obstacle=obstacle)
-    fractions = room.read_fractions(situation, plan, budget)
+    highest = highest_fraction(situation, plan, budget)
     # A vLLM that chooses the length does not fail, so no retry raises its fraction.
     chooses = asks_for_auto(situation) or plan.flags.get(MAX_MODEL_LEN) == "auto"
-    fraction = fraction or (fractions.first if chooses else fractions.highest)
+    fraction = fraction or (situation.fraction(plan) if chooses else highest)
     loads = tuple(
         _load(situation, plan, need, pool, stage, fraction)
         for pool, stage in _placement(situation, need)

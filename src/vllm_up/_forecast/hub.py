@@ -11,7 +11,7 @@ from typing import Any
 from vllm_up._forecast.checkpoint import Checkpoint, choose_weights
 from vllm_up._forecast.fields import MAX_CONFIG_BYTES, UnknownError, parse_config, parse_object
 from vllm_up._forecast.local import MAX_INDEX_BYTES, read_local
-from vllm_up._forecast.place import names_repository
+from vllm_up._request.folders import names_repository
 from vllm_up._request.request import Request
 from vllm_up._units import KIB
 

@@ -14,7 +14,7 @@ from vllm_up._forecast.fields import (
     parse_config,
     parse_object,
 )
-from vllm_up._forecast.place import cached_folder, config_folder, names_repository
+from vllm_up._request.folders import cached_folder, config_folder, names_repository
 from vllm_up._request.request import Request
 from vllm_up._units import KIB, MIB
 

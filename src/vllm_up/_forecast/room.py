@@ -1,17 +1,13 @@
 """What a GPU has left for weights and cache, after all that is neither. Pure."""
 
-from dataclasses import dataclass
-
 from vllm_up._engine.release import Regime
 from vllm_up._forecast.fields import Fields
 from vllm_up._forecast.settings import batch_limits
 from vllm_up._forecast.shape import HIDDEN_SIZE
 from vllm_up._forecast.weights import vocabulary
 from vllm_up._request import grammar
-from vllm_up._situation import defaults
-from vllm_up._situation.budget import ENGINE_MARGIN_BYTES, GRAPH_BYTES, Budget, Pool, reserve_bytes
-from vllm_up._situation.plan import Plan
-from vllm_up._situation.situation import Situation
+from vllm_up._situation import Plan, Situation, defaults
+from vllm_up._situation.budget import ENGINE_MARGIN_BYTES, GRAPH_BYTES, Pool, reserve_bytes
 from vllm_up._units import GIB
 
 # These are estimates, and none was measured on a GPU by this project.
@@ -26,19 +22,6 @@ _ENCODER_BYTES = GIB
 _CPU_WORKER_BYTES = int(0.6 * GIB)
 # The CUDA context, and with several GPUs NCCL's buffers. The fraction has to leave them free.
 _CONTEXT_BYTES, _NCCL_BYTES = GIB // 2, GIB
-
-
-@dataclass(frozen=True)
-class Fractions:
-    first: float
-    # The highest that a retry would use, with the launcher's own margins given up.
-    highest: float
-
-
-def read_fractions(situation: Situation, plan: Plan, budget: Budget) -> Fractions:
-    first = situation.fraction(plan)
-    fixed = situation.request.keeps("utilization") or situation.one_of_several_nodes
-    return Fractions(first, first if fixed else max(first, budget.ceiling))
 
 
 def overhead_bytes(situation: Situation, config: Fields, text: Fields, context: int) -> int:

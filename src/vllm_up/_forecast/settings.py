@@ -13,8 +13,7 @@ from vllm_up._forecast.fields import Fields, UnknownError, parse_object
 from vllm_up._forecast.shape import Kind, Shape
 from vllm_up._request import grammar
 from vllm_up._request.request import Request
-from vllm_up._situation import defaults
-from vllm_up._situation.situation import Situation
+from vllm_up._situation import Situation, defaults
 
 DTYPE_BYTES = {"half": 2, "float16": 2, "bfloat16": 2, "float": 4, "float32": 4}
 _CACHE_BYTES = {

@@ -8,7 +8,7 @@ from vllm_up._forecast.fields import Fields, UnknownError
 from vllm_up._forecast.settings import DTYPE_BYTES, model_bytes, quantization, require_no_draft
 from vllm_up._forecast.shape import HIDDEN_SIZE
 from vllm_up._request import grammar
-from vllm_up._situation.situation import Situation
+from vllm_up._situation import Situation
 from vllm_up._units import GIB
 
 _EXPERTS = ("num_experts", "moe_num_experts", "n_routed_experts", "num_local_experts")

@@ -38,7 +38,7 @@ def hand_over_to_docker(
     ours = {name: value for name, value in ours.items() if name not in inside}
     rewritten = rewrite(line, daemon.image(), host, inside, ours)
     if PRINT in (*words, *dict(given)):
-        reporter.print(shlex.join(reporter.masked(rewritten.words)))
+        reporter.outputs.distinct[0].write_lines(shlex.join(reporter.masked(rewritten.words)))
         return True
     daemon.require_launcher_runs(rewritten.essentials)
     for change in rewritten.changes:

@@ -1,6 +1,5 @@
 """`vllm-up doctor`: this machine as the launcher sees it, and what to fix."""
 
-import json
 import sys
 
 from vllm_up._diagnosis.doctor import find_problems
@@ -10,7 +9,7 @@ from vllm_up._errors import EngineMissingError, UsageError
 from vllm_up._launch.observe import observe
 from vllm_up._machine.disk import read_disk
 from vllm_up._report.doctor import describe_machine
-from vllm_up._report.reporter import Reporter, printable
+from vllm_up._report.reporter import Reporter
 from vllm_up._request.folders import hub_cache, state_folder
 from vllm_up._request.request import Request
 from vllm_up._state.snapshot import VARIABLES, Snapshot, snapshot_as_json
@@ -33,7 +32,6 @@ def show_doctor(request: Request, reporter: Reporter, *, as_json: bool) -> None:
     problems = find_problems(situation, cache, state, has_vllm=engine is not None)
     if as_json:
         listed = [pick(problem, "name", "problem", "fix") for problem in problems]
-        whole = {**snapshot_as_json(seen), "problems": listed}
-        reporter.print(json.dumps(reporter.masked(whole), indent=2))
+        reporter.show({**snapshot_as_json(seen), "problems": listed}, indent=2)
     else:
-        reporter.print(printable(reporter.masked(describe_machine(seen, problems, situation))))
+        reporter.show(describe_machine(seen, problems, situation))

@@ -13,7 +13,7 @@ from vllm_up._helper import ask_early, module_command
 from vllm_up._machine.vendors.nvidia import DRIVER_PROBE
 from vllm_up._report.reporter import Reporter
 from vllm_up._request.grammar import asks_for_help
-from vllm_up._request.invocation import Invocation
+from vllm_up._request.invocation import Invocation, place_model
 from vllm_up._request.options import GivenOptions, is_disabled, read_options
 from vllm_up._state.status import HANDED_OVER, StatusFile, is_supervised
 
@@ -24,7 +24,8 @@ def serve_or_hand_over(
     line = replace(line, program=past_shim(line.program, env))
     supervised = is_supervised(env)
     if supervised or is_disabled(env) or asks_for_help(line.args) or sys.platform != "linux":
-        command = line.run_by(line.program or find_program(env), takes_model_flag=True).command({})
+        program = line.program or find_program(env)
+        command = (*program, *place_model(program, line.args, serve_takes_model_flag=True))
         (replace_by if supervised else hand_over)(command, env)
     options = read_options(given, env)
     # The probes run while the rest of the launcher is imported.

@@ -1,18 +1,18 @@
 """Reads all that a launch rests on: the line, vLLM's installation, the machine and the model."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
-from vllm_up._engine.features import SERVE_TAKES_MODEL_FLAG
 from vllm_up._engine.locate import find_program, read_engine
 from vllm_up._engine.release import Engine
-from vllm_up._forecast.place import config_folder
+from vllm_up._forecast.checkpoint import Checkpoint
+from vllm_up._forecast.fields import UnknownError
 from vllm_up._machine.measure import measure
 from vllm_up._policy.warnings import start_warnings
 from vllm_up._report import events
 from vllm_up._report.reporter import Reporter
+from vllm_up._request.folders import config_folder
 from vllm_up._request.invocation import Invocation
 from vllm_up._request.options import Options
 from vllm_up._request.request import Request, read_request
@@ -20,27 +20,22 @@ from vllm_up._situation.budget import pools
 from vllm_up._situation.situation import Situation, runs_on_cpu
 from vllm_up._supervisor.private_shm import is_replaceable
 
-if TYPE_CHECKING:
-    from vllm_up._forecast.checkpoint import Checkpoint
-
 
 def read_line(
     line: Invocation, options: Options, env: Mapping[str, str], reporter: Reporter
 ) -> Request:
     if any(word.startswith("--config=") for word in line.args):
         reporter.warn("vLLM ignores --config=FILE; write it as --config FILE")
-    return read_request(line.args, options, env)
+    request = read_request(line.args, options, env)
+    return replace(request, program=line.program or request.program)
 
 
-def observe_line(
-    line: Invocation, request: Request, reporter: Reporter
-) -> tuple[Invocation, Situation]:
-    program = line.program or find_program(request.env)
-    engine = read_engine(program, request.env)
+def observe_line(program: Sequence[str], request: Request, reporter: Reporter) -> Situation:
+    request = replace(request, program=tuple(program) or find_program(request.env))
+    engine = read_engine(request.program, request.env)
     if engine.version is None:
         reporter.warn("vLLM's version could not be read, so only flags that all have are used")
-    line = line.run_by(program, takes_model_flag=engine.has(SERVE_TAKES_MODEL_FLAG))
-    return line, observe(request, engine)
+    return observe(request, engine)
 
 
 def observe(request: Request, engine: Engine) -> Situation:
@@ -50,12 +45,11 @@ def observe(request: Request, engine: Engine) -> Situation:
     return Situation(request, replace(machine, shm=shm), engine)
 
 
-def local_checkpoint(situation: Situation) -> "Checkpoint | None":
+def local_checkpoint(situation: Situation) -> Checkpoint | None:
     """Without a config on this machine, this costs nothing."""
     folder = config_folder(situation.request)
     if not (folder and os.path.lexists(folder / "config.json") and pools(situation)):
         return None
-    from vllm_up._forecast.fields import UnknownError
     from vllm_up._forecast.local import read_local
 
     try:

@@ -1,7 +1,7 @@
 """The record of one launch on the cache volume. No trouble with that is more than a warning."""
 
 import time
-from collections.abc import Sequence
+from pathlib import Path
 
 from vllm_up._errors import StateError
 from vllm_up._launch.observe import local_checkpoint
@@ -12,15 +12,15 @@ from vllm_up._policy.recall import Record
 from vllm_up._report.reporter import Reporter
 from vllm_up._request.command import flag_words
 from vllm_up._request.folders import state_folder
-from vllm_up._situation.situation import Situation
+from vllm_up._situation import Situation
 from vllm_up._state import records
 from vllm_up._state.key import gpu_places, launch_key
 
 
 class RecordFile:
-    def __init__(self, args: Sequence[str], situation: Situation, reporter: Reporter) -> None:
+    def __init__(self, situation: Situation, reporter: Reporter) -> None:
         self._situation, self._reporter = situation, reporter
-        self._path = state_folder(situation.request) / f"{launch_key(args, situation)}.json"
+        self._path = state_folder(situation.request) / f"{launch_key(situation)}.json"
         self._place = " ".join(gpu_places(situation))
         self.can_write, self._exists = True, False
 
@@ -46,7 +46,9 @@ class RecordFile:
             self._exists = bool(what.outcome)
         except OSError as error:
             self.can_write = False
-            self._reporter.warn(
-                f"{self._path.parent} cannot be written ({error.strerror}), so this start is not "
-                "remembered; see --up-state-dir"
-            )
+            self._reporter.warn(cannot_write(self._path.parent, error))
+
+
+def cannot_write(folder: Path, error: OSError, more: str = "") -> str:
+    what = f"{folder} cannot be written ({error.strerror})"
+    return f"{what}, so this start is not remembered{more}; see --up-state-dir"

@@ -1,5 +1,6 @@
 """Serves a line: hands each event to the policy, and carries out the actions that come back."""
 
+import contextlib
 import time
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -26,12 +27,10 @@ from vllm_up._request.folders import model_folder
 from vllm_up._request.invocation import Invocation
 from vllm_up._request.options import Options
 from vllm_up._request.request import Request
+from vllm_up._situation import Change, Ending, Failure, Situation
 from vllm_up._situation.budget import pools
-from vllm_up._situation.failure import Ending, Failure
-from vllm_up._situation.plan import Change
-from vllm_up._situation.situation import Situation
 from vllm_up._state.status import StatusFile
-from vllm_up._supervisor.attempt import Attempt, Job
+from vllm_up._supervisor.attempt import Attempt
 from vllm_up._supervisor.endpoint import require_free
 from vllm_up._supervisor.supervisor import Supervisor, trim_heap
 from vllm_up._waiting import wait_while
@@ -42,7 +41,7 @@ _POLL_S, _STEADY_S = 0.25, 2.0
 
 
 def serve(line: Invocation, options: Options, env: Mapping[str, str], reporter: Reporter) -> int:
-    with Supervisor(reporter.warn) as supervisor:
+    with contextlib.closing(Supervisor(reporter.warn)) as supervisor:
         status = StatusFile(env)
         if not status.update():
             reporter.warn("the temporary directory is not writable, so `vllm-up status` will fail")
@@ -50,9 +49,9 @@ def serve(line: Invocation, options: Options, env: Mapping[str, str], reporter: 
             request = supervisor.perform(lambda: read_line(line, options, env, reporter))
             reporter = reporter.hiding(request.secrets)
             supervisor.perform(lambda: _claim_addresses(request, status))
-            found, situation = supervisor.perform(lambda: observe_line(line, request, reporter))
+            situation = supervisor.perform(lambda: observe_line(line.program, request, reporter))
             drop_early()
-            return _Runner(found, situation, supervisor, reporter, status).run()
+            return _Runner(situation, supervisor, reporter, status).run()
         except LauncherError as error:
             status.update(state="stopped" if isinstance(error, StoppedError) else "failed")
             raise
@@ -73,15 +72,9 @@ def _claim_addresses(request: Request, status: StatusFile) -> None:
 
 class _Runner:
     def __init__(
-        self,
-        line: Invocation,
-        situation: Situation,
-        supervisor: Supervisor,
-        reporter: Reporter,
-        status: StatusFile,
+        self, situation: Situation, supervisor: Supervisor, reporter: Reporter, status: StatusFile
     ) -> None:
-        self._line, self._supervisor = line, supervisor
-        self._reporter, self._status = reporter, status
+        self._supervisor, self._reporter, self._status = supervisor, reporter, status
         self._began, self._endpoint = time.monotonic(), read_endpoint(situation.request)
         self._launch = Launch(situation)
         self._events: Iterator[Event] = iter(())
@@ -107,7 +100,7 @@ class _Runner:
             situation = replace(situation, machine=perform(self._measure))
             self._launch = Launch(situation)
         report_situation(situation, self._reporter)
-        self._record = perform(lambda: RecordFile(self._line.args, situation, self._reporter))
+        self._record = perform(lambda: RecordFile(situation, self._reporter))
         self._record.can_write = self._queue.can_write
         return perform(self._record.began)
 
@@ -145,8 +138,8 @@ class _Runner:
         self._status.update(attempt=launch.attempt, phase=LogSummary.phase, endpoint=self._endpoint)
         limit = situation.request.options.attempts
         self._reporter.emit(events.attempt_began(launch.attempt, limit))
-        job = Job(self._line.command(plan.flags), situation, plan, self._endpoint)
-        self._heartbeat.attempt = attempt = Attempt(self._supervisor, self._reporter.outputs, job)
+        attempt = Attempt(self._supervisor, self._reporter.outputs, situation, plan)
+        self._heartbeat.attempt = attempt
         for event in attempt.run():
             if isinstance(event, Ended):
                 self._heartbeat.attempt = None

@@ -3,10 +3,11 @@
 import os
 import socket
 
+from vllm_up._launch.record_file import cannot_write
 from vllm_up._report import events
 from vllm_up._report.reporter import Reporter
 from vllm_up._request.folders import state_folder
-from vllm_up._situation.situation import Situation
+from vllm_up._situation import Situation
 from vllm_up._state.key import gpu_places
 from vllm_up._state.lock import LockHolder, StartLock
 from vllm_up._state.status import StatusFile
@@ -48,10 +49,7 @@ class StartQueue:
             holder = self._supervisor.perform(self.lock.try_acquire)
         except OSError as error:
             self._needed = self.can_write = False
-            self._reporter.warn(
-                f"{self._folder} cannot be written ({error.strerror}), so this start is not "
-                "remembered, and others on this GPU do not wait for it; see --up-state-dir"
-            )
+            self._reporter.warn(cannot_write(self._folder, error, ", nor waited for by others"))
             return False
         if holder and holder != self._told:
             self._told = holder

@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from vllm_up._errors import StoppedError
 from vllm_up._policy.decide import Verdict
 from vllm_up._policy.recall import Recalled, Step
-from vllm_up._situation.failure import Ending, Failure
-from vllm_up._situation.plan import Change
+from vllm_up._situation import Change, Ending, Failure
 
 
 @dataclass(frozen=True)

@@ -4,15 +4,11 @@ from dataclasses import replace
 
 from vllm_up._forecast.checkpoint import Checkpoint
 from vllm_up._forecast.forecast import Need, forecast, read_need
-from vllm_up._forecast.room import read_fractions
+from vllm_up._policy.remedies.context import MARGINS_MAY_COST
 from vllm_up._request.grammar import MAX_MODEL_LEN, UTILIZATION
-from vllm_up._situation.budget import Budget, read_budget
-from vllm_up._situation.plan import Plan
-from vllm_up._situation.situation import Situation
+from vllm_up._situation import Plan, Situation
+from vllm_up._situation.budget import Budget, highest_fraction, read_budget
 from vllm_up._units import show_bytes
-
-# The fraction stays as it is while that costs less of the context than this.
-_NEGLIGIBLE_SHARE = 0.02
 
 
 def advise(situation: Situation, plan: Plan, checkpoint: Checkpoint) -> tuple[Plan, list[str]]:
@@ -44,7 +40,7 @@ def _surely_too_long(situation: Situation, plan: Plan, need: Need) -> bool:
 
 def _let_engine_choose(situation: Situation, plan: Plan, need: Need, budget: Budget) -> Plan:
     """`auto` ends the retries, so the fraction is raised now as a retry would have raised it."""
-    fractions = read_fractions(situation, plan, budget)
+    first, highest = situation.fraction(plan), highest_fraction(situation, plan, budget)
 
     def longest(fraction: float) -> int:
         return forecast(situation, plan, need, fraction).max_context or 0
@@ -52,16 +48,16 @@ def _let_engine_choose(situation: Situation, plan: Plan, need: Need, budget: Bud
     candidates = [budget.roomy]
     if not budget.reserve_bytes:
         candidates.append(min(budget.ceiling, situation.asked_fraction))
-    fraction = fractions.first
-    for candidate in (min(candidate, fractions.highest) for candidate in candidates):
-        if longest(fraction) < longest(candidate) * (1 - _NEGLIGIBLE_SHARE):
+    fraction = first
+    for candidate in (min(candidate, highest) for candidate in candidates):
+        if longest(fraction) < longest(candidate) * (1 - MARGINS_MAY_COST):
             fraction = candidate
     # Near the minimum more has to be given up, and only vLLM's own figures may decide that.
     if (tokens := longest(fraction)) < situation.min_context:
         return plan
-    if fraction > fractions.first:
-        plan = replace(plan, with_margins=(fractions.first, longest(fractions.first)))
-        plan = plan.with_flag(UTILIZATION, fractions.first, fraction, "to keep more context")
+    if fraction > first:
+        plan = replace(plan, with_margins=(first, longest(first)))
+        plan = plan.with_flag(UTILIZATION, first, fraction, "to keep more context")
     reason = (
         f"about {tokens} of the model's {need.context} tokens should fit, so vLLM picks how many"
     )

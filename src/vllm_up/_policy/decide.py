@@ -7,10 +7,7 @@ from vllm_up._diagnosis.causes import BY_NAME, advice_for
 from vllm_up._errors import EXIT_FAILURE, EXIT_NO_FIT
 from vllm_up._policy.remedies import apply
 from vllm_up._policy.withdraw import blamed_flags, without
-from vllm_up._situation.failed import FailedAttempt
-from vllm_up._situation.failure import Failure
-from vllm_up._situation.plan import Plan
-from vllm_up._situation.situation import Situation
+from vllm_up._situation import FailedAttempt, Failure, Plan, Situation
 
 
 @dataclass(frozen=True)

@@ -1,15 +1,12 @@
 """What happens to a launch, as its state machine is told."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from vllm_up._diagnosis.log import LogSummary
+from vllm_up._forecast.checkpoint import Checkpoint
 from vllm_up._machine.readings import Machine
 from vllm_up._policy.recall import Record
-from vllm_up._situation.failure import Ending
-
-if TYPE_CHECKING:
-    from vllm_up._forecast.checkpoint import Checkpoint
+from vllm_up._situation import Ending
 
 
 @dataclass(frozen=True)
@@ -19,7 +16,7 @@ class Began:
     place: str = ""
     now: float = 0
     # The model's files, if they are on this machine.
-    checkpoint: "Checkpoint | None" = None
+    checkpoint: Checkpoint | None = None
 
 
 @dataclass(frozen=True)

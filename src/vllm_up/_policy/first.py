@@ -1,20 +1,14 @@
 """The first attempt: the user's line, changed only where it would fail or endanger the host."""
 
-from typing import TYPE_CHECKING
-
+from vllm_up._forecast.checkpoint import Checkpoint
 from vllm_up._policy.shm import prepare_shm
 from vllm_up._request.grammar import MAX_MODEL_LEN, UTILIZATION
-from vllm_up._situation import defaults
+from vllm_up._situation import Change, Plan, Situation, defaults
 from vllm_up._situation.budget import Budget, budgeted_fraction, read_budget
-from vllm_up._situation.plan import Change, Plan
-from vllm_up._situation.situation import Situation
 from vllm_up._units import GIB, show_bytes
 
-if TYPE_CHECKING:
-    from vllm_up._forecast.checkpoint import Checkpoint
 
-
-def opening_plan(situation: Situation, checkpoint: "Checkpoint | None") -> tuple[Plan, list[str]]:
+def opening_plan(situation: Situation, checkpoint: Checkpoint | None) -> tuple[Plan, list[str]]:
     """The first plan with the forecast's advice, and its warnings."""
     plan = first_plan(situation)
     if checkpoint is None:

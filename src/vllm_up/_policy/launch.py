@@ -35,9 +35,7 @@ from vllm_up._policy.recall import (
 from vllm_up._policy.remedies.context import context_warning
 from vllm_up._request.grammar import ENFORCE_EAGER, MAX_MODEL_LEN
 from vllm_up._request.secrets import quote
-from vllm_up._situation.failure import Failure
-from vllm_up._situation.plan import Change, Plan
-from vllm_up._situation.situation import Situation
+from vllm_up._situation import Change, Failure, Plan, Situation
 from vllm_up._units import show_bytes
 
 

@@ -15,11 +15,8 @@ from vllm_up._policy.decide import Verdict
 from vllm_up._policy.recall import fit_to_present
 from vllm_up._policy.remedies.context import cut_context, just_under
 from vllm_up._request.grammar import MAX_MODEL_LEN
+from vllm_up._situation import FailedAttempt, Failure, Plan, Situation
 from vllm_up._situation.budget import pools, read_budget
-from vllm_up._situation.failed import FailedAttempt
-from vllm_up._situation.failure import Failure
-from vllm_up._situation.plan import Plan
-from vllm_up._situation.situation import Situation
 from vllm_up._units import GIB, MIB, show_bytes
 
 # Free memory never reads the same twice. Host RAM moves with everything else on the machine.

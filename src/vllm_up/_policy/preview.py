@@ -1,15 +1,25 @@
 """What `plan` finds: the first attempt of a line, and the forecast for it."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 
 from vllm_up._forecast.checkpoint import Checkpoint
 from vllm_up._forecast.forecast import Forecast, forecast, read_need
-from vllm_up._policy.alternatives import Alternative, alternatives
+from vllm_up._policy.first import first_plan
 from vllm_up._policy.recall import Recalled
-from vllm_up._request.grammar import MAX_MODEL_LEN, UTILIZATION
-from vllm_up._situation.plan import Plan
-from vllm_up._situation.situation import Situation
+from vllm_up._request.grammar import KV_CACHE_DTYPE, MAX_MODEL_LEN, TENSOR_PARALLEL, UTILIZATION
+from vllm_up._situation import Plan, Situation
+
+_MOST_RANKS = 16
+# A shorter context than this is not worth suggesting.
+_LEAST_CONTEXT = 256
+
+
+@dataclass(frozen=True)
+class Alternative:
+    setting: str
+    value: str | int
+    effect: str
 
 
 @dataclass(frozen=True)
@@ -42,3 +52,49 @@ def preview_of(shown: Preview, checkpoint: Checkpoint) -> Preview:
     return Preview(
         situation, shown.argv, plan, shown.recalled, found, checkpoint.source, ways, needs_retry
     )
+
+
+def alternatives(
+    situation: Situation, checkpoint: Checkpoint, found: Forecast
+) -> list[Alternative]:
+    """Changes to a line that does not fit, each of which is forecast to fit by itself."""
+    if found.fits is not False:
+        return []
+    ways = []
+    if (longest := found.max_context or 0) >= _LEAST_CONTEXT:
+        length = longest // _LEAST_CONTEXT * _LEAST_CONTEXT
+        length = longest if longest == found.need.limit else length
+        ways.append(Alternative(MAX_MODEL_LEN, length, "longer requests are refused"))
+    if ranks := next(_spreads(situation, checkpoint, found), None):
+        ways.append(ranks)
+    if not situation.on_cpu:
+        quantized = _foresee(situation.with_flags({KV_CACHE_DTYPE: "fp8"}), checkpoint)
+        effect = "an 8-bit cache, which changes answers slightly"
+        if quantized.fits:
+            ways.append(Alternative(KV_CACHE_DTYPE, "fp8", effect))
+    return ways
+
+
+def _spreads(
+    situation: Situation, checkpoint: Checkpoint, found: Forecast
+) -> Iterator[Alternative]:
+    """Numbers of ranks that fit, fewest first, on the GPUs that are here and more of their kind."""
+    gpus, shape = situation.machine.gpus, found.need.shape
+    if situation.on_cpu or situation.unified or not gpus or shape is None:
+        return
+    idle = replace(gpus[0], free_bytes=gpus[0].total_bytes, holders=None)
+    for ranks in filter(shape.splits_over, range(1, _MOST_RANKS + 1)):
+        spread = situation.with_flags({TENSOR_PARALLEL: ranks})
+        workers = spread.request.workers
+        if workers > _MOST_RANKS**2:
+            return
+        more = (idle,) * (workers - len(gpus))
+        larger = replace(spread, machine=replace(spread.machine, gpus=gpus + more))
+        if _foresee(larger, checkpoint).fits:
+            count = f"{workers} GPU{'s' * (workers > 1)}"
+            where = f"{count} like this one; the machine shows {len(gpus)}" if more else count
+            yield Alternative(TENSOR_PARALLEL, ranks, f"on {where}")
+
+
+def _foresee(situation: Situation, checkpoint: Checkpoint) -> Forecast:
+    return forecast(situation, first_plan(situation), read_need(situation, checkpoint))

@@ -12,9 +12,7 @@ from vllm_up._policy.first import prepare_host
 from vllm_up._request.command import flag_words
 from vllm_up._request.grammar import TENSOR_PARALLEL
 from vllm_up._request.secrets import quote
-from vllm_up._situation.failed import FailedAttempt
-from vllm_up._situation.plan import Plan
-from vllm_up._situation.situation import Situation
+from vllm_up._situation import FailedAttempt, Plan, Situation
 
 # vLLM's flags in our advice. `--up-` ones are ours, and those in backticks other programs'.
 _FLAG = re.compile(r"`[^`]*`|--((?!up-|shm-size)[a-z-]+)")

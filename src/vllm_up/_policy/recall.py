@@ -12,10 +12,8 @@ from dataclasses import dataclass, replace
 from vllm_up._diagnosis.causes import BY_NAME
 from vllm_up._policy.decide import Verdict, decide
 from vllm_up._request.grammar import UTILIZATION
+from vllm_up._situation import Failure, Plan, Situation
 from vllm_up._situation.budget import pools, read_budget
-from vllm_up._situation.failure import Failure
-from vllm_up._situation.plan import Plan
-from vllm_up._situation.situation import Situation
 from vllm_up._units import GIB, show_bytes
 
 TRYING, WORKED, HOPELESS = "trying", "worked", "hopeless"

@@ -7,7 +7,7 @@ from pathlib import Path
 from vllm_up._engine.features import CHECKS_QUEUE_SPACE, QUEUE_SIZE_VARIABLE
 from vllm_up._helper import ARCHIVE
 from vllm_up._request import grammar
-from vllm_up._situation.plan import Change, Plan
+from vllm_up._situation import Change, Plan, Situation
 from vllm_up._situation.shm_need import (
     BROADCAST_BYTES,
     RESPONSE_BYTES,
@@ -18,7 +18,6 @@ from vllm_up._situation.shm_need import (
     pool_bytes,
     surely_uses_shm,
 )
-from vllm_up._situation.situation import Situation
 from vllm_up._units import GIB, KIB, MIB, show_bytes
 
 HOOK_FOLDER = Path(ARCHIVE) if ARCHIVE else Path(__file__).parents[1] / "_hook"

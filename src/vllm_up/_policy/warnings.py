@@ -6,9 +6,9 @@ from vllm_up._diagnosis.advice import DROP_CACHES
 from vllm_up._machine.readings import Machine
 from vllm_up._policy.lost import missing_bytes
 from vllm_up._request.grammar import UTILIZATION
+from vllm_up._situation import Situation
 from vllm_up._situation.budget import pools
 from vllm_up._situation.floor import unowned_bytes
-from vllm_up._situation.situation import Situation
 from vllm_up._units import show_bytes
 
 

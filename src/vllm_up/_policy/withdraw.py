@@ -5,8 +5,7 @@ from dataclasses import replace
 from vllm_up._diagnosis.causes import BY_NAME
 from vllm_up._request import grammar
 from vllm_up._request.levers import LEVER_OF
-from vllm_up._situation.failed import FailedAttempt
-from vllm_up._situation.plan import Change, Plan
+from vllm_up._situation import Change, FailedAttempt, Plan
 
 _NOT_FOR_ALL = frozenset(
     [grammar.CHUNKED_PREFILL, *(flag for flag, lever in LEVER_OF.items() if lever.may_be_refused)]

@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 
-from vllm_up._diagnosis.doctor import Problem, who_holds
+from vllm_up._diagnosis.advice import describe_holders
+from vllm_up._diagnosis.doctor import Problem
 from vllm_up._machine.readings import Gpu
 from vllm_up._machine.vendors.nvidia import NVIDIA
 from vllm_up._report.table import Row, table, wrapped
-from vllm_up._situation.situation import Situation
+from vllm_up._situation import Situation
 from vllm_up._state.snapshot import Snapshot
 from vllm_up._units import show_bytes
 
@@ -54,7 +55,7 @@ def _gpu(gpu: Gpu) -> list[str]:
     elif gpu.total_bytes and gpu.free_bytes is not None:
         memory = _free(gpu.free_bytes, gpu.total_bytes)
     capability = " (compute capability {}.{})".format(*gpu.capability) if gpu.capability else ""
-    holders = wrapped(f"held by {who_holds(gpu)}") if gpu.holders else []
+    holders = wrapped(f"held by {describe_holders(gpu)}") if gpu.holders else []
     return [f"{gpu.name}{capability}, {memory}", *holders]
 
 

@@ -11,10 +11,8 @@ from vllm_up._policy.decide import Verdict
 from vllm_up._policy.recall import HOPELESS, TRYING, WORKED, Recalled
 from vllm_up._report.reporter import Notice
 from vllm_up._request.command import Value, flag_words
+from vllm_up._situation import Change, Failure, Plan, Situation
 from vllm_up._situation.budget import pools
-from vllm_up._situation.failure import Failure
-from vllm_up._situation.plan import Change, Plan
-from vllm_up._situation.situation import Situation
 from vllm_up._state.stored import pick
 from vllm_up._units import GIB, show_bytes
 

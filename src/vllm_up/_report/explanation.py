@@ -1,11 +1,10 @@
 """What `explain` shows, as text or JSON."""
 
-import json
 from dataclasses import replace
+from typing import Any
 
 from vllm_up._diagnosis.explanation import Explanation
 from vllm_up._report.events import describe_cause
-from vllm_up._report.reporter import printable
 from vllm_up._report.table import Row, table
 from vllm_up._request.secrets import quote
 from vllm_up._state.stored import pick
@@ -13,10 +12,10 @@ from vllm_up._state.stored import pick
 _MAX_EVIDENCE_CHARS = 1000
 
 
-def describe_log(found: Explanation, secrets: frozenset[str], *, as_json: bool) -> str:
+def describe_log(found: Explanation, secrets: frozenset[str], *, as_json: bool) -> Any:
     found = replace(found, evidence=quote(found.evidence, secrets, _MAX_EVIDENCE_CHARS))
     if as_json:
-        return json.dumps(pick(found, "cause", "evidence", "figures", "advice", "attempts"))
+        return pick(found, "cause", "evidence", "figures", "advice", "attempts")
     figures = ", ".join(
         f"engine V{value}" if name == "generation" else f"{name} {value}"
         for name, value in found.figures.items()
@@ -29,4 +28,4 @@ def describe_log(found: Explanation, secrets: frozenset[str], *, as_json: bool) 
         ("fix" if found.cause else "note", found.advice.split("\n")),
         ("starts", [starts] if len(found.attempts) > 1 else []),
     ]
-    return printable(table(rows))
+    return table(rows)

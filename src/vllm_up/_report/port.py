@@ -10,7 +10,7 @@ from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
 from typing import Any
 
-from vllm_up._errors import AddressTakenError
+from vllm_up._errors import LauncherError
 from vllm_up._report.status import is_healthy, status_as_json
 from vllm_up._state.status import Status
 
@@ -70,7 +70,7 @@ def serve_status(host: str, port: int, current: Callable[[], Status]) -> None:
         server = _Server(host, port, current)
     except (OSError, TypeError, UnicodeError) as error:
         why = getattr(error, "strerror", None) or "its host is not valid"
-        raise AddressTakenError(f"--up-status-port {port} cannot be opened: {why}") from None
+        raise LauncherError(f"--up-status-port {port} cannot be opened: {why}") from None
     # With no interval it sleeps until a client comes.
     threading.Thread(target=server.serve_forever, args=(None,), daemon=True).start()
 

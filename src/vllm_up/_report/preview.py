@@ -31,10 +31,7 @@ def preview_as_json(preview: Preview) -> dict[str, Any]:
         "remembered": preview.recalled and preview.recalled.outcome,
         "changes": list(map(change_as_json, preview.plan.changes)),
         "forecast": {
-            "kv_bytes_per_gpu": found.kv_bytes_per_gpu,
-            "weights_bytes_per_gpu": found.weights_bytes_per_gpu,
-            "max_context": found.max_context,
-            "fits": found.fits,
+            **pick(found, "kv_bytes_per_gpu", "weights_bytes_per_gpu", "max_context", "fits"),
             "context": found.need.context,
             "verdict": _verdict(preview),
             "gpus": [pick(load, "name", *_LOAD_FIELDS) for load in found.loads],

@@ -1,6 +1,7 @@
 """Writes events to stderr. One event has two renderings, and both are masked."""
 
 import contextlib
+import json
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -50,8 +51,10 @@ class Reporter:
     def hiding(self, secrets: frozenset[str]) -> "Reporter":
         return replace(self, secrets=self.secrets | secrets)
 
-    def print(self, text: str) -> None:
-        """A command's answer, on stdout."""
+    def show(self, answer: str | Mapping[str, Any], indent: int | None = None) -> None:
+        """A command's answer on stdout, as text or JSON."""
+        shown = self.masked(answer)
+        text = printable(shown) if isinstance(shown, str) else json.dumps(shown, indent=indent)
         self.outputs.stderr.flush()
         self.outputs.distinct[0].write_lines(text)
 

@@ -23,7 +23,7 @@ class Endpoint:
 
 def read_endpoint(request: Request) -> Endpoint | None:
     """None where vLLM will serve on no address that we can know."""
-    if request.switch("--headless"):
+    if request.switch("--headless") or not request.is_server:
         return None
     protocol = "https" if request.has("--ssl-certfile") else "http"
     if request.switch("--grpc") or request.text("--ssl-cert-reqs") == "2":

@@ -1,10 +1,14 @@
-"""Where the Hugging Face cache is, by the rules of huggingface_hub, which is not imported."""
+"""Where the caches and a model's files are, by the rules of huggingface_hub, not imported here."""
 
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 
+from vllm_up._files import read_head
 from vllm_up._request.request import Request
+
+_REPOSITORY = r"(?a)(?:\w[\w.-]{0,95}/)?\w[\w.-]{0,95}"
 
 
 def user_cache(env: Mapping[str, str]) -> Path:
@@ -30,7 +34,34 @@ def model_folder(request: Request) -> Path | None:
     """Where the Hub's cache keeps this model, if it is one from the Hub."""
     given = request.text("--download-dir")
     cache = Path(given) if given else hub_cache(request.env)
-    return cache / f"models--{request.model.replace('/', '--')}" if request.model else None
+    return _repository(cache, request) if request.model else None
+
+
+def names_repository(model: str) -> bool:
+    return not os.path.lexists(model) and re.fullmatch(_REPOSITORY, model) is not None
+
+
+def config_folder(request: Request) -> Path | None:
+    if not request.model:
+        return None
+    if names_repository(request.model):
+        return cached_folder(hub_cache(request.env), request)
+    return Path(request.model)
+
+
+def cached_folder(cache: Path, request: Request) -> Path | None:
+    repository = _repository(cache, request)
+    commit = request.text("--revision") or "main"
+    if not (len(commit) == 40 and set(commit) <= set("0123456789abcdef")):
+        try:
+            commit = read_head(repository / "refs" / commit, 64).decode(errors="replace").strip()
+        except (OSError, ValueError):
+            return None
+    return repository / "snapshots" / commit if commit.isalnum() else None
+
+
+def _repository(cache: Path, request: Request) -> Path:
+    return cache / f"models--{(request.model or '').replace('/', '--')}"
 
 
 def _expanded(text: str, env: Mapping[str, str]) -> Path:

@@ -9,34 +9,8 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-UTILIZATION = "--gpu-memory-utilization"
-MAX_MODEL_LEN = "--max-model-len"
-KV_CACHE_BYTES = "--kv-cache-memory-bytes"
-MAX_NUM_SEQS = "--max-num-seqs"
-ENFORCE_EAGER = "--enforce-eager"
-MAX_GRAPH_SIZE = "--max-cudagraph-capture-size"
-GRAPH_SIZES = "--cuda-graph-sizes"
-BATCHED_TOKENS = "--max-num-batched-tokens"
-ACTIVE_SEQS = "--max-num-active-seqs"
-LONG_PREFILL = "--long-prefill-token-threshold"
-CHUNKED_PREFILL = "--enable-chunked-prefill"
-TENSOR_PARALLEL = "--tensor-parallel-size"
-NO_ALL_REDUCE = "--disable-custom-all-reduce"
-DTYPE = "--dtype"
-KV_CACHE_DTYPE = "--kv-cache-dtype"
-KV_TRANSFER = "--kv-transfer-config"
-CPU_OFFLOAD = "--cpu-offload-gb"
-SWAP_SPACE = "--swap-space"
-MEDIA_CACHE = "--mm-processor-cache-gb"
-MEDIA_LIMITS = "--limit-mm-per-prompt"
-TEXT_ONLY = "--language-model-only"
-
-# Flags that take no value.
-_SWITCHES = (
-    ENFORCE_EAGER,
-    CHUNKED_PREFILL,
-    NO_ALL_REDUCE,
-    TEXT_ONLY,
+# Flags that are only read from the line: those that take no value, and those that take one.
+_SWITCHES = [
     "--async-scheduling",
     "--disable-hybrid-kv-cache-manager",
     "--disable-sliding-window",
@@ -46,25 +20,8 @@ _SWITCHES = (
     "--grpc",
     "--headless",
     "--help",
-)
-_VALUED = (
-    UTILIZATION,
-    MAX_MODEL_LEN,
-    KV_CACHE_BYTES,
-    MAX_NUM_SEQS,
-    MAX_GRAPH_SIZE,
-    GRAPH_SIZES,
-    BATCHED_TOKENS,
-    ACTIVE_SEQS,
-    LONG_PREFILL,
-    TENSOR_PARALLEL,
-    DTYPE,
-    KV_CACHE_DTYPE,
-    KV_TRANSFER,
-    CPU_OFFLOAD,
-    SWAP_SPACE,
-    MEDIA_CACHE,
-    MEDIA_LIMITS,
+]
+_VALUED = [
     "--api-key",
     "--attention-backend",
     "--block-size",
@@ -105,7 +62,36 @@ _VALUED = (
     "--ssl-cert-reqs",
     "--ssl-certfile",
     "--uds",
-)
+]
+
+
+def _known(flag: str, kind: list[str] = _VALUED) -> str:
+    kind.append(flag)
+    return flag
+
+
+UTILIZATION = _known("--gpu-memory-utilization")
+MAX_MODEL_LEN = _known("--max-model-len")
+KV_CACHE_BYTES = _known("--kv-cache-memory-bytes")
+MAX_NUM_SEQS = _known("--max-num-seqs")
+ENFORCE_EAGER = _known("--enforce-eager", _SWITCHES)
+MAX_GRAPH_SIZE = _known("--max-cudagraph-capture-size")
+GRAPH_SIZES = _known("--cuda-graph-sizes")
+BATCHED_TOKENS = _known("--max-num-batched-tokens")
+ACTIVE_SEQS = _known("--max-num-active-seqs")
+LONG_PREFILL = _known("--long-prefill-token-threshold")
+CHUNKED_PREFILL = _known("--enable-chunked-prefill", _SWITCHES)
+TENSOR_PARALLEL = _known("--tensor-parallel-size")
+NO_ALL_REDUCE = _known("--disable-custom-all-reduce", _SWITCHES)
+DTYPE = _known("--dtype")
+KV_CACHE_DTYPE = _known("--kv-cache-dtype")
+KV_TRANSFER = _known("--kv-transfer-config")
+CPU_OFFLOAD = _known("--cpu-offload-gb")
+SWAP_SPACE = _known("--swap-space")
+MEDIA_CACHE = _known("--mm-processor-cache-gb")
+MEDIA_LIMITS = _known("--limit-mm-per-prompt")
+TEXT_ONLY = _known("--language-model-only", _SWITCHES)
+
 _SHORT = {
     "-cc": "--compilation-config",
     "-dcp": "--decode-context-parallel-size",
@@ -125,13 +111,8 @@ _LONG = {
     **{flag: (flag, False) for flag in _SWITCHES + _VALUED},
     **{"--no-" + flag[2:]: (flag, True) for flag in _SWITCHES},
     "--device-memory-utilization": (UTILIZATION, False),
-    "--disable-chunked-prefill": (CHUNKED_PREFILL, True),
-    "--enable-custom-all-reduce": (NO_ALL_REDUCE, True),
-    "--enable-hybrid-kv-cache-manager": ("--disable-hybrid-kv-cache-manager", True),
-    "--enable-sliding-window": ("--disable-sliding-window", True),
-    "--disable-prefix-caching": ("--enable-prefix-caching", True),
-    "--disable-elastic-ep": ("--enable-elastic-ep", True),
-    "--disable-extensible-kv-cache": ("--enable-extensible-kv-cache", True),
+    **{"--dis" + flag[4:]: (flag, True) for flag in _SWITCHES if flag.startswith("--enable-")},
+    **{"--en" + flag[5:]: (flag, True) for flag in _SWITCHES if flag.startswith("--disable-")},
     "--no-disable-extensible-kv-cache": ("--enable-extensible-kv-cache", False),
 }
 

@@ -2,11 +2,10 @@
 
 import re
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import PurePath
 
-from vllm_up._request.command import Value, write_command
 from vllm_up._request.grammar import scan
 
 SERVER_MODULE = "vllm.entrypoints.openai.api_server"
@@ -20,13 +19,6 @@ class Invocation:
     # The words up to `serve` or the server module. Empty when the launcher is to find vLLM.
     program: tuple[str, ...]
     args: tuple[str, ...]
-
-    def run_by(self, program: Sequence[str], *, takes_model_flag: bool) -> "Invocation":
-        args = place_model(program, self.args, serve_takes_model_flag=takes_model_flag)
-        return Invocation(tuple(program), args)
-
-    def command(self, overrides: Mapping[str, Value]) -> list[str]:
-        return write_command(self.program, self.args, overrides)
 
 
 def is_python(program: str) -> bool:

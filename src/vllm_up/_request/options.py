@@ -1,10 +1,9 @@
 """Our own `--up-` options and their `VLLMUP_` variables."""
 
-import functools
 import math
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 from vllm_up._errors import UsageError
@@ -21,27 +20,18 @@ _SWITCHES = (PRINT, "--up-fresh")
 _PREFIXES = ("--up-", "--up_")
 
 
-@dataclass(frozen=True)
-class Options:
-    keep: frozenset[str] = frozenset()
-    allow: frozenset[str] = frozenset()
-    min_context: int | None = None
-    memory_bytes: int | None = None
-    reserve_bytes: int | None = None
-    # 0 is off, and None the default.
-    floor_bytes: int | None = None
-    attempts: int = DEFAULT_ATTEMPTS
-    # None where it was not given.
-    stall_timeout_s: float | None = None
-    state_dir: str | None = None
-    fresh: bool = False
-    status_port: int | None = None
-    log_format: str = "text"
+def _checked(parse: Callable[[str], Any], is_valid: Callable[[Any], bool]) -> Callable[[str], Any]:
+    def checked(text: str) -> Any:
+        if not is_valid(value := parse(text)):
+            raise ValueError
+        return value
+
+    return checked
 
 
-def _names(known: Sequence[str], text: str) -> frozenset[str]:
+def _names(text: str) -> frozenset[str]:
     names = frozenset(name.strip() for name in text.lower().replace("_", "-").split(",")) - {""}
-    if not names or not names <= set(known):
+    if not names:
         raise ValueError
     return names
 
@@ -54,12 +44,6 @@ def _seconds(text: str) -> float:
     return seconds
 
 
-def _tokens(text: str) -> int:
-    if (count := parse_count(text)) < 1:
-        raise ValueError
-    return count
-
-
 def _size(text: str) -> int:
     if text == "0":
         return 0
@@ -69,50 +53,16 @@ def _size(text: str) -> int:
     return int(float(match[1]) * (1 << 10 * ("kmgt".index(match[2]) + 1)))
 
 
-def _some_size(text: str) -> int:
-    if (size := _size(text)) < 1:
-        raise ValueError
-    return size
-
-
-def _floor(text: str) -> int:
-    return 0 if text.lower() == "off" else _size(text)
-
-
-def _folder(text: str) -> str:
-    if not text:
-        raise ValueError
-    return text
-
-
 def _switch(text: str) -> bool:
     if text.lower() not in ("1", "true", "yes", "on", "", "0", "false", "no", "off"):
         raise ValueError
     return text.lower() in ("1", "true", "yes", "on")
 
 
-def _port(text: str) -> int:
-    if not 0 < (port := int(text)) < 1 << 16:
-        raise ValueError
-    return port
-
-
-def _attempts(text: str) -> int:
-    if not 1 <= (count := int(text)) <= MAX_ATTEMPTS:
-        raise ValueError
-    return count
-
-
-def _log_format(text: str) -> str:
-    if text.lower() not in ("text", "json"):
-        raise ValueError
-    return text.lower()
-
-
 @dataclass(frozen=True)
 class Option:
-    flag: str
     field: str
+    flag: str
     metavar: str
     parse: Callable[[str], Any]
     expects: str
@@ -123,97 +73,90 @@ class Option:
         return "VLLMUP_" + self.flag.removeprefix("--up-").replace("-", "_").upper()
 
 
-OPTIONS = (
-    Option(
-        "--up-keep",
-        "keep",
-        "LEVER,...",
-        functools.partial(_names, KEEPABLE),
+def _option(usage: str, parse: Callable[[str], Any], *texts: str, default: Any = None) -> Any:
+    """`texts` are what a value must be, and the help."""
+    flag, _, metavar = usage.partition(" ")
+    return field(default=default, metadata={"row": (flag, metavar, parse, *texts)})
+
+
+@dataclass(frozen=True)
+class Options:
+    """One that was not given is None, unless it has a default here."""
+
+    keep: frozenset[str] = _option(
+        "--up-keep LEVER,...",
+        _checked(_names, frozenset(KEEPABLE).issuperset),
         f"a comma-separated list of {', '.join(KEEPABLE)}",
         f"Never change these: {', '.join(KEEPABLE)}.",
-    ),
-    Option(
-        "--up-min-context",
-        "min_context",
-        "N",
-        _tokens,
+        default=frozenset(),
+    )
+    min_context: int | None = _option(
+        "--up-min-context N",
+        _checked(parse_count, lambda count: count > 0),
         "a number of tokens, such as 8192 or 32k",
         "Stop rather than go below N tokens of context. Default 4096, or what was asked if less.",
-    ),
-    Option(
-        "--up-allow",
-        "allow",
-        "LEVER,...",
-        functools.partial(_names, PERMISSIONS),
+    )
+    allow: frozenset[str] = _option(
+        "--up-allow LEVER,...",
+        _checked(_names, frozenset(PERMISSIONS).issuperset),
         f"a comma-separated list of {', '.join(PERMISSIONS)}",
         f"Permit what changes answers or placement: {', '.join(PERMISSIONS)}.",
-    ),
-    Option(
-        "--up-memory",
-        "memory_bytes",
-        "SIZE",
-        _some_size,
+        default=frozenset(),
+    )
+    memory_bytes: int | None = _option(
+        "--up-memory SIZE",
+        _checked(_size, bool),
         "a size with a unit, such as 20G",
         "All that this server may hold on each GPU, CUDA context and graphs included.",
-    ),
-    Option(
-        "--up-reserve",
-        "reserve_bytes",
-        "SIZE",
+    )
+    reserve_bytes: int | None = _option(
+        "--up-reserve SIZE",
         _size,
         "a size with a unit, such as 4G or 512MiB",
         "Memory to leave for others. Default: 10% of RAM on unified memory, else none.",
-    ),
-    Option(
-        "--up-memory-floor",
-        "floor_bytes",
-        "SIZE|off",
-        _floor,
+    )
+    floor_bytes: int | None = _option(
+        "--up-memory-floor SIZE|off",
+        lambda text: 0 if text.lower() == "off" else _size(text),
         "a size with a unit, such as 2G, or off",
         "Unified memory: end a start rather than have less available. Default 2.5% of RAM.",
-    ),
-    Option(
-        "--up-attempts",
-        "attempts",
-        "N",
-        _attempts,
+    )
+    attempts: int = _option(
+        "--up-attempts N",
+        _checked(int, lambda count: 1 <= count <= MAX_ATTEMPTS),
         f"a whole number from 1 to {MAX_ATTEMPTS}",
         f"Start vLLM at most N times. Default {DEFAULT_ATTEMPTS}.",
-    ),
-    Option(
-        "--up-stall-timeout",
-        "stall_timeout_s",
-        "SECONDS|off",
+        default=DEFAULT_ATTEMPTS,
+    )
+    stall_timeout_s: float | None = _option(
+        "--up-stall-timeout SECONDS|off",
         _seconds,
         "a number of seconds above 0, or off",
         f"How long the ranks may take to connect. Default {DEFAULT_STALL_TIMEOUT_S}.",
-    ),
-    Option(
-        "--up-state-dir",
-        "state_dir",
-        "DIR",
-        _folder,
+    )
+    state_dir: str | None = _option(
+        "--up-state-dir DIR",
+        _checked(str, bool),
         "a folder",
         "Where plans are remembered. Default: vllm-up in the Hugging Face cache.",
-    ),
-    Option("--up-fresh", "fresh", "", _switch, "1 or 0", "Ignore what is remembered."),
-    Option(
-        "--up-status-port",
-        "status_port",
-        "PORT",
-        _port,
+    )
+    fresh: bool | None = _option("--up-fresh", _switch, "1 or 0", "Ignore what is remembered.")
+    status_port: int | None = _option(
+        "--up-status-port PORT",
+        _checked(int, lambda port: 0 < port < 1 << 16),
         "a port from 1 to 65535",
         "Serve /livez, /readyz, /status and /metrics from the first second.",
-    ),
-    Option(
-        "--up-log-format",
-        "log_format",
-        "text|json",
-        _log_format,
+    )
+    log_format: str | None = _option(
+        "--up-log-format text|json",
+        _checked(str.lower, lambda name: name in ("text", "json")),
         "text or json",
         "The format of the launcher's own events, on stderr. Default text.",
-    ),
-)
+    )
+
+
+OPTIONS = tuple(Option(each.name, *each.metadata["row"]) for each in fields(Options))
+
 
 GivenOptions = tuple[tuple[str, str | None], ...]
 

@@ -25,8 +25,11 @@ class Request:
     # The config file's flags come first: the last use wins, as in vLLM.
     uses: tuple[Use, ...] = field(default=(), repr=False)
     model: str | None = None
-    # The line or its environment names a path in /dev/shm.
-    mentions_shm: bool = False
+    # The words that start the server, and vLLM's arguments as they were typed.
+    program: tuple[str, ...] = ("vllm", "serve")
+    args: tuple[str, ...] = field(default=(), repr=False)
+    # False where `program` is the user's own, which calls `LLM(...)`.
+    is_server: bool = True
 
     def has(self, flag: str) -> bool:
         return any(use.flag == flag for use in self.uses)
@@ -54,6 +57,10 @@ class Request:
 
     def keeps(self, lever: str) -> bool:
         return lever in self.options.keep
+
+    @property
+    def mentions_shm(self) -> bool:
+        return any("/dev/shm" in text for text in (*self.program, *self.args, *self.env.values()))
 
     @property
     def secrets(self) -> frozenset[str]:
@@ -122,8 +129,4 @@ def read_request(args: Sequence[str], options: Options, env: Mapping[str, str]) 
     request = Request(options, env, (*read_config(args), *grammar.scan(args)))
     positional = bool(args) and not args[0].startswith("-")
     model = args[0] if positional else request.text("--model")
-    return replace(request, model=model, mentions_shm=names_shm(args, env))
-
-
-def names_shm(words: Sequence[str], env: Mapping[str, str]) -> bool:
-    return any("/dev/shm" in text for text in (*words, *env.values()))
+    return replace(request, model=model, args=tuple(args))

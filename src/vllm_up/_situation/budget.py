@@ -8,6 +8,7 @@ from vllm_up._engine.release import Regime
 from vllm_up._machine.readings import Gpu, Ram
 from vllm_up._machine.vendors.nvidia import ORIN
 from vllm_up._request.grammar import ENFORCE_EAGER
+from vllm_up._situation.plan import Plan
 from vllm_up._situation.situation import Situation
 from vllm_up._units import GIB, MIB
 
@@ -160,6 +161,12 @@ def read_budget(situation: Situation) -> Budget | None:
     budgeted = budgeted_fraction(situation)
     fractions = (min(each, budgeted) for each in (start, roomy, ceiling, utmost))
     return Budget(tightest, reserve, allowance.usual, plain_fits and asked <= budgeted, *fractions)
+
+
+def highest_fraction(situation: Situation, plan: Plan, budget: Budget) -> float:
+    """The highest that a retry would use, with the launcher's own margins given up."""
+    fixed = situation.request.keeps("utilization") or situation.one_of_several_nodes
+    return max(situation.fraction(plan), 0 if fixed else budget.ceiling)
 
 
 def budgeted_fraction(situation: Situation) -> float:

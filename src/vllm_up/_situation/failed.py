@@ -1,9 +1,12 @@
 """A failed attempt, with all that is known when the next one is chosen."""
 
+import functools
 from dataclasses import dataclass, replace
 from typing import Any
 
+from vllm_up._engine import features
 from vllm_up._request import grammar
+from vllm_up._request.request import Request
 from vllm_up._situation import defaults
 from vllm_up._situation.budget import Budget, read_budget
 from vllm_up._situation.failure import Failure
@@ -29,6 +32,11 @@ class FailedAttempt:
         """The same failure with one remedy applied, if there was one, for another to build on."""
         return replace(self, plan=plan) if plan else self
 
+    @functools.cached_property
+    def line(self) -> Request:
+        """The user's line with the plan's flags."""
+        return self.situation.with_flags(self.plan.flags).request
+
     @property
     def repeats(self) -> int:
         """How many earlier attempts failed of the same cause."""
@@ -41,8 +49,7 @@ class FailedAttempt:
     @property
     def fraction(self) -> float:
         """The fraction that the failed attempt ran with. Some releases round it in their log."""
-        given = self.plan.flags.get(grammar.UTILIZATION) or self.situation.request.utilization
-        return float(given or self.figure("utilization") or self.situation.asked_fraction)
+        return self.line.utilization or self.figure("utilization") or self.situation.asked_fraction
 
     @property
     def total_bytes(self) -> float | None:
@@ -52,11 +59,16 @@ class FailedAttempt:
 
     @property
     def eager(self) -> bool:
-        return bool(self.switch(grammar.ENFORCE_EAGER))
+        return bool(self.line.switch(grammar.ENFORCE_EAGER))
+
+    @property
+    def may_hide_v0(self) -> bool:
+        """Only its progress lines show that vLLM runs on V0, and whether that chunks prefill."""
+        return self.situation.engine.has(features.V0) and not self.line.logs_progress
 
     @property
     def context(self) -> int | None:
-        length = self.count(grammar.MAX_MODEL_LEN) or self.figure("max_model_len")
+        length = self.line.count(grammar.MAX_MODEL_LEN) or self.figure("max_model_len")
         return int(length) if length and length > 0 else None
 
     @property
@@ -76,7 +88,7 @@ class FailedAttempt:
         if (told := self.figure_bytes("available_gib")) is not None:
             return told
         blocks, swapped = self.figure("kv_blocks"), self.figure("cpu_blocks")
-        swap_gib = self.number(grammar.SWAP_SPACE) or defaults.SWAP_GIB
+        swap_gib = self.line.number(grammar.SWAP_SPACE) or defaults.SWAP_GIB
         # Old releases count blocks only, but also say how many fill the swap space.
         return blocks * swap_gib * GIB / swapped if blocks and swapped else None
 
@@ -91,8 +103,10 @@ class FailedAttempt:
     def least_context(self) -> int:
         """The user's minimum, and those that vLLM sets by other flags."""
         # On V0 batched tokens follow the context, and may not fall below the sequences.
-        seqs = self.count(grammar.MAX_NUM_SEQS) if self.situation.uses_v0 else None
-        return max(self.situation.min_context, self.count(grammar.LONG_PREFILL) or 0, seqs or 0)
+        seqs = self.line.count(grammar.MAX_NUM_SEQS) if self.situation.uses_v0 else None
+        return max(
+            self.situation.min_context, self.line.count(grammar.LONG_PREFILL) or 0, seqs or 0
+        )
 
     def shortfall_bytes(self, length: float | None = None) -> float | None:
         """What the cache lacks for `length` tokens, or for the full context."""
@@ -114,18 +128,6 @@ class FailedAttempt:
     def at_fraction(self, fraction: float, reason: str, **learned: Any) -> Plan:
         plan = replace(self.plan, **learned)
         return plan.with_flag(grammar.UTILIZATION, self.fraction, fraction, reason)
-
-    def count(self, flag: str) -> int | None:
-        """A whole-number flag as the failed attempt had it."""
-        ours = self.plan.flags.get(flag)
-        return ours if isinstance(ours, int) else self.situation.request.count(flag)
-
-    def number(self, flag: str) -> float | None:
-        ours = self.plan.flags.get(flag)
-        return ours if isinstance(ours, int | float) else self.situation.request.number(flag)
-
-    def switch(self, flag: str) -> bool | None:
-        return True if flag in self.plan.flags else self.situation.request.switch(flag)
 
     def shows(self, *details: str) -> bool:
         return not self.failure.details.isdisjoint(details)

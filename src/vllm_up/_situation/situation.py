@@ -9,8 +9,9 @@ from vllm_up._engine.release import Engine, Regime
 from vllm_up._machine.readings import Gpu, Machine, Vendor
 from vllm_up._machine.vendors import vendor_of
 from vllm_up._request import grammar
-from vllm_up._request.command import Value, flag_words
+from vllm_up._request.command import Value, flag_words, write_command
 from vllm_up._request.grammar import TENSOR_PARALLEL
+from vllm_up._request.invocation import place_model
 from vllm_up._request.options import DEFAULT_STALL_TIMEOUT_S
 from vllm_up._request.request import Request
 from vllm_up._situation.plan import Plan
@@ -45,6 +46,14 @@ class Situation:
         """The situation of an attempt, which may use more GPUs than the line asked for."""
         size = plan.flags.get(TENSOR_PARALLEL)
         return self.with_flags({TENSOR_PARALLEL: size}) if size else self
+
+    @property
+    def args(self) -> tuple[str, ...]:
+        request, takes_flag = self.request, self.engine.has(features.SERVE_TAKES_MODEL_FLAG)
+        return place_model(request.program, request.args, serve_takes_model_flag=takes_flag)
+
+    def command(self, plan: Plan) -> list[str]:
+        return write_command(self.request.program, self.args, plan.flags)
 
     def fraction(self, plan: Plan) -> float:
         return float(plan.flags.get(grammar.UTILIZATION, self.asked_fraction))

@@ -10,8 +10,8 @@ from vllm_up._files import read_head
 from vllm_up._machine.host import read_text
 from vllm_up._request.config_file import config_settings
 from vllm_up._request.grammar import split_flags
+from vllm_up._situation import Situation
 from vllm_up._situation.budget import pools
-from vllm_up._situation.situation import Situation
 from vllm_up._units import MIB
 
 # Flags that only say how the server is reached, named or logged.
@@ -24,14 +24,16 @@ _VARIABLE = re.compile(r"(?:VLLM|NCCL|PYTORCH|TORCH|TRITON)_|MAX_JOBS$")
 _IDLE_VARIABLE = re.compile(r"KEY|TOKEN$|SECRET|PASSWORD|_PORT|_HOST|_SERVICE_|_LOGGING_")
 
 
-def launch_key(args: Sequence[str], situation: Situation) -> str:
+def launch_key(situation: Situation) -> str:
     request, machine, options = situation.request, situation.machine, situation.request.options
     parts = {
         "model": request.model,
         "config.json": _config_text(request.model),
-        "flags": sorted(_flags(args, request.model)),
+        "flags": sorted(_flags(situation.args, request.model)),
         "config": {
-            name: value for name, value in config_settings(args).items() if not _is_idle(name)
+            name: value
+            for name, value in config_settings(request.args).items()
+            if not _is_idle(name)
         },
         "env": {
             name: value

@@ -10,7 +10,7 @@ from vllm_up._diagnosis.causes import BY_NAME
 from vllm_up._errors import StateError
 from vllm_up._files import remove_older, write_atomically
 from vllm_up._policy.recall import HOPELESS, MAX_STEPS, TRYING, WORKED, Record, Step
-from vllm_up._situation.failure import Failure
+from vllm_up._situation import Failure
 from vllm_up._state import stored
 
 FORMAT = 1
@@ -66,15 +66,10 @@ def save(path: Path, record: Record, flags: list[str]) -> None:
     """`flags` are for a person who opens the file. They are never read back."""
     steps = [
         {
-            "cause": step.failure.cause,
-            "evidence": step.failure.evidence,
-            "figures": step.failure.figures,
+            **stored.pick(step.failure, "cause", "evidence", "figures"),
             "details": sorted(step.failure.details),
-            "phase": step.failure.phase,
-            "core_began": step.failure.core_began,
-            "after_sizing": step.failure.after_sizing,
-            "surest": step.surest,
-            "guessed": step.guessed,
+            **stored.pick(step.failure, "phase", "core_began", "after_sizing"),
+            **stored.pick(step, "surest", "guessed"),
         }
         for step in record.steps
     ]

@@ -5,8 +5,7 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Generator, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Generator, Iterator
 from pathlib import Path
 
 from vllm_up._diagnosis.causes import RULES
@@ -15,11 +14,9 @@ from vllm_up._diagnosis.scan import Scanner
 from vllm_up._machine.cgroup import read_oom_kills
 from vllm_up._output import Outputs
 from vllm_up._policy.events import Ended, Logged, Ready
-from vllm_up._request.endpoint import Endpoint
-from vllm_up._situation.failure import Ending
+from vllm_up._request.endpoint import read_endpoint
+from vllm_up._situation import Ending, Plan, Situation
 from vllm_up._situation.floor import memory_limits
-from vllm_up._situation.plan import Plan
-from vllm_up._situation.situation import Situation
 from vllm_up._supervisor import tree
 from vllm_up._supervisor.guard import Guard
 from vllm_up._supervisor.leftovers import Leftovers
@@ -46,27 +43,22 @@ _TICK_S = 0.1
 _COMPILERS = frozenset([b"ninja", b"nvcc", b"cicc", b"ptxas", b"cc1plus", b"hipcc"])
 
 
-@dataclass(frozen=True)
-class Job:
-    command: Sequence[str]
-    situation: Situation
-    plan: Plan
-    # None: the log is all that can show readiness.
-    endpoint: Endpoint | None = None
-    # False for the user's own program, which has no readiness and is stopped only by itself.
-    is_server: bool = True
-
-
 class Attempt:
-    def __init__(self, supervisor: Supervisor, outputs: Outputs, job: Job) -> None:
-        self._supervisor, self._job = supervisor, job
+    def __init__(
+        self, supervisor: Supervisor, outputs: Outputs, situation: Situation, plan: Plan
+    ) -> None:
+        self._supervisor, self._situation, self._plan = supervisor, situation, plan
+        # The user's own program has no readiness, and is stopped only by itself.
+        self._is_server = situation.request.is_server
+        # None: the log is all that can show readiness.
+        self._endpoint = read_endpoint(situation.request)
         self._reader, self._reader_lock = LogReader(), threading.Lock()
-        self._leftovers = Leftovers(job.endpoint)
+        self._leftovers = Leftovers(self._endpoint)
         self._streams = Streams(outputs, self._watch)
-        self._readiness = Readiness(job.endpoint, self._members, supervisor.signals.wake)
-        self._stall = Stall(job.situation.stall_timeout_s, self._members)
+        self._readiness = Readiness(self._endpoint, self._members, supervisor.signals.wake)
+        self._stall = Stall(situation.stall_timeout_s, self._members)
         self._activity = Activity(self._members)
-        limits = memory_limits(job.situation, job.plan, is_server=job.is_server)
+        limits = memory_limits(situation, plan)
         self._guard = limits and Guard(limits, self._end_for_memory, supervisor.warn)
         self._stalled = self._building = False
         self._last_output = time.monotonic()
@@ -79,17 +71,17 @@ class Attempt:
 
     def run(self) -> Iterator[Logged | Ready | Ended]:
         """It goes on only while its events are being taken. The last is `Ended`."""
-        streams, job, guard = self._streams, self._job, self._guard
+        streams, situation, plan, guard = self._streams, self._situation, self._plan, self._guard
         oom_kills = read_oom_kills(Path("/"))
         try:
             process = self._supervisor.spawn(
-                job.command,
-                job.plan.environment(job.situation.request.env),
+                situation.command(plan),
+                plan.environment(situation.request.env),
                 streams.stdout,
                 streams.stderr,
-                shm_bytes=job.plan.shm_bytes,
+                shm_bytes=plan.shm_bytes,
                 # The kernel does not see GPU memory, so it might take sshd instead.
-                dies_first=job.situation.unified,
+                dies_first=situation.unified,
             )
         finally:
             streams.close_child_ends()
@@ -137,7 +129,7 @@ class Attempt:
 
     @property
     def _starting(self) -> bool:
-        return self._job.is_server and not self._ready
+        return self._is_server and not self._ready
 
     def _wait(self) -> Generator[Logged | Ready, None, int | None]:
         while time.monotonic() < self._kill_at:
@@ -172,9 +164,9 @@ class Attempt:
 
     def _log_shows_ready(self, summary: LogSummary) -> bool:
         return (
-            self._job.endpoint is None
+            self._endpoint is None
             and not summary.named
-            and not summary.reached.isdisjoint(self._job.situation.ready_phases)
+            and not summary.reached.isdisjoint(self._situation.ready_phases)
         )
 
     def _forward(self, number: int) -> None:
@@ -197,7 +189,7 @@ class Attempt:
             self._forwarded.add(number)
             # A server's core has to live on while requests drain, so only its top process is told.
             # A program gets Ctrl-C as from a terminal: a shell script alone would ignore it.
-            everyone = not self._job.is_server and number in (signal.SIGINT, signal.SIGQUIT)
+            everyone = not self._is_server and number in (signal.SIGINT, signal.SIGQUIT)
             tree.send(-self._pid if everyone else self._pid, number)
 
     def _watch(self) -> Watcher:
@@ -207,7 +199,7 @@ class Attempt:
             self._last_output = time.monotonic()
             # A server that answers is never diagnosed, so its log costs only the copy. One that
             # only seems ready by its log may yet fail.
-            if not self._ready or self._job.endpoint is None:
+            if not self._ready or self._endpoint is None:
                 hits = list(scanner.feed(data))
                 with self._reader_lock:
                     for hit in hits:
@@ -230,11 +222,11 @@ class Attempt:
         tree.kill_but_trackers(self._members(), _TRACKER_TIMEOUT_S)
         if stuck := tree.kill_all(self._pid, self._streams.names, _KILL_TIMEOUT_S):
             self._supervisor.warn(f"{len(stuck)} of vLLM's processes are slow to die of SIGKILL")
-        self._supervisor.unguard()
+        self._supervisor.tell_keeper(0)
         self._supervisor.reap()
         self._leftovers.remove()
         self._drain()
-        self._streams.abandon()
+        self._streams.sequencer.stop_waiting()
         # The last lines have been read only now.
         self._leftovers.remove(self._summary().segments)
 

@@ -7,7 +7,8 @@ import struct
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
-from vllm_up._errors import AddressTakenError
+from vllm_up._errors import LauncherError
+from vllm_up._machine.host import read_text
 from vllm_up._request.endpoint import Endpoint
 from vllm_up._supervisor.tree import open_files
 
@@ -19,12 +20,12 @@ def require_free(endpoint: Endpoint) -> None:
     """Some releases would share a taken port without a word; the rest fail after loading."""
     if endpoint.uds:
         if os.path.lexists(endpoint.uds):
-            raise AddressTakenError(
+            raise LauncherError(
                 f"{endpoint.uds} exists already; stop the server behind it, remove the file, "
                 "or pass another --uds"
             )
     elif _port_is_taken(endpoint):
-        raise AddressTakenError(
+        raise LauncherError(
             f"port {endpoint.port} is already in use; stop the other server, or pass another --port"
         )
 
@@ -130,10 +131,7 @@ def _bind_is_refused(endpoint: Endpoint, *, reuse: bool) -> bool:
 def _sockets_on(port: int) -> Iterator[tuple[str, str]]:
     """The state and /proc name of each TCP socket with this local port."""
     for table in ("tcp", "tcp6"):
-        try:
-            rows = Path("/proc/net", table).read_text().splitlines()[1:]
-        except OSError:
-            continue
+        rows = read_text(Path("/proc/net", table)).splitlines()[1:]
         # "0: 0100007F:1F40 00000000:0000 0A 00000000:00000000 00:00000000 00000000 0 0 51234 ..."
         for fields in map(str.split, rows):
             if len(fields) > 9 and fields[1].endswith(f":{port:04X}"):

@@ -39,6 +39,7 @@ class Sequencer:
             self._release()
 
     def stop_waiting(self) -> None:
+        """Show what has come on stderr, although stdout is behind."""
         with self._lock:
             self._stdout_bytes = math.inf
             self._release()

@@ -1,12 +1,10 @@
 """Tells a hang while the ranks connect from a start that is only slow."""
 
-import contextlib
 import re
 import time
 from collections.abc import Callable
-from pathlib import Path
 
-from vllm_up._supervisor.tree import stat_fields
+from vllm_up._supervisor.tree import read_proc, stat_fields
 from vllm_up._units import MIB
 
 _LOOK_EVERY_S = 1.0
@@ -51,6 +49,4 @@ def _moved_bytes(pid: int) -> int:
     """What a process has read, written and holds in RAM."""
     fields = stat_fields(pid)
     moved = int(fields[21]) * _PAGE_BYTES if len(fields) > 21 else 0
-    with contextlib.suppress(OSError):
-        moved += sum(map(int, _TRAFFIC.findall(Path(f"/proc/{pid}/io").read_bytes())))
-    return moved
+    return moved + sum(map(int, _TRAFFIC.findall(read_proc(pid, "io"))))

@@ -91,9 +91,9 @@ class Streams:
     """The engine's stdout and stderr. Where ours lead to one place, one channel keeps the order."""
 
     def __init__(self, outputs: Outputs, watch: Callable[[], Watcher]) -> None:
-        self._sequencer = Sequencer(watch(), watch())
+        self.sequencer = Sequencer(watch(), watch())
         first, *others = outputs.distinct
-        self._channels = [_Channel(first, self._sequencer.stdout)]
+        self._channels = [_Channel(first, self.sequencer.stdout)]
         self._channels += [_Channel(output, self._see_stderr) for output in others]
         self.stdout, self.stderr = self._channels[0].child_fd, self._channels[-1].child_fd
         self.names = frozenset(_name(channel.child_fd) for channel in self._channels)
@@ -116,12 +116,8 @@ class Streams:
             channel.thread.join(max(0, deadline - time.monotonic()))
         return not any(channel.thread.is_alive() for channel in self._channels)
 
-    def abandon(self) -> None:
-        """Show the reader what has come on stderr, although stdout is behind."""
-        self._sequencer.stop_waiting()
-
     def _see_stderr(self, data: bytes) -> None:
-        self._sequencer.stderr(data, after_bytes=self._channels[0].written_bytes())
+        self.sequencer.stderr(data, after_bytes=self._channels[0].written_bytes())
 
 
 def _name(fd: int) -> str:

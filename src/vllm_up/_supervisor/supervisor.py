@@ -9,7 +9,6 @@ import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from types import TracebackType
 from typing import TypeVar
 
 from vllm_up._errors import SpawnError, StoppedError
@@ -40,12 +39,7 @@ class Supervisor:
             self._adopt_orphans()
             self._start_keeper()
 
-    def __enter__(self) -> "Supervisor":
-        return self
-
-    def __exit__(
-        self, kind: type[BaseException] | None, _error: object, _trace: TracebackType | None
-    ) -> None:
+    def close(self) -> None:
         if self._keeper and self._keeper.stdin:
             # If an engine is still running, as after a bug in the launcher, this ends it.
             self._keeper.stdin.close()
@@ -119,12 +113,8 @@ class Supervisor:
                 preexec_fn=prepare,
             )
         except OSError as error:
-            self.unguard()
+            self.tell_keeper(0)
             raise SpawnError(command[0], error) from None
-
-    def unguard(self) -> None:
-        """Tell the keeper that no engine is left for it to end."""
-        self._tell_keeper(0)
 
     def reap(self) -> dict[int, int]:
         """Collect every child that has ended, with its exit code as a shell would give it."""
@@ -138,10 +128,11 @@ class Supervisor:
     def _guard_from_child(self) -> None:
         # SIGPIPE is fatal again by now, and the keeper may have been killed.
         signal.signal(signal.SIGPIPE, signal.SIG_IGN)
-        self._tell_keeper(os.getpid())
+        self.tell_keeper(os.getpid())
         signal.signal(signal.SIGPIPE, signal.SIG_DFL)
 
-    def _tell_keeper(self, session: int) -> None:
+    def tell_keeper(self, session: int) -> None:
+        """The session that it is to end if the launcher dies, or 0 for none."""
         if self._keeper and self._keeper.stdin:
             with contextlib.suppress(OSError):
                 os.write(self._keeper.stdin.fileno(), b"%d\n" % session)

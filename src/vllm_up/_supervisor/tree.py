@@ -12,12 +12,8 @@ _POLL_S = 0.02
 
 def stat_fields(pid: int) -> list[bytes]:
     """The fields of /proc/PID/stat from the state on, or none if the process is gone."""
-    try:
-        # The name before them may hold spaces and brackets.
-        with open(f"/proc/{pid}/stat", "rb") as file:
-            return file.read().rpartition(b")")[2].split()
-    except OSError:
-        return []
+    # The name before them may hold spaces and brackets.
+    return read_proc(pid, "stat").rpartition(b")")[2].split()
 
 
 def open_files(pid: int) -> set[str] | None:
@@ -80,18 +76,18 @@ def kill_all(session: int, outputs: frozenset[str], timeout_s: float) -> set[int
 
 def kill_but_trackers(pids: set[int], timeout_s: float) -> None:
     """Python's resource tracker removes the segments of its process tree once that has died."""
-    trackers = {pid for pid in pids if b"multiprocessing.resource_tracker" in _command(pid)}
+    trackers = {pid for pid in pids if b"multiprocessing.resource_tracker" in read_proc(pid)}
     if not trackers:
         return
     for pid in pids - trackers:
         send(pid, _SIGKILL)
     deadline = time.monotonic() + timeout_s
-    while any(map(_command, trackers)) and time.monotonic() < deadline:
+    while any(map(read_proc, trackers)) and time.monotonic() < deadline:
         time.sleep(_POLL_S)
 
 
 def runs_any(pids: set[int], programs: frozenset[bytes]) -> bool:
-    return any(_command(pid).partition(b"\0")[0].rpartition(b"/")[2] in programs for pid in pids)
+    return any(read_proc(pid).partition(b"\0")[0].rpartition(b"/")[2] in programs for pid in pids)
 
 
 def proc_is_ours() -> bool:
@@ -106,9 +102,9 @@ def _pids() -> list[int]:
     return [int(name) for name in os.listdir("/proc") if name.isdigit()] if proc_is_ours() else []
 
 
-def _command(pid: int) -> bytes:
+def read_proc(pid: int, name: str = "cmdline") -> bytes:
     try:
-        with open(f"/proc/{pid}/cmdline", "rb") as file:
+        with open(f"/proc/{pid}/{name}", "rb") as file:
             return file.read()
     except OSError:
         return b""

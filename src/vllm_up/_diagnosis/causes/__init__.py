@@ -3,7 +3,7 @@
 from vllm_up._diagnosis.causes import host, memory, model, runtime
 from vllm_up._diagnosis.causes.cause import Cause
 from vllm_up._diagnosis.log import make_rules
-from vllm_up._situation.failed import FailedAttempt
+from vllm_up._situation import FailedAttempt
 
 _ROWS = (row for module in (memory, runtime, model, host) for row in vars(module).values())
 CAUSES = tuple(row for row in _ROWS if isinstance(row, Cause))

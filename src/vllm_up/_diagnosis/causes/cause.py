@@ -6,7 +6,7 @@ from typing import Any
 
 from vllm_up._diagnosis.signature import Signature
 from vllm_up._errors import EXIT_NO_RETRY
-from vllm_up._situation.failed import FailedAttempt
+from vllm_up._situation import FailedAttempt
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """AMD GPUs, from sysfs, which needs no library."""
 
+import itertools
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -69,17 +70,10 @@ def _listed(gpus: Sequence[Gpu], listed: str | None) -> Sequence[Gpu]:
     """The list ends at its first invalid entry."""
     if listed is None:
         return gpus
-    chosen: list[Gpu] = []
-    for entry in (entry.strip().lower() for entry in listed.split(",")):
-        named = (
-            gpu
-            for index, gpu in enumerate(gpus)
-            if entry in (str(index), (gpu.uuid or "-").lower())
-        )
-        if (gpu := next(named, None)) is None:
-            break
-        chosen.append(gpu)
-    return chosen
+    known = {str(index): gpu for index, gpu in enumerate(gpus)}
+    known |= {gpu.uuid.lower(): gpu for gpu in gpus if gpu.uuid}
+    entries = (entry.strip().lower() for entry in listed.split(","))
+    return [known[entry] for entry in itertools.takewhile(known.__contains__, entries)]
 
 
 def _numbered(folder: Path, prefix: str) -> list[int]:

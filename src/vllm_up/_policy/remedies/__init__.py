@@ -4,8 +4,7 @@ import inspect
 from collections.abc import Callable
 
 from vllm_up._policy.remedies import batches, cache, context, graphs, host, permitted
-from vllm_up._situation.failed import FailedAttempt
-from vllm_up._situation.plan import Plan
+from vllm_up._situation import FailedAttempt, Plan
 
 REMEDIES: dict[str, Callable[[FailedAttempt], Plan | None]] = {
     name: function

@@ -5,13 +5,11 @@ told a value, the least that it can be stands in for it, so that lowering never 
 """
 
 from vllm_up._policy.remedies.cache import drop_spare_cache, raise_to_ceiling
-from vllm_up._policy.remedies.context import cut_context
+from vllm_up._policy.remedies.context import cut_context, keep_chunking
 from vllm_up._request import grammar
 from vllm_up._request.grammar import BATCHED_TOKENS, CHUNKED_PREFILL, MAX_NUM_SEQS
-from vllm_up._situation import defaults
+from vllm_up._situation import FailedAttempt, Plan, defaults
 from vllm_up._situation.defaults import MOST_SEQS, SMALL_SEQS, SMALL_TOKENS, V0_LEAST_TOKENS
-from vllm_up._situation.failed import FailedAttempt
-from vllm_up._situation.plan import Plan
 from vllm_up._situation.situation import DEFAULT_MIN_CONTEXT
 from vllm_up._units import GIB
 
@@ -95,7 +93,7 @@ def may_free_enough(failed: FailedAttempt) -> bool:
 
 
 def least_seqs(failed: FailedAttempt) -> int:
-    return failed.count(grammar.ACTIVE_SEQS) or 1
+    return failed.line.count(grammar.ACTIVE_SEQS) or 1
 
 
 def _divisor(failed: FailedAttempt, *, first: int) -> int:
@@ -103,7 +101,7 @@ def _divisor(failed: FailedAttempt, *, first: int) -> int:
 
 
 def _seqs(failed: FailedAttempt) -> int | None:
-    return failed.count(MAX_NUM_SEQS) or int(failed.figure("max_num_seqs") or 0) or None
+    return failed.line.count(MAX_NUM_SEQS) or int(failed.figure("max_num_seqs") or 0) or None
 
 
 def _lowered(failed: FailedAttempt, value: int | None, least_default: int, divisor: int) -> int:
@@ -127,8 +125,8 @@ def _fewer_seqs(failed: FailedAttempt, divisor: int, reason: str) -> Plan | None
 
 def _fewer_tokens(failed: FailedAttempt, divisor: int, reason: str) -> Plan | None:
     situation = failed.situation
-    tokens = failed.count(BATCHED_TOKENS) or int(failed.figure("batched_tokens") or 0) or None
-    chunked = failed.switch(CHUNKED_PREFILL)
+    tokens = failed.line.count(BATCHED_TOKENS) or int(failed.figure("batched_tokens") or 0) or None
+    chunked = failed.line.switch(CHUNKED_PREFILL)
     by_default = failed.figure("batched_tokens") or not situation.uses_v0
     if not (by_default if chunked is None else chunked):
         return _shorter_prefill(failed, divisor, reason)
@@ -145,18 +143,18 @@ def _fewer_tokens(failed: FailedAttempt, divisor: int, reason: str) -> Plan | No
     if (seqs or MOST_SEQS) > fewer:
         as_many = max(min(fewer, seqs or defaults.least_seqs(situation)), least_seqs(failed))
         plan = plan.with_flag(MAX_NUM_SEQS, seqs, as_many, "it may not exceed the batched tokens")
-    return plan
+    return keep_chunking(failed, plan) if failed.may_hide_v0 else plan
 
 
 def _shorter_prefill(failed: FailedAttempt, divisor: int, reason: str) -> Plan | None:
     """Without chunked prefill, a batch has to hold the whole context."""
     given = failed.situation.request.has(BATCHED_TOKENS)
     length = failed.context or 0
-    if given and (tokens := failed.count(BATCHED_TOKENS) or 0) > length > 0:
+    if given and (tokens := failed.line.count(BATCHED_TOKENS) or 0) > length > 0:
         fewer = max(length, _seqs(failed) or MOST_SEQS)
         if fewer < tokens and failed.can_pass(BATCHED_TOKENS):
             return failed.plan.with_flag(BATCHED_TOKENS, tokens, fewer, reason)
-    unset = failed.switch(CHUNKED_PREFILL) is None
+    unset = failed.line.switch(CHUNKED_PREFILL) is None
     few_seqs = (_seqs(failed) or 0) <= V0_LEAST_TOKENS
     if unset and few_seqs and not given and failed.can_pass(CHUNKED_PREFILL):
         reason += "; prompts are then read in parts"

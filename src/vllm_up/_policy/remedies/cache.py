@@ -4,9 +4,9 @@ import math
 
 from vllm_up._engine.release import Regime
 from vllm_up._request.grammar import KV_CACHE_BYTES, UTILIZATION
+from vllm_up._situation import Plan
 from vllm_up._situation.budget import MIN_FRACTION, graph_bytes, reserve_bytes, round_down, round_up
 from vllm_up._situation.failed import JITTER_BYTES, FailedAttempt
-from vllm_up._situation.plan import Plan
 from vllm_up._units import GIB, MIB, show_bytes
 
 # Free memory moves between a failed check and the next one; host RAM moves most.
@@ -80,7 +80,7 @@ def shrink_cache(failed: FailedAttempt) -> Plan | None:
 
 def drop_spare_cache(failed: FailedAttempt) -> Plan | None:
     """Give up cache that one request of the full context does not need."""
-    have, requests = failed.count(KV_CACHE_BYTES) or failed.cache_bytes, failed.requests_cached
+    have, requests = failed.line.count(KV_CACHE_BYTES) or failed.cache_bytes, failed.requests_cached
     if requests is None or requests <= 0:
         spare = math.inf
     elif have is None:
@@ -112,7 +112,7 @@ def _shrink_cache(failed: FailedAttempt, most_bytes: float) -> Plan | None:
         return None
     # What torch could not get is a lower bound, and on a small GPU a full step is all there is.
     step = min(max(step, failed.figure_bytes("tried_gib") or 0), most_bytes)
-    fixed = failed.count(KV_CACHE_BYTES)
+    fixed = failed.line.count(KV_CACHE_BYTES)
     if (have := fixed or failed.cache_bytes) and 0 < have < step:
         step = have / 2
     reason = f"memory ran out once the cache was sized, so it gives up {show_bytes(step)}"
@@ -128,7 +128,7 @@ def _shrink_cache(failed: FailedAttempt, most_bytes: float) -> Plan | None:
 
 
 def _resize_cache(failed: FailedAttempt, size: float, reason: str) -> Plan | None:
-    fixed = failed.count(KV_CACHE_BYTES)
+    fixed = failed.line.count(KV_CACHE_BYTES)
     # The variable beats the flag, and is the user's.
     if fixed is None or failed.situation.cache_is_in_variable or not MIB <= size < fixed:
         return None

@@ -2,14 +2,13 @@
 
 from vllm_up._policy.remedies.cache import ceiling
 from vllm_up._request.grammar import CHUNKED_PREFILL, MAX_MODEL_LEN
-from vllm_up._situation import defaults
+from vllm_up._situation import Plan, Situation
+from vllm_up._situation.defaults import V0_CHUNKS_ABOVE
 from vllm_up._situation.failed import JITTER_BYTES, FailedAttempt
-from vllm_up._situation.plan import Plan
-from vllm_up._situation.situation import Situation
 
 _ESTIMATE_SHARE = 0.99
 # Our own margins are kept while they cost less of the context than this.
-_MARGINS_MAY_COST = 0.02
+MARGINS_MAY_COST = 0.02
 
 
 def shorten_context(failed: FailedAttempt) -> Plan | None:
@@ -56,12 +55,16 @@ def cut_context(failed: FailedAttempt, shorter: int, reason: str) -> Plan | None
     plan = failed.plan.with_flag(
         MAX_MODEL_LEN, length, shorter, reason + context_warning(situation)
     )
-    chunked_unasked = failed.figure("batched_tokens") and failed.switch(CHUNKED_PREFILL) is None
-    stops_chunking = situation.uses_v0 and chunked_unasked and shorter <= defaults.V0_CHUNKS_ABOVE
-    if stops_chunking and failed.can_pass(CHUNKED_PREFILL):
-        reason = "vLLM would turn it off at this length, and need more memory than before"
-        plan = plan.with_flag(CHUNKED_PREFILL, None, True, reason)
-    return plan
+    was_chunked = failed.may_hide_v0 and (length or 0) > V0_CHUNKS_ABOVE
+    was_chunked |= situation.uses_v0 and bool(failed.figure("batched_tokens"))
+    return keep_chunking(failed, plan) if was_chunked and shorter <= V0_CHUNKS_ABOVE else plan
+
+
+def keep_chunking(failed: FailedAttempt, plan: Plan) -> Plan:
+    if failed.line.has(CHUNKED_PREFILL) or not failed.can_pass(CHUNKED_PREFILL):
+        return plan
+    reason = "without it vLLM's V0 engine needs a batch as long as the context, and more memory"
+    return plan.with_flag(CHUNKED_PREFILL, None, True, reason)
 
 
 def context_warning(situation: Situation) -> str:
@@ -98,6 +101,6 @@ def _cache_options(failed: FailedAttempt, longest: float) -> list[tuple[float, f
         option(budget.roomy),
         option(min(budget.ceiling, failed.situation.asked_fraction)),
     )
-    if not budget.reserve_bytes and first[1] < uncapped[1] * (1 - _MARGINS_MAY_COST):
+    if not budget.reserve_bytes and first[1] < uncapped[1] * (1 - MARGINS_MAY_COST):
         first = uncapped
     return [first, option(budget.ceiling), option(utmost)]

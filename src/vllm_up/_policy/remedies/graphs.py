@@ -5,9 +5,7 @@ from dataclasses import replace
 from vllm_up._policy.remedies.batches import least_seqs, may_free_enough
 from vllm_up._policy.remedies.cache import drop_spare_cache
 from vllm_up._request import grammar
-from vllm_up._situation import defaults
-from vllm_up._situation.failed import FailedAttempt
-from vllm_up._situation.plan import Plan
+from vllm_up._situation import FailedAttempt, Plan, defaults
 
 _SMALL_GRAPH_BATCH = 64
 _SMALLEST_GRAPH_BATCH = 8
@@ -37,7 +35,10 @@ def shrink_graphs(failed: FailedAttempt) -> Plan | None:
     situation, request = failed.situation, failed.situation.request
     if failed.eager or situation.on_cpu:
         return None
-    seqs, least = failed.count(grammar.MAX_NUM_SEQS) or defaults.SMALL_SEQS, _SMALLEST_GRAPH_BATCH
+    seqs, least = (
+        failed.line.count(grammar.MAX_NUM_SEQS) or defaults.SMALL_SEQS,
+        _SMALLEST_GRAPH_BATCH,
+    )
     if situation.uses_v0:
         # V0 captures one graph for each batch size up to this.
         flag, size = grammar.MAX_NUM_SEQS, seqs
@@ -49,7 +50,7 @@ def shrink_graphs(failed: FailedAttempt) -> Plan | None:
         own_sizes = ("--compilation-config", "--cudagraph-capture-sizes", grammar.GRAPH_SIZES)
         if any(map(request.has, own_sizes)):
             return None
-        size = failed.count(flag) or min(2 * seqs, 512)
+        size = failed.line.count(flag) or min(2 * seqs, 512)
     smaller = min(_SMALL_GRAPH_BATCH, size // 4 // 8 * 8)
     if not failed.can_pass(flag) or flag in failed.plan.flags or smaller < least:
         return None

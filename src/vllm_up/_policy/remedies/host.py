@@ -6,9 +6,7 @@ from vllm_up._policy.remedies.batches import shrink_failed_batch
 from vllm_up._policy.remedies.cache import shrink_cache
 from vllm_up._policy.shm import prepare_shm, relieve_shm
 from vllm_up._request import grammar
-from vllm_up._situation import defaults
-from vllm_up._situation.failed import FailedAttempt
-from vllm_up._situation.plan import Plan
+from vllm_up._situation import FailedAttempt, Plan, defaults
 from vllm_up._situation.shm_need import nccl_fits
 
 # A neighbour that never settles, or a release whose check is at fault, is not waited out.
@@ -93,7 +91,11 @@ def skip_compile_cache(failed: FailedAttempt) -> Plan | None:
 
 def _without_all_reduce(failed: FailedAttempt) -> Plan | None:
     situation = failed.situation
-    if situation.request.workers < 2 or situation.on_cpu or failed.switch(grammar.NO_ALL_REDUCE):
+    if (
+        situation.request.workers < 2
+        or situation.on_cpu
+        or failed.line.switch(grammar.NO_ALL_REDUCE)
+    ):
         return None
     reason = "vLLM's own all-reduce needs P2P; NCCL's is a little slower"
     plan = failed.plan.with_flag(grammar.NO_ALL_REDUCE, False, True, reason)
@@ -110,7 +112,7 @@ def _set(failed: FailedAttempt, name: str, value: str, reason: str) -> Plan | No
 
 
 def _smaller(failed: FailedAttempt, flag: str, default_gib: int, size_gib: int) -> FailedAttempt:
-    old_gib = default_gib if (given := failed.number(flag)) is None else given
+    old_gib = default_gib if (given := failed.line.number(flag)) is None else given
     if old_gib <= size_gib or not failed.can_pass(flag):
         return failed
     return failed.with_plan(

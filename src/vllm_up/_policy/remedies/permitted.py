@@ -9,9 +9,8 @@ from vllm_up._policy.remedies.context import shorten_context
 from vllm_up._policy.shm import prepare_shm
 from vllm_up._request import grammar
 from vllm_up._request.grammar import CPU_OFFLOAD, KV_CACHE_DTYPE, TENSOR_PARALLEL, UTILIZATION
+from vllm_up._situation import FailedAttempt, Plan
 from vllm_up._situation.budget import MIN_FRACTION, read_budget
-from vllm_up._situation.failed import FailedAttempt
-from vllm_up._situation.plan import Plan
 from vllm_up._units import GIB
 
 # A GPU is added only if it has nearly as much free as those in use.
@@ -35,7 +34,7 @@ def use_float16(failed: FailedAttempt) -> Plan | None:
 def use_fp8_cache(failed: FailedAttempt) -> Plan | None:
     """`fp8-kv`."""
     situation = failed.situation
-    old = failed.plan.flags.get(KV_CACHE_DTYPE) or situation.request.text(KV_CACHE_DTYPE)
+    old = failed.line.text(KV_CACHE_DTYPE)
     is_wide = old in (None, "auto", "bfloat16", "float16") and not failed.figure("kv_cache_bits")
     if situation.on_cpu or not is_wide:
         return None
@@ -56,7 +55,7 @@ def use_fp8_cache(failed: FailedAttempt) -> Plan | None:
 def drop_media(failed: FailedAttempt) -> Plan | None:
     """`text-only`."""
     request, engine = failed.situation.request, failed.situation.engine
-    if failed.switch(grammar.TEXT_ONLY):
+    if failed.line.switch(grammar.TEXT_ONLY):
         return None
     reason = "a media encoder, if the model has one, is left out; images and audio are refused"
     if failed.can_pass(grammar.TEXT_ONLY):
@@ -98,7 +97,7 @@ def offload_weights(failed: FailedAttempt) -> Plan | None:
     if cgroup := situation.machine.cgroup:
         host_bytes = min(host_bytes, cgroup.headroom_bytes)
     most_gib = int(_HOST_SHARE * host_bytes / situation.request.workers / GIB)
-    old_gib = failed.number(CPU_OFFLOAD) or 0
+    old_gib = failed.line.number(CPU_OFFLOAD) or 0
     new_gib = min(most_gib, math.ceil(old_gib + _lacking_bytes(failed, total, old_gib * GIB) / GIB))
     if new_gib <= old_gib:
         return None
