@@ -122,5 +122,6 @@ NEW_FLAGS: dict[Release, str] = {
     (0, 15, 0): "--mm-encoder-only",
     (0, 12, 0): "--optimization-level",
     (0, 10, 0): "--async-scheduling",
+    (0, 9, 2): "--media-io-kwargs",
     (0, 7, 1): "--override-generation-config",
 }
