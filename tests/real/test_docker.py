@@ -10,7 +10,6 @@ from rigs.docker import BASE, PREFIX, run_options
 from rigs.hardware import GIB, MIB
 from rigs.process import free_port, unavailable, wait_for
 from rigs.real import ENV, MODEL, START_TIMEOUT_S, VLLM, answer, context
-from rigs.scripted import engine
 
 pytestmark = [pytest.mark.real, pytest.mark.install, pytest.mark.docker]
 
@@ -27,7 +26,7 @@ HUB |= {"SSL_CERT_FILE": "/etc/ca.crt", "REQUESTS_CA_BUNDLE": "/etc/ca.crt"}
 def base(daemon):
     if not (VLLM / "vllm").exists():
         unavailable("real vLLM is not installed; scripts/test installs it")
-    return engine.derive(
+    return daemon.derive(
         f"{PREFIX}/real", BASE, f"ENV PATH={VLLM}:/usr/bin:/bin", 'ENTRYPOINT ["vllm", "serve"]'
     )
 
