@@ -46,6 +46,7 @@ class Board:
 
 T4 = Card("Tesla T4", 15360, 388, (7, 5))
 L4 = Card("NVIDIA L4", 23034, 455, (8, 9))
+RTX_4090 = Card("NVIDIA GeForce RTX 4090", 24564, 483, (8, 9))
 A6000 = Card("NVIDIA RTX A6000", 46068, 560, (8, 6))
 A100 = Card("NVIDIA A100-SXM4-80GB", 81920, 869, (8, 0))
 H100 = Card("NVIDIA H100 80GB HBM3", 81559, 440, (9, 0))

@@ -43,11 +43,21 @@ BEHAVIOUR = {
     "drain_s": 0,
     "falls_back_to_v0": False,
     "graph_estimate": 1,
+    # The driver and seccomp let NCCL keep its buffers outside /dev/shm.
+    "has_cumem_host": False,
+    "health_s": 0,
     "ignores_sigterm_while_loading": False,
+    # Before vLLM binds its port or looks at a GPU.
+    "import_s": 0,
     "late_neighbour": 0,
     "linger_s": 0,
     "load_s": 0,
     "nccl_gpu": 1.45 * GIB,
+    # As for an embedding model, or with some KV connectors.
+    "no_extensible_cache": False,
+    # The indices of the GPUs, if not the first.
+    "ray_gives": (),
+    "sizing_bytes_per_token": 0,
     "wind_down_s": 0,
 }
 
@@ -109,6 +119,7 @@ class Simulation:
             "VLLM_NO_USAGE_STATS": "1",
             "VLLMUP_LOG_FORMAT": "json",
         }
+        self.env |= {k: v for k, v in os.environ.items() if k.startswith("COVERAGE_")}
         self.plug([L4])
 
     def plug(self, cards, drivers=("nvml", "cuda")):

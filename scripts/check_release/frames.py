@@ -38,6 +38,8 @@ _RELEASES = {
     "raise_for_unsupported": "0.6.3+",
     "raise_if_cache_size_invalid": "0.4.1-0.10",
     "request_memory": "0.14+",
+    "run_kv_cache_sizing_warmup": "0.34+",
+    "warmup_kernels": "0.34+",
     "warm_up_model": "to 0.10",
     r"device_communicators/custom_all_reduce(?:_utils)?\.py": "0.4.1+",
     "vllm/compilation/": "0.6+",

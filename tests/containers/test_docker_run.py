@@ -90,6 +90,18 @@ def test_the_printed_line_hides_secrets_and_can_be_run(docker, sim, launch):
     assert sim.start("sh", "-c", f"exec {plain.stdout}", env=docker.env).ready(60)["attempt"] == 2
 
 
+def test_a_gpu_that_the_engine_cannot_give_is_not_asked_for(sim, launch):
+    run = launch(
+        STOCK,
+        "org/model",
+        "--port",
+        str(sim.port),
+        env={"LD_LIBRARY_PATH": sim.env["LD_LIBRARY_PATH"]},
+    )
+
+    assert run.ready(60)["attempt"] == 2
+
+
 def last_error(run):
     assert run.wait(60) == 78
     assert "Traceback" not in run.output

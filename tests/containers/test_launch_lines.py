@@ -63,8 +63,8 @@ subprocess.run(["vllm", "serve", "--host", "127.0.0.1", "--model", "M", *sys.arg
 CDI = {"DiscoveredDevices": [{"ID": "nvidia.com/gpu=all"}]}
 # A host's GPU, and what `docker info` says there.
 HOSTS = {
-    "nvidia": (Gpu("L4"), {}),
-    "jetson": (Gpu("Orin"), {}),
+    "nvidia": (Gpu("L4"), {"Runtimes": {"nvidia": {}}}),
+    "jetson": (Gpu("Orin"), {"Runtimes": {"nvidia": {}}}),
     "cdi": (Gpu("L4"), CDI),
     "amd": (Gpu("MI300X", vendor="amd"), {}),
 }
@@ -177,7 +177,7 @@ def test_other_docker_commands_are_not_ours_and_a_cut_line_is_named():
 
 def test_the_single_file_is_small_and_needs_no_package(sim, single_file):
     sim.plug([L4, L4])
-    sim.install("0.35.0")
+    sim.install("0.35.0", has_cumem_host=True)
     sim.limit_shm("64m")
     (sim.folder / "config.yaml").write_text("tensor-parallel-size: 2\n")
 

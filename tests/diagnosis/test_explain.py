@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import re
 import subprocess
 import textwrap
 from pathlib import Path
@@ -12,6 +13,7 @@ from hypothesis import strategies as st
 
 from rigs.hardware import A100, LLAMA_8B
 from rigs.logs import CASES, REAL, real
+from rigs.paper import Paper
 from vllm_up._diagnosis import explanation
 from vllm_up._diagnosis.causes import BY_NAME, RULES
 from vllm_up._diagnosis.lines import Lines
@@ -122,10 +124,10 @@ def test_the_generic_tail_alone_says_so_and_how_to_get_the_rest():
 @pytest.mark.parametrize(
     ("name", "advice"),
     [
-        ("free-24g-097", "--gpu-memory-utilization=0.912"),
+        ("free-24g-097", "--gpu-memory-utilization=0.923"),
         ("free-spark-receding", "vm.drop_caches=3"),
-        ("kv-kaito-1m", "--max-model-len=690656"),
-        ("kv-arc-wrapped-10mib", "--max-model-len=99625"),
+        ("kv-kaito-1m", "--max-model-len=683744"),
+        ("kv-arc-wrapped-10mib", "--max-model-len=98624"),
         ("profile-sampler-ray-dp", "--max-num-seqs=256"),
         ("changed-xpu-equal", "upgrade vLLM"),
         ("mamba-h200-glm", "--max-num-seqs=587"),
@@ -178,7 +180,7 @@ def test_the_command_reads_stdin_and_prints_json(launcher):
     )
     assert found["figures"]["estimated_max_len"] == 2048
     assert found["evidence"][0] in real("0.35.0-kv-too-small")
-    assert "--max-model-len=2048" in found["advice"]
+    assert "--max-model-len=2016, a little under the 2048" in found["advice"]
 
 
 def test_the_evidence_shows_no_secret_and_cannot_drive_the_terminal(launcher):
@@ -251,3 +253,23 @@ def test_a_log_of_the_launcher_itself_is_explained_as_the_launcher_did(sim, log_
 
     assert found.attempts == ("p2p", "kv_too_small")
     assert found.figures["estimated_max_len"] > 0
+
+
+def test_the_advice_for_a_thor_leaves_the_host_its_reserve():
+    refusal = (
+        "ValueError: Free memory on device cuda:0 (80.29/122.82 GiB) on startup is less than "
+        "desired GPU memory utilization (0.8, 98.26 GiB)."
+    )
+
+    fraction = float(re.search(r"utilization=([\d.]+)", explain(refusal).advice)[1])
+
+    assert 0.1 * 122.82 <= 80.29 - fraction * 122.82 < 0.15 * 122.82
+
+
+@pytest.mark.parametrize("version", ["0.6.6", "0.19.0", "0.30.0"])
+def test_the_advised_length_is_the_one_that_a_retry_takes(version):
+    paper, line = Paper(version, LLAMA_8B), "--gpu-memory-utilization 0.88"
+
+    advice = explain(paper.start(line.split()).log).advice
+
+    assert f"--max-model-len={paper.launch(line).served['max_model_len']}," in advice

@@ -49,7 +49,7 @@ def test_plan_starts_nothing_and_gives_what_the_main_job_then_runs(sim, model):
     sim.plug([L4.using(3)] * 2)
     sim.install("0.29.0", LLAMA_8B)
     sim.limit_shm("64m")
-    sim.env["VLLM_PORT"] = "tcp://10.0.0.1:80"
+    sim.env |= {"VLLM_PORT": "tcp://10.0.0.1:80", "NCCL_CUMEM_HOST_ENABLE": "0"}
     line = ("vllm", "serve", model, "--port", str(sim.port), "-tp", "2", "--up-reserve", "1G")
 
     planned = plan(sim, *line)

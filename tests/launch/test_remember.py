@@ -119,7 +119,7 @@ def test_the_eager_guess_is_not_remembered(sim):
     assert sim.served["graphs"] > 0
 
 
-def test_a_hopeless_start_fails_at_once_with_the_same_words(sim):
+def test_a_hopeless_start_ends_after_one_attempt_with_the_same_words(sim):
     sim.plug([L4.using(12)])
     sim.install(model=LLAMA_8B)
     first = sim.serve()
@@ -129,7 +129,7 @@ def test_a_hopeless_start_fails_at_once_with_the_same_words(sim):
     second = sim.serve()
 
     assert second.wait() == 75
-    assert not sim.records("starts")
+    assert len(sim.records("starts")) == 1
     assert second.events("gave_up")[0]["message"] == first.events("gave_up")[0]["message"]
     assert "--up-fresh" in second.events("recalled")[0]["message"]
     assert starts_before_failing(sim, "--up-fresh") == 1

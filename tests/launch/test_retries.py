@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 
 from rigs.hardware import A100, GIB, L4, LLAMA_8B, SMALL, SPARK, THOR, model
+from rigs.paper import Paper
 
 REGIMES = ["0.6.6", "0.8.5", "0.11.0", "0.32.0", "0.35.0"]
 TEXT = {"VLLMUP_LOG_FORMAT": "text"}
@@ -90,6 +91,10 @@ def test_a_context_that_cannot_fit_becomes_nearly_the_longest_that_does(sim, ver
     assert run.ready()["attempt"] == 2
     figures = run.events("attempt_failed")[0]["figures"]
     longest = figures.get("estimated_max_len") or figures["kv_tokens"]
+    if version == "0.35.0":
+        # Its first estimate leaves out the graphs.
+        longest = Paper(version, LLAMA_8B).start([*flags, "--max-model-len=auto"]).served
+        longest = longest["max_model_len"]
     assert 0.98 * longest <= sim.served["max_model_len"] <= longest
     assert sim.served["graphs"] > 0
 
@@ -114,7 +119,7 @@ def test_a_protected_context_ends_the_launch_with_the_fix(sim, flags):
     assert len(last_words) < 15
     assert "kv_too_small" in last_words[0]
     (fix,) = [line for line in last_words if " fix: " in line]
-    assert "--max-model-len=31488" in fix
+    assert "--max-model-len=31168, a little under the 31488" in fix
     assert flags[0] in fix
     assert len(sim.records("starts")) == 1
 

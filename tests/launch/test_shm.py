@@ -67,8 +67,30 @@ def test_without_that_right_full_rings_and_nccl_share_64_mib(sim, version):
 
     ready = sim.serve("-tp", "2").ready()
 
-    assert ready["attempt"] == 1
+    assert ready["attempt"] == 2
     assert ready["env"]["NCCL_MAX_NCHANNELS"] == "1"
+
+
+@pytest.mark.parametrize(
+    ("flags", "env"),
+    [((), {}), (("--up-attempts=1",), {"NCCL_CUMEM_HOST_ENABLE": "1"})],
+)
+def test_an_nccl_that_does_without_shm_keeps_its_channels(sim, flags, env):
+    in_docker(sim, "0.35.0", under_load=True, has_cumem_host=True)
+
+    ready = sim.serve("-tp", "2", *flags, env=env).ready()
+
+    assert ready["attempt"] == 1
+    assert not [name for name in ready["env"] if name.startswith("NCCL")]
+
+
+@pytest.mark.parametrize(
+    ("flags", "env"), [(("--up-attempts=1",), {}), ((), {"NCCL_CUMEM_HOST_ENABLE": "0"})]
+)
+def test_nccl_is_relieved_at_once_where_it_is_sure_to_fail_or_has_one_try(sim, flags, env):
+    in_docker(sim, "0.35.0", under_load=True)
+
+    assert sim.serve("-tp", "2", *flags, env=env).ready()["attempt"] == 1
 
 
 def test_the_users_own_path_and_plugins_come_first(sim):
@@ -96,7 +118,7 @@ def test_a_lazy_nccl_gets_smaller_buffers_and_never_the_socket_fallback(sim):
 
     ready = sim.serve("-tp", "2").ready()
 
-    assert ready["attempt"] == 1
+    assert ready["attempt"] == 2
     assert "NCCL_SHM_DISABLE" not in ready["env"]
 
 
@@ -109,14 +131,16 @@ def test_a_shortage_of_nccls_that_was_in_doubt_is_cured_after_it_shows(sim):
     assert run.events("attempt_failed")[0]["cause"] == "shm"
 
 
-@pytest.mark.parametrize(("gpus", "flags", "size"), [(8, (), 4), (2, ("--up-keep=shm",), 1)])
-def test_what_cannot_fit_ends_with_the_container_setting(sim, gpus, flags, size):
+@pytest.mark.parametrize(
+    ("gpus", "flags", "starts", "size"), [(8, (), 2, 4), (2, ("--up-keep=shm",), 1, 1)]
+)
+def test_what_cannot_fit_ends_with_the_container_setting(sim, gpus, flags, starts, size):
     in_docker(sim, "0.35.0", gpus=gpus)
 
     run = sim.serve("-tp", str(gpus), *flags)
 
     assert run.wait() == 78
-    assert len(sim.records("starts")) == 1
+    assert len(sim.records("starts")) == starts
     assert f"--shm-size={size}g" in run.events("gave_up")[0]["fix"]
 
 

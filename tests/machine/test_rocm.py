@@ -18,6 +18,7 @@ def plug(root, cards):
         card = {"total": 64, "used": index, "gtt": 256, "given": True, **card}
         own = card.get("own", card["total"]) * GIB
         files[f"{node}/properties"] = f"simd_count 4\ndrm_render_minor {minor}\nunique_id {minor}\n"
+        files[f"{node}/properties"] += f"gfx_target_version {card.get('gfx', 90402)}\n"
         files[f"{node}/mem_banks/0/properties"] = f"size_in_bytes {own}\n"
         for name, size in (("vram_total", "total"), ("vram_used", "used"), ("gtt_total", "gtt")):
             files[f"sys/class/drm/renderD{minor}/device/mem_info_{name}"] = f"{card[size] * GIB}\n"
@@ -47,6 +48,14 @@ def test_visibility_follows_the_containers_devices_and_rocms_variables(tmp_path,
     assert [(gpu.total_bytes - gpu.free_bytes) // GIB for gpu in gpus] == used
 
 
+def test_device_ids_choose_among_the_visible_cards(tmp_path):
+    plug(tmp_path, [{}, {}, {}])
+
+    gpus = measure({}, gpus=True, device_ids="2,0", build="0.35.0+rocm700", root=tmp_path).gpus
+
+    assert [(gpu.total_bytes - gpu.free_bytes) // GIB for gpu in gpus] == [2, 0]
+
+
 def test_a_busy_card_is_capped(tmp_path):
     plug(tmp_path, [{"used": 32}])
     machine = measure({}, gpus=True, build="0.19.0+rocm700", root=tmp_path)
@@ -56,7 +65,11 @@ def test_a_busy_card_is_capped(tmp_path):
     assert 0.45 < plan.flags["--gpu-memory-utilization"] < 0.5
 
 
-@pytest.mark.parametrize("card", [{"own": 8}, {"total": 1, "gtt": 60}], ids=["partition", "apu"])
+@pytest.mark.parametrize(
+    "card",
+    [{"own": 8}, {"total": 1, "gtt": 60}, {"total": 96, "gtt": 15, "gfx": 110501}],
+    ids=["partition", "apu", "apu-with-a-large-share"],
+)
 def test_a_figure_that_would_be_wrong_is_not_used(tmp_path, card):
     plug(tmp_path, [card])
 

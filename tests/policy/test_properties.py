@@ -110,12 +110,16 @@ def test_every_launch_ends_within_the_users_limits_on_valid_and_new_commands(dra
         *(settings for lever, settings in LEVER_SETTINGS.items() if lever not in kept),
         *(settings for lever, settings in PERMITTED.items() if lever in allowed),
     )
-    floor = options.get("--up-min-context") or min(4096, flags.get(LEN, 4096))
+    limit = paper.facts["model"]["context"]
+    floor = options.get("--up-min-context") or min(4096, flags.get(LEN, 4096), limit)
     for plan in launch.plans:
         assert {*plan.flags, *plan.env} <= may_set
         assert plan.flags.get(LEN, "auto") == "auto" or plan.flags[LEN] >= floor
         for flag in (U, LEN, "--kv-cache-memory-bytes"):
-            assert flag not in flags or plan.flags.get(flag, 0) <= flags[flag]
+            value = plan.flags.get(flag, 0)
+            assert flag not in flags or value == "auto" or value <= flags[flag]
+    if launch.served and LEN in flags:
+        assert floor <= launch.served["max_model_len"] <= flags[LEN] or LEN not in plan.flags
     _check_commands(paper, flags, launch)
 
 

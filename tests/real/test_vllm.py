@@ -112,6 +112,18 @@ def test_with_too_small_a_cache_the_second_attempt_serves_a_shorter_context(benc
     assert segments() <= before
 
 
+def test_a_restart_on_the_heels_of_the_old_server_is_as_on_a_free_machine(bench, installed):
+    old = bench.serve(installed("wheel"))
+    old.ready(START_TIMEOUT_S)
+    old.send(signal.SIGTERM)
+
+    run = bench.serve(installed("wheel"))
+
+    assert run.ready(START_TIMEOUT_S)["attempt"] == 1
+    assert context(bench.port) == 8192
+    assert "Paris" in answer(bench.port)
+
+
 def test_nothing_of_a_loading_vllm_outlasts_a_killed_launcher(bench, installed):
     before = segments()
     run = bench.serve(installed("wheel"), flags=SMALL_CACHE)

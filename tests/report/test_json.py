@@ -215,4 +215,7 @@ def test_a_remembered_launch_is_written_as_format_1_was(sim):
     sim.serve().ready()
 
     (path,) = sim.state.glob("*.json")
-    assert differences(sample, shape) == differences(json.loads(path.read_text()), shape) == []
+    assert differences(sample, shape) == []
+    # Earlier releases pass over these two.
+    shape |= {"model": type(None), "shm_free_bytes": int}
+    assert differences(json.loads(path.read_text()), shape) == []

@@ -7,6 +7,7 @@ class Config:
     def __init__(self, args, world):
         self.args, self.world, self.model = args, world, world["model"]
         release = world.release
+        world.level = args.log_level or world.level
         self.v0 = release < (0, 8) or (release < (0, 11) and world["falls_back_to_v0"])
         self.length = (
             args.max_model_len if (args.max_model_len or -1) > 0 else self.model["context"]

@@ -39,8 +39,13 @@ class Core:
         self.log(f"Initializing {name} LLM engine (v{self.world.version}) with config: {config}")
         self.init_device()
         self.load_model()
+        if self.regime == "E" and self.world["no_extensible_cache"]:
+            self.disable_extensible_kv_cache()
         cache = self.determine_available_memory()
         if self.regime == "E":
+            # At first against the fraction alone, however little is free.
+            self._fit_context(cache, "Auto-fit max_model_len: reduced from")
+            self.run_kv_cache_sizing_warmup()
             self.capture_model()
             cache = min(self.total * self.fraction - self.held, self.free - GIB) - self.peak
             self.initialize_kv_cache(cache)
@@ -61,7 +66,16 @@ class Core:
         if self.ranks > 1:
             self._connect()
         self.others_before = self.world.others_bytes()
-        seen = self.free - (self.world["page_cache"] if self.release <= (0, 11, 0) else 0)
+        self.seen = self.free - (self.world["page_cache"] if self.release <= (0, 11, 0) else 0)
+        self.request_memory()
+
+    def disable_extensible_kv_cache(self):
+        self.log("Disabling the extensible KV cache: this model does not support it.", "WARNING")
+        self.regime, self.fraction = "D", self.args.gpu_memory_utilization or 0.92
+        self.request_memory()
+
+    def request_memory(self):
+        seen = self.seen
         if self.regime in "CD" and seen < self.total * self.fraction:
             raise ValueError(
                 f"Free memory on device {'cuda:0 ' * (self.release >= (0, 14))}"
@@ -72,11 +86,9 @@ class Core:
 
     def load_model(self):
         self.log("Using model weights format ['*.safetensors']")
-        self.world.wait(self.world["load_s"])
+        self.world.spend("load_s")
         if self.world["error"]:
             raise RuntimeError(self.world["error"])
-        if self.world["crash_unless_eager"] and not self.args.enforce_eager:
-            raise AssertionError("a kernel that this GPU lacks")
         self._take(self.weights)
         if self.release >= (0, 5):
             self.log(f"Model loading took {self.weights / GIB:.2f} GiB and 1 seconds")
@@ -101,8 +113,16 @@ class Core:
 
     def profile_run(self):
         self._compile()
+        if self.world["crash_unless_eager"] and not self.args.enforce_eager:
+            raise AssertionError("a kernel that this GPU lacks")
         self._take(self.activations)
         self._dummy_sampler_run(self.model["sampler"])
+
+    def run_kv_cache_sizing_warmup(self):
+        """A full batch, in eager mode too."""
+        size = self.peak + self.world["sizing_bytes_per_token"] * self.config.tokens
+        self._take(size)
+        self.held -= size
 
     def compile_or_warm_up_model(self):
         self._dummy_sampler_run(self.world["warm_up_bytes_per_seq"])
@@ -121,7 +141,7 @@ class Core:
     def _connect(self):
         world, own_all_reduce = self.world, not self.args.disable_custom_all_reduce
         self.log("vLLM is using nccl==2.27.5")
-        world.wait(world["connect_s"])
+        world.spend("connect_s")
         uses_p2p = world.env.get("NCCL_P2P_DISABLE") != "1"
         if world["p2p"] == "hangs" and (uses_p2p or own_all_reduce):
             world.hang()
@@ -136,7 +156,7 @@ class Core:
 
     def _compile(self):
         world = self.world
-        world.wait(world["compile_s"])
+        world.spend("compile_s")
         # ninja starts two jobs more than there are cores.
         world.build(world["build_job_bytes"] * int(world.env.get("MAX_JOBS", "18")))
         if self.args.enforce_eager or self.config.v0:
@@ -146,7 +166,7 @@ class Core:
         if world["compiler"] == "damaged" and world.env.get("VLLM_DISABLE_COMPILE_CACHE") != "1":
             raise FileNotFoundError(2, "No such file", "/cache/vllm/torch_compile_cache/a1/graph")
 
-    def initialize_kv_cache(self, cache):
+    def _fit_context(self, cache, reduced):
         tokens = max(0, int(cache // self.token_bytes) // 16 * 16)
         if self.regime == "A":
             swapped = self.args.swap_space * GIB // (16 * self.token_bytes)
@@ -156,12 +176,17 @@ class Core:
         if tokens == 0:
             raise ValueError("No available memory for the cache blocks. Try increasing it.")
         if tokens < self.length and self.args.max_model_len == -1:
-            self.log(
-                f"Auto-fit max_model_len: reduced from {self.length} to {tokens} to fit in memory"
-            )
+            self.log(f"{reduced} {self.length} to {tokens} to fit in memory")
             self.length = tokens
         if tokens < self.length:
             raise ValueError(self._too_small(cache, tokens))
+        return tokens
+
+    def initialize_kv_cache(self, cache):
+        reduced = "Auto-fit max_model_len: reduced from"
+        if self.regime == "E":
+            reduced = "--max-model-len auto reduced max_model_len from"
+        tokens = self._fit_context(cache, reduced)
         if self.regime != "A":
             self.log(f"GPU KV cache size: {tokens:,} tokens")
         self._take(tokens * self.token_bytes)
@@ -217,5 +242,7 @@ class Core:
         """The tightest rank's total and free memory, before any engine took of it."""
         listed, gpus = self.world.env.get("CUDA_VISIBLE_DEVICES"), self.world["memory"]
         gpus = [gpus[int(index)] for index in listed.split(",")] if listed else gpus
+        if self.args.distributed_executor_backend == "ray" and self.world["ray_gives"]:
+            gpus = [gpus[index] for index in self.world["ray_gives"]]
         total, free = min(gpus[: self.ranks], key=lambda gpu: gpu[1])
         return total, max(0, free - self.world["late_neighbour"])

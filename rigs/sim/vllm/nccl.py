@@ -10,12 +10,14 @@ COMMUNICATORS = 3
 POOL_MIB = {18: 4, 20: 5.5, 21: 7, 26: 31.5, 27: 31.5}
 
 
-def connect(ranks, release):
+def connect(ranks, release, has_cumem_host):
     minor = int(version("nvidia-nccl-cu12").split(".")[1])
     eager = minor <= 21 or (0, 4, 3) <= release <= (0, 10, 1)
     buffer = int(os.environ.get("NCCL_BUFFSIZE", 4 * MIB)) + 4_915_200 + 524_288 + 4096
     channels = min(2, int(os.environ.get("NCCL_MAX_NCHANNELS", "2")))
     pools = POOL_MIB[minor] * MIB * ranks
+    if has_cumem_host and not eager and os.environ.get("NCCL_CUMEM_HOST_ENABLE") != "0":
+        return
     if os.environ.get("NCCL_SHM_DISABLE") == "1":
         need = pools
     elif eager:

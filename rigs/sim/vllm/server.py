@@ -21,10 +21,11 @@ RELEASE, log, record = WORLD.release, WORLD.log, WORLD.record
 def serve(args):
     if "://" in os.environ.get("VLLM_PORT", ""):
         raise ValueError(f"VLLM_PORT '{os.environ['VLLM_PORT']}' appears to be a URI.")
-    if args.headless:
+    WORLD.spend("import_s")
+    if args.headless or args.api_server_count == 0:
         # Workers for an engine on another node: no server, and no word that they are done.
         record("ready", **Core(args, WORLD).start())
-        signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+        signal.signal(signal.SIGTERM, _drain_workers)
         time.sleep(3600)
     listener = _bind(args)
     engine = Core(args, WORLD)
@@ -49,6 +50,12 @@ def serve(args):
     record("drained", core_alive=bool(core) and not os.waitpid(core, os.WNOHANG)[0])
     if core:
         os.kill(core, signal.SIGKILL)
+
+
+def _drain_workers(*_):
+    time.sleep(WORLD["drain_s"])
+    record("drained")
+    sys.exit()
 
 
 def _bind(args):
@@ -85,6 +92,7 @@ def _start_core(engine):
 def _accept(listener, args, facts):
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
+            time.sleep(WORLD["health_s"])
             self.send_response(200)
             self.end_headers()
             if self.path == "/v1/models":

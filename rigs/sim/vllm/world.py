@@ -34,13 +34,13 @@ class World:
         self.facts, self.version, self.env = facts, version, env
         self.release = tuple(int(part) for part in version.split(".")[:3])
         self.earlier_starts = earlier_starts
-        self.lines = []
+        self.lines, self.level = [], env.get("VLLM_LOGGING_LEVEL", "INFO")
 
     def __getitem__(self, name):
         return self.facts[name]
 
     def log(self, text, level="INFO"):
-        if level != "INFO" or self.env.get("VLLM_LOGGING_LEVEL", "INFO") == "INFO":
+        if level != "INFO" or self.level == "INFO":
             self.write(f"{level} 01-02 03:04:05 [sim.py:1] {text}")
 
     def write(self, line):
@@ -49,8 +49,8 @@ class World:
     def record(self, name, **facts):
         pass
 
-    def wait(self, seconds):
-        pass
+    def spend(self, name):
+        """The time that one step of a start takes."""
 
     def others_bytes(self):
         """What other engines hold, living or dead."""
@@ -93,9 +93,9 @@ class RealWorld(World):
         with (self.folder / f"{name}.jsonl").open("a") as file:
             print(json.dumps(facts), file=file)
 
-    def wait(self, seconds):
-        time.sleep(seconds)
-        while (self.folder / "paused").exists():
+    def spend(self, name):
+        time.sleep(self[name])
+        while name != "import_s" and (self.folder / "paused").exists():
             time.sleep(_STEP_S)
 
     def others_bytes(self):
@@ -128,7 +128,7 @@ class RealWorld(World):
                 plugin.load()()
         if self.release >= (0, 8):
             self._make_ring(ranks, int(self.env.get("VLLM_MQ_MAX_CHUNK_BYTES_MB", "16")) * MIB, 10)
-        nccl.connect(ranks, self.release)
+        nccl.connect(ranks, self.release, self["has_cumem_host"])
         if self.release >= (0, 8):
             self._make_ring(ranks - 1, 4 * MIB, 6)
             for _ in range(ranks):

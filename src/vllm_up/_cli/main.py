@@ -6,13 +6,13 @@ from dataclasses import replace
 from pathlib import Path, PurePath
 
 from vllm_up._engine.locate import past_shim
-from vllm_up._errors import LauncherError
+from vllm_up._errors import LauncherError, UsageError
 from vllm_up._launch.handover import hand_over, serve_or_hand_over
 from vllm_up._output import Outputs
 from vllm_up._report.reporter import Reporter
 from vllm_up._request.grammar import scan
 from vllm_up._request.invocation import read_invocation
-from vllm_up._request.options import GivenOptions, split_options
+from vllm_up._request.options import PRINT, GivenOptions, split_options
 from vllm_up._request.secrets import find_secrets
 
 _COMMANDS = ("plan", "status", "run", "explain", "doctor")
@@ -37,17 +37,27 @@ def main(args: Sequence[str]) -> int:
         termination_log=bool(line) or first == "run",
     )
     try:
+        if is_ours and PRINT in dict(options):
+            raise UsageError(f"{PRINT} is for `docker run`, not for `{first}`")
         if is_ours:
             # Only now: click takes longer to import than a server's launch may wait.
             from vllm_up._cli.commands import Context, invoke
 
             words = (first, *rest) if first in ("plan", "run") else words
             return invoke(words, Context(options, env, reporter))
-        if PurePath(first).name in ("docker", "sudo"):
+        is_container = PurePath(first).name in ("docker", "podman", "sudo")
+        if PRINT in dict(options) or (is_container and PRINT in words):
+            if line and not is_container:
+                raise UsageError(f"{PRINT} is for `docker run`; for this line see `vllm-up plan`")
+            from vllm_up._launch.docker import print_line
+
+            others = tuple(option for option in given if option[0] != PRINT)
+            print_line([word for word in words if word != PRINT], others, env, reporter)
+            return 0
+        if is_container:
             from vllm_up._launch.docker import hand_over_to_docker
 
-            if hand_over_to_docker(words, given, env, reporter):
-                return 0
+            hand_over_to_docker(words, given, env, reporter)
         if line is None:
             hand_over(past_shim(words, env), env)
         return serve_or_hand_over(replace(line, args=rest), options, env, reporter)

@@ -31,10 +31,10 @@ class DockerDaemon:
         self._sdk = _connect(self._address) if by_sdk else None
         self.info = self._ask_info()
 
-    def image(self) -> Image:
+    def image(self, *, may_pull: bool) -> Image:
         """Pulls it first, where the line's --pull says so."""
         line = self._line
-        policy = line.last("--pull") or "missing"
+        policy = (line.last("--pull") or "missing") if may_pull else "never"
         found = None if policy == "always" else self._inspect()
         if found is None and policy != "never":
             quiet = ["--quiet"] if line.values("-q", "--quiet") else []
@@ -45,18 +45,21 @@ class DockerDaemon:
                 )
             found = self._inspect()
         if found is None:
-            raise LauncherError(
-                f"there is no image {line.image} here, and the line does not pull it"
+            why = (
+                "the line does not pull it" if may_pull else "--up-print pulls none; pull it first"
             )
+            raise LauncherError(f"there is no image {line.image} here, and {why}")
         config = found.get("Config") or {}
         env = dict(entry.partition("=")[::2] for entry in config.get("Env") or ())
         return Image(tuple(config.get("Entrypoint") or ()), tuple(config.get("Cmd") or ()), env)
 
+    def refusal_of(self, options: Sequence[str]) -> str | None:
+        """Why no container can be started with these options, if none can."""
+        done = self._try_launcher(options)
+        return _reason(done) if done.returncode else None
+
     def require_launcher_runs(self, essentials: Sequence[str]) -> None:
-        line = self._line
-        user = [f"--user={user}" for user in line.values("-u", "--user")[-1:]]
-        how = ("--rm", "--network=none", *self._platform, *user, *essentials)
-        done = self._docker("run", *how, f"--entrypoint={LAUNCHER}", line.image, "--version")
+        line, done = self._line, self._try_launcher(essentials)
         if done.returncode and "python" in done.stderr.lower():
             raise LauncherError(
                 f"the image {line.image} has no Python 3.10 or later as `python3` on its PATH, "
@@ -64,6 +67,12 @@ class DockerDaemon:
             )
         if done.returncode:
             raise LauncherError(f"the launcher cannot run in {line.image}: {_reason(done)}")
+
+    def _try_launcher(self, options: Sequence[str]) -> "subprocess.CompletedProcess[str]":
+        line = self._line
+        user = [f"--user={user}" for user in line.values("-u", "--user")[-1:]]
+        how = ("--rm", "--network=none", *self._platform, *user, *options)
+        return self._docker("run", *how, f"--entrypoint={LAUNCHER}", line.image, "--version")
 
     @property
     def _platform(self) -> list[str]:

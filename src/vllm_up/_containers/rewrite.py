@@ -7,6 +7,7 @@ from pathlib import PurePath
 
 from vllm_up._containers.line import RunLine
 from vllm_up._machine.vendors import VENDORS
+from vllm_up._request.grammar import scan
 from vllm_up._request.invocation import names_server
 from vllm_up._situation import Change
 
@@ -39,6 +40,7 @@ class Rewritten:
     changes: tuple[Change, ...]
     # The options with which the image can run the launcher at all.
     essentials: tuple[str, ...]
+    gpu_options: tuple[str, ...]
 
 
 def rewrite(
@@ -58,16 +60,16 @@ def rewrite(
     if not _chooses_shm(line):
         added.append(f"--shm-size={_SHM_SIZE}")
         changes.append(Change("--shm-size", None, _SHM_SIZE, "several workers need over 64 MiB"))
-    is_cpu = env.get("VLLM_TARGET_DEVICE") == "cpu" or re.search(r"\bcpu\b", line.image)
-    if not is_cpu and not _chooses_gpus(line):
-        added += host.gpu_options
-        for flag, _, value in (word.partition("=") for word in host.gpu_options):
+    gpu_options = () if _is_for_cpu(line, env) or _chooses_gpus(line) else host.gpu_options
+    if gpu_options:
+        added += gpu_options
+        for flag, _, value in (word.partition("=") for word in gpu_options):
             changes.append(Change(flag, None, value, "the line gives the container no GPU"))
     entrypoint, args = _with_launcher(line, image)
     if entrypoint:
         added.append(f"--entrypoint={entrypoint}")
     words = (*line.client, *line.run, *added, line.image, *args)
-    return Rewritten(words, tuple(changes), essentials)
+    return Rewritten(words, tuple(changes), essentials, gpu_options)
 
 
 def _with_launcher(line: RunLine, image: Image) -> tuple[str | None, Sequence[str]]:
@@ -93,6 +95,13 @@ def _chooses_shm(line: RunLine) -> bool:
         or line.last("--ipc") not in (None, "private", "shareable")
         or any(re.search(r"(?:^|[:=])/dev/shm/?(?:$|[:,])", mount) for mount in mounts)
     )
+
+
+def _is_for_cpu(line: RunLine, env: Mapping[str, str]) -> bool:
+    devices = [env.get("VLLM_TARGET_DEVICE", "").lower()]
+    devices += [value for use in scan(line.args) if use.flag == "--device" for value in use.values]
+    by_name = re.search(r"(?<![a-z])cpu(?![a-z])", line.image.lower())
+    return "cpu" in devices or bool(by_name) or any(name.startswith("VLLM_CPU_") for name in env)
 
 
 def _chooses_gpus(line: RunLine) -> bool:

@@ -3,8 +3,8 @@
 from vllm_up._engine import features
 from vllm_up._machine.readings import Gpu
 from vllm_up._request import grammar
-from vllm_up._situation.budget import round_down, round_up
-from vllm_up._situation.failed import JITTER_BYTES, FailedAttempt
+from vllm_up._situation.budget import MIN_FRACTION, round_up
+from vllm_up._situation.failed import JITTER_BYTES, FailedAttempt, just_under
 from vllm_up._situation.floor import unowned_bytes
 from vllm_up._situation.shm_need import advised_gib
 from vllm_up._units import GIB, MIB, show_bytes
@@ -12,7 +12,6 @@ from vllm_up._units import GIB, MIB, show_bytes
 DROP_CACHES = "`sudo sysctl -w vm.drop_caches=3` on the host"
 # A fraction that most GPUs can give.
 _HIGH_FRACTION = 0.95
-_MARGIN_BYTES = GIB // 2
 _MAX_HOLDERS = 5
 
 
@@ -24,8 +23,8 @@ def free_the_memory(failed: FailedAttempt) -> str:
     ):
         return f"{seen}lower VLLM_CPU_KVCACHE_SPACE or --kv-cache-memory-bytes, or unset it"
     lower = f"lower {grammar.UTILIZATION}"
-    if free and total and (fraction := round_down((free - _MARGIN_BYTES) / total)) > 0.01:
-        lower = f"pass {grammar.UTILIZATION}={fraction}"
+    if (fractions := failed.fitting_fractions) and fractions[0] > MIN_FRACTION:
+        lower = f"pass {grammar.UTILIZATION}={fractions[0]}"
     ways = [f"{seen}stop what holds the memory ({_who_holds(failed)})", lower]
     if _may_be_unified(failed):
         ways.append(f"get back what a Jetson or DGX Spark keeps after each start, by {DROP_CACHES}")
@@ -34,9 +33,12 @@ def free_the_memory(failed: FailedAttempt) -> str:
 
 def make_room_for_context(failed: FailedAttempt) -> str:
     situation, longest = failed.situation, failed.longest_context
-    shorter = (
-        f"pass --max-model-len={int(longest)}" if longest else "pass a shorter --max-model-len"
-    )
+    shorter = "pass a shorter --max-model-len"
+    if longest and failed.is_first_estimate:
+        shorter = f"pass --max-model-len=auto, which will be under vLLM's estimate of {longest:.0f}"
+    elif longest:
+        length = just_under(longest) or int(longest)
+        shorter = f"pass --max-model-len={length}, a little under the {longest:.0f} that fit"
     if situation.request.keeps("context"):
         shorter += " (--up-keep context forbids the launcher to)"
     else:
@@ -177,7 +179,8 @@ def do_without_compiling(failed: FailedAttempt) -> str:
 def keep_to_the_limit(failed: FailedAttempt) -> str:
     limit = failed.figure("model_limit")
     fix = f"pass --max-model-len={limit:.0f}, or none" if limit else "leave --max-model-len out"
-    fix += _below_minimum(failed, limit)
+    if failed.situation.request.options.min_context:
+        fix += _below_minimum(failed, limit)
     return f"{fix}\nVLLM_ALLOW_LONG_MAX_MODEL_LEN would only make the model answer wrongly"
 
 
@@ -252,7 +255,11 @@ def find_the_cause(failed: FailedAttempt) -> str:
         return f"the log is cut off before the error; {whole}"
     if failed.shows("silent"):
         return f"if the log has no error, {killed}"
-    return "" if failed.failure.details - {"no_frames"} else "read vLLM's first error in the log"
+    return (
+        ""
+        if failed.failure.details - {"no_frames", "ran", "captured"}
+        else "read vLLM's first error in the log"
+    )
 
 
 def _below_minimum(failed: FailedAttempt, length: float | None) -> str:

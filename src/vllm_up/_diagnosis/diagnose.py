@@ -15,6 +15,11 @@ from vllm_up._diagnosis.signature import Signature, Weight
 from vllm_up._situation import Ending, Failure
 
 _BEFORE_SIZING = ("load", "profile")
+_RUN_FRAMES = frozenset(
+    frame
+    for name in ("oom_profile", "oom_graphs")
+    for frame in (*BY_NAME[name].frames, *BY_NAME[name].outer_frames)
+)
 # Less of a message than this could be the start of many.
 _LEAST_CUT_CHARS = 9
 # Of several ranks that report the same, the one with the least of these counts.
@@ -120,7 +125,7 @@ def _unnamed(summary: LogSummary, cause: str, evidence: str, *details: str) -> F
         cause,
         (evidence,),
         summary.figures,
-        frozenset(details),
+        frozenset(details) | _how_far(summary, summary.frames),
         summary.phase,
         summary.core_began,
         summary.phase not in _BEFORE_SIZING,
@@ -143,6 +148,7 @@ def _named(summary: LogSummary, first: Match) -> Failure:
         seen.signature.detail for seen in kin if seen.weight >= min(first.weight, Weight.GENERAL)
     }
     details |= {detail for frame, detail in DETAIL_FRAMES.items() if frame in frames}
+    details |= _how_far(summary, frames)
     if not frames:
         details.add("no_frames")
     evidence = chosen.lines
@@ -154,6 +160,12 @@ def _named(summary: LogSummary, first: Match) -> Failure:
     return Failure(
         cause.name, evidence, figures, frozenset(details) - {""}, phase, summary.core_began, sized
     )
+
+
+def _how_far(summary: LogSummary, frames: frozenset[str]) -> set[str]:
+    """What the last phase does not tell: a quiet log has none, and a cache may follow graphs."""
+    steps = {"ran": not frames.isdisjoint(_RUN_FRAMES), "captured": "graphs" in summary.reached}
+    return {name for name, holds in steps.items() if holds}
 
 
 def _tightness(seen: Match) -> tuple[float, ...]:

@@ -7,11 +7,12 @@ from vllm_up._diagnosis.causes import advice_for
 from vllm_up._diagnosis.diagnose import diagnose_saved
 from vllm_up._diagnosis.log import LogSummary
 from vllm_up._engine.release import describe_engine
-from vllm_up._machine.readings import Machine
+from vllm_up._machine.readings import Gpu, Machine, Ram
 from vllm_up._request.grammar import TENSOR_PARALLEL
 from vllm_up._request.options import Options
 from vllm_up._request.request import Request
 from vllm_up._situation import FailedAttempt, Failure, Plan, Situation
+from vllm_up._units import GIB
 
 
 @dataclass(frozen=True)
@@ -67,7 +68,22 @@ def _situation(summary: LogSummary, failure: Failure) -> Situation:
     # This is advice, so it need not stop at a minimum context.
     request = Request(Options(min_context=1), {"VLLM_TARGET_DEVICE": "cpu"} if on_cpu else {})
     engine = describe_engine(summary.version, None, lambda _name: None)
-    situation = Situation(request, Machine(), engine, seen_v0="kv_blocks" in figures)
+    situation = Situation(
+        request,
+        _machine(summary, figures),
+        engine,
+        seen_v0="kv_blocks" in figures,
+        seen_check=failure.cause == "free_memory",
+    )
     return situation.with_flags(
         {TENSOR_PARALLEL: max(1, int(figures.get("tensor_parallel_size", 1)))}
     )
+
+
+def _machine(summary: LogSummary, figures: Mapping[str, float]) -> Machine:
+    """No log names unified memory, but its size tells a Thor or a Spark, and ARM a Jetson."""
+    total, free = (int(figures.get(name, 0) * GIB) for name in ("total_gib", "free_gib"))
+    is_board = 115 * GIB < total < 124 * GIB or (summary.on_arm and 0 < total < 64 * GIB)
+    if summary.on_cpu or not is_board or "utilization" not in figures:
+        return Machine()
+    return Machine((Gpu("this host", integrated=True),), Ram(total, free, free))

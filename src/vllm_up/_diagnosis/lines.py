@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Mapping
 
 # A longer line is passed on in pieces.
 MAX_LINE_BYTES = 64 * 1024
@@ -44,9 +45,12 @@ _TIME_KEYS = ("asctime", "time", "timestamp", "@timestamp")
 
 
 class Lines:
-    """Cuts one stream into lines, at `\\r` and at escaped newlines too."""
+    """Cuts one stream into lines, at `\\r` too."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, live: bool = False) -> None:
+        # A saved log may have all its newlines escaped. In a `live` one they are part of a quoted
+        # text, such as a chat template, which keeps the level of its line.
+        self._escaped = {**_ESCAPED, b"n": b" ", b"r": b" "} if live else _ESCAPED
         self._partial = b""
 
     def feed(self, data: bytes) -> bytes:
@@ -58,12 +62,12 @@ class Lines:
             # No escape and no colour code has a space in it.
             end = text.rfind(b" ", -_CUT_WITHIN_BYTES) + 1 or len(text)
         text, self._partial = text[:end], text[end:]
-        return b"\n" + _plain(text).strip(b"\n") if text else b""
+        return b"\n" + _plain(text, self._escaped).strip(b"\n") if text else b""
 
 
-def _plain(text: bytes) -> bytes:
+def _plain(text: bytes, escaped: Mapping[bytes, bytes]) -> bytes:
     text = re.sub(_RECORD, _from_json, text.removeprefix(b"\xef\xbb\xbf"))
-    text = re.sub(_ESCAPE, lambda found: _ESCAPED.get(found[0].lstrip(b"\\"), b""), text)
+    text = re.sub(_ESCAPE, lambda found: escaped.get(found[0].lstrip(b"\\"), b""), text)
     for spelled, meant in _SPELLED:
         text = text.replace(spelled, meant)
     return re.sub(_COLOUR, b"", text).replace(b"\x1b", b"")

@@ -59,6 +59,7 @@ class LogSummary:
     reached: frozenset[str] = frozenset()
     version: str | None = None
     on_cpu: bool = False
+    on_arm: bool = False
     figures: Mapping[str, float] = field(default_factory=dict)
     matches: tuple[Match, ...] = ()
     # Frames that came after the first match: outer ones, or all in a notebook.
@@ -203,6 +204,8 @@ class LogReader:
             self._go_on(hit)
         elif marker is Marker.ON_CPU:
             self._note(on_cpu=True)
+        elif marker is Marker.ON_ARM:
+            self._note(on_arm=True)
         elif marker is Marker.CONNECTED:
             self._note(connecting=None)
         elif marker is Marker.CAUGHT:

@@ -15,6 +15,7 @@ class Marker(enum.Enum):
     # The start has gone on, within its phase.
     PROGRESS = enum.auto()
     ON_CPU = enum.auto()
+    ON_ARM = enum.auto()
     # The ranks have found each other.
     CONNECTED = enum.auto()
     TRACEBACK = enum.auto()
@@ -143,7 +144,11 @@ _MARKERS: dict[Marker, tuple[VllmMessage | str, ...]] = {
         only_in("0.9.2+", r"Using max model len (?P<max_model_len>\d{1,18})"),
         only_in("0.14+", r"distributed_init_method=(?:tcp|file):"),
     ),
-    Marker.ON_CPU: (only_in("all", r"device_config=cpu"),),
+    Marker.ON_CPU: (
+        only_in("all", r"device_config=cpu"),
+        only_in("0.32+", r"for KV cache on node"),
+    ),
+    Marker.ON_ARM: (r"aarch64",),
     Marker.CONNECTED: (
         only_in("0.8+", r"is assigned as DP rank"),
         only_in("0.4-0.10", r"attention backend\."),
@@ -164,7 +169,8 @@ _MARKERS: dict[Marker, tuple[VllmMessage | str, ...]] = {
         only_in("0.8.5+", r"WorkerProc initialization failed"),
         only_in("0.7+", r"WorkerProc hit an exception"),
         only_in("0.20+", r"RayWorkerProc failed"),
-        only_in("0.8.5+", r"died unexpectedly"),
+        # Python's resource tracker says the same of itself, and is then started again.
+        only_in("0.8.5+", r"died unexpectedly(?!, relaunching)"),
         only_in("0.4.2-0.10", r"Exception in worker \w{1,40} while processing method"),
         only_in("0.4-0.32", r"Error executing method"),
         only_in("0.7-0.8.4", r"fatal signal from worker processes"),

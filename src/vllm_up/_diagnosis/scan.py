@@ -78,9 +78,9 @@ class Hit(Generic[T]):
 class Scanner(Generic[T]):
     """Takes one stream in pieces of any size, in bounded memory and linear time."""
 
-    def __init__(self, rules: Iterable[Rule[T]]) -> None:
+    def __init__(self, rules: Iterable[Rule[T]], *, live: bool = False) -> None:
         self._rules = [(rule, _lead(rule.pattern)[:_NEEDLE_LENGTH]) for rule in rules]
-        self._lines = Lines()
+        self._lines, self._live = Lines(live=live), live
         self._kept = b""
         self._first_number = 0
 
@@ -88,7 +88,7 @@ class Scanner(Generic[T]):
         """The hits that `data` completes, in order. One that it lengthens is given again."""
         if not (text := self._lines.feed(data)):
             return
-        page = _Page(self._kept + text, self._first_number)
+        page = _Page(self._kept + text, self._first_number, live=self._live)
         old_end = sum(map(len, page.squeezed[: self._kept.count(b"\n") + 1]))
         gist = page.gist()
         found = [
@@ -116,8 +116,8 @@ def breaks_off_in(line: str, pattern: str) -> int:
 class _Page:
     """Some lines, as they came and squeezed into one string. The first line is always empty."""
 
-    def __init__(self, text: bytes, first_number: int) -> None:
-        self._text, self._first_number = text, first_number
+    def __init__(self, text: bytes, first_number: int, *, live: bool) -> None:
+        self._text, self._first_number, self._live = text, first_number, live
         self._bodies = re.sub(PREFIX, b"\n", text)
         self._squeezed_text = _squeeze(self._bodies)
         self.squeezed = self._squeezed_text.split(b"\n")
@@ -176,8 +176,8 @@ class _Page:
             self._first_number + index,
             processes[-1] if processes else b"",
             times[-1] if times else b"",
-            # Where records were joined into one line, nothing tells where each ends.
-            harmless=len(levels) == 1 and bool(levels[0]),
+            # In a saved log records may have been joined into one line, with no sign of their ends.
+            harmless=any(levels[:1]) and (self._live or len(levels) == 1),
             in_source=bool(
                 re.search(_IN_RAISE, self._flat[max(0, start - _LOOK_BACK) : start])
                 or re.compile(_NAMES_EXCEPTION).fullmatch(self._flat, line_start, start)

@@ -28,6 +28,11 @@ class Checkpoint:
     # Some checkpoints store an output head although it is tied, and vLLM skips it.
     stores_head: bool = False
 
+    @property
+    def is_encoder(self) -> bool:
+        kind = str(self.config.get("model_type"))
+        return "bert" in kind or kind == "mpnet" or self.config.get("is_causal") is False
+
 
 def choose_weights(
     sizes: Mapping[str, int], read_index: Callable[[str], Mapping[str, Any]]

@@ -141,7 +141,7 @@ def read_need(situation: Situation, checkpoint: Checkpoint) -> Need:
 def _lengths(situation: Situation, config: Fields, text: Fields) -> tuple[int, int | None]:
     request = situation.request
     given = request.count(MAX_MODEL_LEN)
-    mistyped = request.has(MAX_MODEL_LEN) and not given and not asks_for_auto(situation)
+    mistyped = request.has(MAX_MODEL_LEN) and not given and not situation.asks_for_auto
     if mistyped or (given or 0) > MAX_TOKENS:
         raise UnknownError(f"{MAX_MODEL_LEN} is not a usable number of tokens")
     try:
@@ -157,10 +157,6 @@ def _lengths(situation: Situation, config: Fields, text: Fields) -> tuple[int, i
     return given or lengths.default, lengths.limit
 
 
-def asks_for_auto(situation: Situation) -> bool:
-    return (situation.request.text(MAX_MODEL_LEN) or "").strip().lower() in ("auto", "-1")
-
-
 def forecast(
     situation: Situation, plan: Plan, need: Need, fraction: float | None = None
 ) -> Forecast:
@@ -170,14 +166,14 @@ def forecast(
         return Forecast(need, obstacle=obstacle)
     highest = highest_fraction(situation, plan, budget)
     # A vLLM that chooses the length does not fail, so no retry raises its fraction.
-    chooses = asks_for_auto(situation) or plan.flags.get(MAX_MODEL_LEN) == "auto"
+    chooses = situation.asks_for_auto or plan.flags.get(MAX_MODEL_LEN) == "auto"
     fraction = fraction or (situation.fraction(plan) if chooses else highest)
     loads = tuple(
         _load(situation, plan, need, pool, stage, fraction)
         for pool, stage in _placement(situation, need)
     )
     found = Forecast(need, loads, fraction, obstacle)
-    if asks_for_auto(situation) and need.context and found.max_context:
+    if situation.asks_for_auto and need.context and found.max_context:
         shortened = replace(need, context=min(need.context, found.max_context))
         return found if shortened == need else forecast(situation, plan, shortened, fraction)
     return found
@@ -230,7 +226,8 @@ def _obstacle(situation: Situation, need: Need) -> str | None:
     ranks = request.count(TENSOR_PARALLEL) or 1
     if need.shape and not need.shape.splits_over(ranks):
         return f"the model's heads cannot be divided among {ranks} ranks"
-    if 0 < gpus < request.workers and not (situation.on_cpu or situation.one_of_several_nodes):
+    elsewhere = situation.on_cpu or request.names_other_nodes or request.names_ray
+    if 0 < gpus < request.workers and not elsewhere:
         return f"the line needs {request.workers} GPUs, and this machine shows {gpus}"
     if request.keeps("utilization") and situation.regime.checks and not situation.on_cpu:
         for pool in pools(situation):

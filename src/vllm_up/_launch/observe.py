@@ -9,6 +9,7 @@ from vllm_up._engine.release import Engine
 from vllm_up._forecast.checkpoint import Checkpoint
 from vllm_up._forecast.fields import UnknownError
 from vllm_up._machine.measure import measure
+from vllm_up._machine.readings import Machine
 from vllm_up._policy.warnings import start_warnings
 from vllm_up._report import events
 from vllm_up._report.reporter import Reporter
@@ -43,6 +44,16 @@ def observe(request: Request, engine: Engine) -> Situation:
     machine = measure(request.env, gpus=on_gpus, device_ids=ids, build=engine.version or "")
     shm = machine.shm and replace(machine.shm, replaceable=is_replaceable())
     return Situation(request, replace(machine, shm=shm), engine)
+
+
+def measure_again(situation: Situation) -> Machine:
+    """The memory alone. /dev/shm may hold the engine's own queues by now."""
+    old, request = situation.machine, situation.request
+    # Unified memory is read without the driver, whose start there takes time and memory.
+    on_gpus, ids = not situation.on_cpu and not situation.unified, request.text("--device-ids")
+    new = measure(request.env, gpus=on_gpus, device_ids=ids, build=situation.engine.version or "")
+    gpus = new.gpus if len(new.gpus) == len(old.gpus) else old.gpus
+    return replace(old, gpus=gpus, ram=new.ram, nodes=new.nodes, cgroup=new.cgroup)
 
 
 def local_checkpoint(situation: Situation) -> Checkpoint | None:

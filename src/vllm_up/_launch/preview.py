@@ -14,9 +14,10 @@ from vllm_up._launch.observe import local_checkpoint, observe, observe_line
 from vllm_up._launch.record_file import RecordFile
 from vllm_up._machine.readings import Machine
 from vllm_up._policy.events import Began
-from vllm_up._policy.launch import Launch, step
+from vllm_up._policy.launch import step
 from vllm_up._policy.preview import Preview, preview_of
 from vllm_up._policy.recall import Recalled
+from vllm_up._policy.state import Launch
 from vllm_up._report.preview import preview_as_json, preview_as_text
 from vllm_up._report.reporter import Reporter
 from vllm_up._request.invocation import Invocation

@@ -1,20 +1,21 @@
 """The record of one launch on the cache volume. No trouble with that is more than a warning."""
 
 import time
+from dataclasses import replace
 from pathlib import Path
 
 from vllm_up._errors import StateError
 from vllm_up._launch.observe import local_checkpoint
-from vllm_up._policy.actions import Remember
+from vllm_up._machine.cgroup import kills_whole_group
 from vllm_up._policy.events import Began
-from vllm_up._policy.launch import Launch
-from vllm_up._policy.recall import Record
+from vllm_up._policy.recall import Present, Record
 from vllm_up._report.reporter import Reporter
 from vllm_up._request.command import flag_words
-from vllm_up._request.folders import state_folder
-from vllm_up._situation import Situation
+from vllm_up._request.folders import names_repository, state_folder
+from vllm_up._situation import Plan, Situation
 from vllm_up._state import records
-from vllm_up._state.key import gpu_places, launch_key
+from vllm_up._state.key import gpu_places, launch_key, model_digest
+from vllm_up._state.unfinished import StartMark
 
 
 class RecordFile:
@@ -23,9 +24,10 @@ class RecordFile:
         self._path = state_folder(situation.request) / f"{launch_key(situation)}.json"
         self._place = " ".join(gpu_places(situation))
         self.can_write, self._exists = True, False
+        self.mark = StartMark(self._path.with_suffix(f".{self._place[:8]}.starting"))
 
-    def began(self) -> Began:
-        """The first event of the launch."""
+    def began(self, *, starts: bool = False) -> Began:
+        """The first event of the launch. Unless that really `starts`, nothing is written."""
         record = None
         try:
             record = records.load(self._path)
@@ -34,16 +36,24 @@ class RecordFile:
             self._exists = True
             self.can_write &= not isinstance(error, records.NewerFormatError)
             self._reporter.warn(f"{error}, so nothing is remembered of earlier starts")
-        return Began(record, self._place, time.time(), local_checkpoint(self._situation))
+        request = self._situation.request
+        digest = model_digest(request)
+        is_folder = bool(digest) and not names_repository(request.model or "")
+        present = Present(self._place, time.time(), digest, is_folder)
+        may_be_killed = "KUBERNETES_SERVICE_HOST" in request.env or kills_whole_group(Path("/"))
+        was_killed = starts and may_be_killed and self.mark.set() and not request.options.fresh
+        return Began(record, present, local_checkpoint(self._situation), was_killed)
 
-    def write(self, what: Remember, launch: Launch) -> None:
+    def write(self, record: Record | None, plan: Plan) -> None:
         try:
-            if self.can_write and what.outcome:
-                record = Record(what.outcome, what.steps, launch.memory, self._place, time.time())
-                records.save(self._path, record, flag_words(launch.plan.flags))
+            if self.can_write and record:
+                # The model may have been downloaded since the launch began.
+                digest = model_digest(self._situation.request)
+                record = replace(record, saved_at=time.time(), model=digest)
+                records.save(self._path, record, flag_words(plan.flags))
             elif self.can_write and self._exists:
                 self._path.unlink(missing_ok=True)
-            self._exists = bool(what.outcome)
+            self._exists = record is not None
         except OSError as error:
             self.can_write = False
             self._reporter.warn(cannot_write(self._path.parent, error))

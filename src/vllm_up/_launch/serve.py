@@ -1,6 +1,8 @@
 """Serves a line: hands each event to the policy, and carries out the actions that come back."""
 
 import contextlib
+import functools
+import threading
 import time
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -9,20 +11,27 @@ from vllm_up._diagnosis.log import LogSummary
 from vllm_up._errors import LauncherError, StoppedError, UsageError
 from vllm_up._helper import drop_early
 from vllm_up._launch.heartbeat import Heartbeat
-from vllm_up._launch.observe import observe, observe_line, read_line, report_situation
+from vllm_up._launch.observe import (
+    measure_again,
+    observe,
+    observe_line,
+    read_line,
+    report_situation,
+)
 from vllm_up._launch.record_file import RecordFile
 from vllm_up._launch.start_queue import StartQueue
 from vllm_up._machine.readings import Machine
 from vllm_up._policy.actions import Action, Do, Exit, Remember, Warn
 from vllm_up._policy.decide import Verdict
-from vllm_up._policy.events import Began, Ended, Event, Measured
-from vllm_up._policy.launch import Launch, Stage, step
-from vllm_up._policy.lost import missing_bytes
+from vllm_up._policy.events import Began, Ended, Event, Logged, Measured
+from vllm_up._policy.launch import step
+from vllm_up._policy.lost import gained_bytes, missing_bytes
 from vllm_up._policy.recall import Recalled
+from vllm_up._policy.state import Launch, Stage
 from vllm_up._policy.warnings import budget_warnings
 from vllm_up._report import events
 from vllm_up._report.reporter import Reporter
-from vllm_up._request.endpoint import read_endpoint
+from vllm_up._request.endpoint import Endpoint, read_endpoint
 from vllm_up._request.folders import model_folder
 from vllm_up._request.invocation import Invocation
 from vllm_up._request.options import Options
@@ -31,13 +40,16 @@ from vllm_up._situation import Change, Ending, Failure, Situation
 from vllm_up._situation.budget import pools
 from vllm_up._state.status import StatusFile
 from vllm_up._supervisor.attempt import Attempt
-from vllm_up._supervisor.endpoint import require_free
+from vllm_up._supervisor.endpoint import describe_holder, is_taken, taken_error
 from vllm_up._supervisor.supervisor import Supervisor, trim_heap
 from vllm_up._waiting import wait_while
 
 # A driver takes some seconds to clear tens of GiB.
 _WAIT_S = 30.0
 _POLL_S, _STEADY_S = 0.25, 2.0
+_ADDRESS_WAIT_S = 20.0
+# Beside an attempt: each second during vLLM's imports, and then less often.
+_OFTEN_FOR_S, _OFTEN_S, _SELDOM_S = 30.0, 1.0, 5.0
 
 
 def serve(line: Invocation, options: Options, env: Mapping[str, str], reporter: Reporter) -> int:
@@ -48,7 +60,9 @@ def serve(line: Invocation, options: Options, env: Mapping[str, str], reporter: 
         try:
             request = supervisor.perform(lambda: read_line(line, options, env, reporter))
             reporter = reporter.hiding(request.secrets)
-            supervisor.perform(lambda: _claim_addresses(request, status))
+            supervisor.perform(lambda: _open_status_port(request, status))
+            if endpoint := read_endpoint(request):
+                _await_address(endpoint, supervisor, reporter, status)
             situation = supervisor.perform(lambda: observe_line(line.program, request, reporter))
             drop_early()
             return _Runner(situation, supervisor, reporter, status).run()
@@ -57,7 +71,7 @@ def serve(line: Invocation, options: Options, env: Mapping[str, str], reporter: 
             raise
 
 
-def _claim_addresses(request: Request, status: StatusFile) -> None:
+def _open_status_port(request: Request, status: StatusFile) -> None:
     endpoint = read_endpoint(request)
     if port := request.options.status_port:
         from vllm_up._report.port import serve_status
@@ -66,8 +80,23 @@ def _claim_addresses(request: Request, status: StatusFile) -> None:
             raise UsageError(f"--up-status-port must not be vLLM's own port, {port}")
         host = "127.0.0.1" if endpoint and endpoint.uds else request.text("--host") or ""
         serve_status(host, port, lambda: status.current)
-    if endpoint:
-        require_free(endpoint)
+
+
+def _await_address(
+    endpoint: Endpoint, supervisor: Supervisor, reporter: Reporter, status: StatusFile
+) -> None:
+    """vLLM binds only after its imports, by when a server that was told to stop has let go."""
+    taken = functools.partial(supervisor.perform, lambda: is_taken(endpoint))
+    if not taken():
+        return
+    holder = supervisor.perform(lambda: describe_holder(endpoint))
+    status.update(phase="waiting", waiting_for=holder)
+    reporter.emit(events.waiting_for_address(str(endpoint), holder, _ADDRESS_WAIT_S))
+    if wait_while(taken, _ADDRESS_WAIT_S, _POLL_S, supervisor.sleep):
+        raise taken_error(endpoint, holder)
+    status.update(phase="measure", waiting_for=None)
+    # What the probes have found by now is outdated.
+    drop_early()
 
 
 class _Runner:
@@ -78,31 +107,37 @@ class _Runner:
         self._began, self._endpoint = time.monotonic(), read_endpoint(situation.request)
         self._launch = Launch(situation)
         self._events: Iterator[Event] = iter(())
+        # What has been measured beside the present attempt, and when that was started.
+        self._readings: list[Machine] = []
+        self._started = self._began
         self._queue = StartQueue(situation, supervisor, reporter, status)
         folder = model_folder(situation.request)
         self._heartbeat = Heartbeat(folder, self._queue.lock, reporter, status)
 
     def run(self) -> int:
         event: Event = self._begin()
-        while True:
-            self._launch, actions = step(self._launch, event)
-            for action in actions:
-                if isinstance(action, Exit):
-                    return self._exit(action)
-                self._carry_out(action)
-            event = next(self._events)
+        try:
+            while True:
+                self._launch, actions = step(self._launch, event)
+                for action in actions:
+                    if isinstance(action, Exit):
+                        return self._exit(action)
+                    self._carry_out(action)
+                event = next(self._events)
+        finally:
+            self._supervisor.in_background(self._record.mark.clear)
 
     def _begin(self) -> Began:
         perform, situation = self._supervisor.perform, self._launch.situation
         self._queue.wait()
         self._heartbeat.start()
         if self._queue.was_taken_since(self._status.current.began):
-            situation = replace(situation, machine=perform(self._measure))
+            situation = perform(functools.partial(observe, situation.request, situation.engine))
             self._launch = Launch(situation)
         report_situation(situation, self._reporter)
         self._record = perform(lambda: RecordFile(situation, self._reporter))
         self._record.can_write = self._queue.can_write
-        return perform(self._record.began)
+        return perform(lambda: self._record.began(starts=True))
 
     def _carry_out(self, action: Action) -> None:
         launch, emit = self._launch, self._reporter.emit
@@ -117,15 +152,25 @@ class _Runner:
                 emit(events.changed(action))
                 changes = map(events.change_as_json, launch.plan.changes)
                 self._status.update(changes=self._reporter.masked(list(changes)))
-            case Remember():
+            case Remember(record):
                 # A volume that hangs must not keep a server from its signals.
                 serves = launch.stage is Stage.SERVING
                 do = self._supervisor.in_background if serves else self._supervisor.perform
-                do(lambda: self._record.write(action, launch))
+                do(lambda: self._record.write(record, launch.plan))
+            case Do():
+                self._do(action)
+
+    def _do(self, what: Do) -> None:
+        match what:
             case Do.START:
                 self._events = self._attempt()
+                self._readings, self._started = [], time.monotonic()
             case Do.ABORT if self._heartbeat.attempt:
                 self._heartbeat.attempt.abort()
+            case Do.MEASURE if self._launch.stage is Stage.STARTING:
+                self._measure_later()
+            case Do.MEASURE:
+                self._events = iter([Measured(self._supervisor.perform(self._measure))])
             case Do.AWAIT_MEMORY:
                 self._events = self._await_memory()
             case Do.SERVE:
@@ -145,12 +190,29 @@ class _Runner:
                 self._heartbeat.attempt = None
             elif event.summary.phase != self._status.current.phase:
                 self._status.update(phase=event.summary.phase)
+            if isinstance(event, Logged) and self._readings:
+                yield Measured(self._readings.pop())
             yield event
 
+    def _measure_later(self) -> None:
+        readings, is_new = self._readings, time.monotonic() - self._started < _OFTEN_FOR_S
+
+        def measure() -> None:
+            if self._launch.stage is Stage.STARTING and readings is self._readings:
+                readings.append(self._measure())
+
+        timer = threading.Timer(_OFTEN_S if is_new else _SELDOM_S, measure)
+        timer.daemon = True
+        timer.start()
+
     def _await_memory(self) -> Iterator[Measured]:
-        """Until a failed attempt's memory is back, and steady if its moving was the cause."""
-        plan, failure = self._launch.tried[-1]
-        before, sleep = self._launch.situation.as_run(plan), self._supervisor.sleep
+        """Until an ended attempt's memory is back, and steady if it has been seen to move."""
+        launch, sleep = self._launch, self._supervisor.sleep
+        plan, failure = (
+            (launch.plan, None) if launch.stage is Stage.REPLANNING else launch.tried[-1]
+        )
+        before = launch.situation.as_run(plan)
+        before = replace(before, machine=launch.freer or before.machine)
         readings = [before.machine]
 
         def look() -> Machine:
@@ -161,19 +223,21 @@ class _Runner:
             first = replace(before, machine=look())
             sleep(_STEADY_S)
             second = replace(before, machine=look())
-            return missing_bytes(first, second.machine) or missing_bytes(second, first.machine)
+            return gained_bytes(first, second.machine) or gained_bytes(second, first.machine)
 
         sleep(0)
         self._status.update(phase="retry")
         self._queue.wait()
-        if pools(before) and not before.on_cpu:
+        began, waited_s = time.monotonic(), 0.0
+        if pools(before):
             wait_while(lambda: missing_bytes(before, look(), failure), _WAIT_S, _POLL_S, sleep)
-            if failure.cause == "memory_changed":
+            waited_s = time.monotonic() - began
+            if launch.freer or (failure and failure.cause == "memory_changed"):
                 wait_while(is_moving, _WAIT_S, _POLL_S, sleep)
-        yield Measured(readings[-1])
+        yield Measured(readings[-1], waited_s)
 
     def _measure(self) -> Machine:
-        return observe(self._launch.situation.request, self._launch.situation.engine).machine
+        return measure_again(self._launch.situation)
 
     def _serve(self) -> None:
         launch = self._launch
@@ -182,6 +246,7 @@ class _Runner:
             for warning in budget_warnings(launch.situation.as_run(launch.plan), self._measure):
                 self._reporter.warn(warning)
             self._queue.lock.release()
+            self._record.mark.clear()
             trim_heap()
 
         self._heartbeat.stop()

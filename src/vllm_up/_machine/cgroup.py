@@ -57,6 +57,13 @@ def read_oom_kills(root: Path) -> int | None:
     return None
 
 
+def kills_whole_group(root: Path) -> bool:
+    """Whether one process's lack of RAM ends them all, as Kubernetes has it under cgroup v2."""
+    v2 = _LAYOUTS[0]
+    files = (root / v2.mount / level / "memory.oom.group" for level in _levels(root, v2))
+    return any(read_text(file).strip() == "1" for file in files)
+
+
 def _levels(root: Path, layout: _Layout) -> tuple[PurePosixPath, ...]:
     """Without a cgroup namespace the path is the host's, and only the top exists in a container."""
     member = re.search(layout.membership, read_text(root / "proc/self/cgroup"), re.MULTILINE)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from vllm_up._errors import StoppedError
 from vllm_up._policy.decide import Verdict
-from vllm_up._policy.recall import Recalled, Step
+from vllm_up._policy.recall import Recalled, Record
 from vllm_up._situation import Change, Ending, Failure
 
 
@@ -16,10 +16,8 @@ class Warn:
 
 @dataclass(frozen=True)
 class Remember:
-    """Store the failures so far under this outcome, or with None forget them."""
-
-    outcome: str | None
-    steps: tuple[Step, ...] = ()
+    # None forgets.
+    record: Record | None
 
 
 @dataclass(frozen=True)
@@ -35,7 +33,9 @@ class Do(enum.Enum):
     START = enum.auto()
     # End the attempt that is running. `Ended` follows.
     ABORT = enum.auto()
-    # Wait until the failed attempt's memory is back. `Measured` follows.
+    # Measure the memory, beside the attempt if one is running. `Measured` follows.
+    MEASURE = enum.auto()
+    # Wait until the ended attempt's memory is back. `Measured` follows.
     AWAIT_MEMORY = enum.auto()
     # Say that the server is ready, and let others start on its GPUs.
     SERVE = enum.auto()

@@ -26,6 +26,8 @@ def advise(situation: Situation, plan: Plan, checkpoint: Checkpoint) -> tuple[Pl
                 "line shows what would fit"
             ]
     may_choose = situation.may_be_capped and situation.may_pass_auto_length
+    # Under a cap that the line may not need, `auto` would pay for our margin with context.
+    may_choose &= situation.fraction(plan) >= budget.as_asked
     if may_choose and MAX_MODEL_LEN not in plan.flags and _surely_too_long(situation, plan, need):
         return _let_engine_choose(situation, plan, need, budget), []
     return plan, []
@@ -55,7 +57,7 @@ def _let_engine_choose(situation: Situation, plan: Plan, need: Need, budget: Bud
     # Near the minimum more has to be given up, and only vLLM's own figures may decide that.
     if (tokens := longest(fraction)) < situation.min_context:
         return plan
-    if fraction > first:
+    if fraction > first and situation.request.options.attempts > 1:
         plan = replace(plan, with_margins=(first, longest(first)))
         plan = plan.with_flag(UTILIZATION, first, fraction, "to keep more context")
     reason = (

@@ -4,8 +4,10 @@ import shlex
 from dataclasses import dataclass, replace
 
 from vllm_up._diagnosis.causes import BY_NAME, advice_for
+from vllm_up._diagnosis.causes.cause import Holds
 from vllm_up._errors import EXIT_FAILURE, EXIT_NO_FIT
 from vllm_up._policy.remedies import apply
+from vllm_up._policy.remedies.cache import restore_fraction
 from vllm_up._policy.withdraw import blamed_flags, without
 from vllm_up._situation import FailedAttempt, Failure, Plan, Situation
 
@@ -50,6 +52,10 @@ def next_plan(failed: FailedAttempt) -> Plan | None:
     # Memory ran out for the CUDA context itself, which no setting shrinks.
     if cause.name == "oom_unknown" and failed.shows("context"):
         return None
+    # What the launcher did on an estimate goes before anything of the user's.
+    restored = restore_fraction(failed, wants_cache=cause.wants_cache)
+    if cause.holds is Holds.MEMORY and restored and _is_new(failed, restored):
+        return restored
     if failed.last and cause.adds_up:
         together = failed
         for name in cause.remedies:
@@ -63,7 +69,10 @@ def next_plan(failed: FailedAttempt) -> Plan | None:
 
 
 def _failed(situation: Situation, plan: Plan, failure: Failure, *, last: bool) -> FailedAttempt:
-    situation = replace(situation, seen_v0=failure.figures.get("generation") == 0)
+    checked = failure.cause == "free_memory" or plan.failures_of("free_memory") > 0
+    situation = replace(
+        situation, seen_v0=failure.figures.get("generation") == 0, seen_check=checked
+    )
     return FailedAttempt(situation.as_run(plan), plan, failure, last)
 
 

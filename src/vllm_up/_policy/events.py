@@ -1,27 +1,30 @@
 """What happens to a launch, as its state machine is told."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from vllm_up._diagnosis.log import LogSummary
 from vllm_up._forecast.checkpoint import Checkpoint
 from vllm_up._machine.readings import Machine
-from vllm_up._policy.recall import Record
+from vllm_up._policy.recall import Present, Record
 from vllm_up._situation import Ending
 
 
 @dataclass(frozen=True)
 class Began:
-    # What an earlier launch of the same thing left, and this boot, these GPUs and the time.
+    # What an earlier launch of the same thing left.
     record: Record | None = None
-    place: str = ""
-    now: float = 0
+    present: Present = field(default_factory=Present)
     # The model's files, if they are on this machine.
     checkpoint: Checkpoint | None = None
+    # Its last attempt never ended, where the kernel kills a whole container for lack of RAM.
+    was_killed: bool = False
 
 
 @dataclass(frozen=True)
 class Measured:
     machine: Machine
+    # How long it took, after an attempt had ended, for as much to be free as before it.
+    waited_s: float = 0
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,7 @@
 """The first attempt: the user's line, changed only where it would fail or endanger the host."""
 
+from dataclasses import replace
+
 from vllm_up._forecast.checkpoint import Checkpoint
 from vllm_up._policy.shm import prepare_shm
 from vllm_up._request.grammar import MAX_MODEL_LEN, UTILIZATION
@@ -10,9 +12,10 @@ from vllm_up._units import GIB, show_bytes
 
 def opening_plan(situation: Situation, checkpoint: Checkpoint | None) -> tuple[Plan, list[str]]:
     """The first plan with the forecast's advice, and its warnings."""
-    plan = first_plan(situation)
     if checkpoint is None:
-        return plan, []
+        return first_plan(situation), []
+    situation = replace(situation, seen_check=checkpoint.is_encoder)
+    plan = first_plan(situation)
     # Only now, so that a start without a local model does not pay for the forecast's imports.
     from vllm_up._policy.by_forecast import advise
 
@@ -25,7 +28,8 @@ def opening_plan(situation: Situation, checkpoint: Checkpoint | None) -> tuple[P
 
 def first_plan(situation: Situation) -> Plan:
     request = situation.request
-    plan = prepare_host(situation, request.workers)
+    may_retry = request.options.attempts > 1 and not situation.one_of_several_nodes
+    plan = prepare_host(situation, request.workers, may_retry=may_retry)
     budget = read_budget(situation)
     if budget is None or not situation.may_be_capped:
         return plan
@@ -35,14 +39,14 @@ def first_plan(situation: Situation) -> Plan:
         plan = _cap(situation, budget, plan)
     # Where only our own margins lowered a line that fits, `auto` would pay for them with the
     # user's context. A failure instead says how much of them to give back.
-    lowered_by_margins = budget.plain_fits and budget.start < situation.asked_fraction
+    lowered_by_margins = budget.start < budget.as_asked
     if situation.unified and situation.may_pass_auto_length and not lowered_by_margins:
         reason = "a failed start may not give unified memory back, so vLLM picks what fits"
         plan = plan.with_flag(MAX_MODEL_LEN, None, "auto", reason)
     return plan
 
 
-def prepare_host(situation: Situation, ranks: int) -> Plan:
+def prepare_host(situation: Situation, ranks: int, *, may_retry: bool) -> Plan:
     """What any start needs, also on one node of several, or in a program of the user's."""
     plan = Plan()
     if "://" in (port := situation.request.env.get("VLLM_PORT", "")):
@@ -50,7 +54,7 @@ def prepare_host(situation: Situation, ranks: int) -> Plan:
         plan = Plan(dropped=frozenset(["VLLM_PORT"])).noting(
             Change("VLLM_PORT", port, None, reason)
         )
-    return prepare_shm(situation, plan, ranks)
+    return prepare_shm(situation, plan, ranks, may_retry=may_retry)
 
 
 def _cap(situation: Situation, budget: Budget, plan: Plan) -> Plan:

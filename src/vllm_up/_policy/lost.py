@@ -1,4 +1,4 @@
-"""Memory that a failed attempt did not give back.
+"""Memory that has come free since it was measured, or that a failed attempt did not give back.
 
 On unified memory each retry may lose more, so fitting every plan to what is left would spiral down.
 One plan is fitted, and if memory fails that one too, the host has to free it.
@@ -13,15 +13,12 @@ from vllm_up._errors import EXIT_NO_FIT
 from vllm_up._machine.readings import Machine
 from vllm_up._policy.decide import Verdict
 from vllm_up._policy.recall import fit_to_present
-from vllm_up._policy.remedies.context import cut_context, just_under
-from vllm_up._request.grammar import MAX_MODEL_LEN
+from vllm_up._policy.remedies.context import cut_context
+from vllm_up._request.grammar import MAX_MODEL_LEN, UTILIZATION
 from vllm_up._situation import FailedAttempt, Failure, Plan, Situation
-from vllm_up._situation.budget import pools, read_budget
-from vllm_up._units import GIB, MIB, show_bytes
-
-# Free memory never reads the same twice. Host RAM moves with everything else on the machine.
-_GPU_NOISE_BYTES = 128 * MIB
-_RAM_NOISE_SHARE = 0.03
+from vllm_up._situation.budget import noise_bytes, pools, read_budget, round_up
+from vllm_up._situation.failed import just_under
+from vllm_up._units import GIB, show_bytes
 
 
 def missing_bytes(before: Situation, now: Machine, failure: Failure | None = None) -> float:
@@ -31,10 +28,16 @@ def missing_bytes(before: Situation, now: Machine, failure: Failure | None = Non
     missing = [0.0]
     for old, new in zip(pools(before), pools(replace(before, machine=now)), strict=False):
         less = min(old.spare_bytes, seen.get("free_gib", math.inf) * GIB) - new.spare_bytes
-        noise = old.total_bytes * _RAM_NOISE_SHARE if before.unified else _GPU_NOISE_BYTES
-        if less > noise and not before.on_cpu:
+        if less > noise_bytes(before, old) and not before.on_cpu:
             missing.append(less)
     return max(missing)
+
+
+def gained_bytes(before: Situation, now: Machine) -> float:
+    """How much more is free than before. What the engine holds meanwhile can only hide some."""
+    pairs = zip(pools(before), pools(replace(before, machine=now)), strict=False)
+    gains = [(new.spare_bytes - old.spare_bytes, old) for old, new in pairs]
+    return max((more for more, old in gains if more > noise_bytes(before, old)), default=0)
 
 
 @dataclass(frozen=True)
@@ -80,3 +83,14 @@ def _with_context(now: Situation, lower: Plan, failure: Failure) -> Plan | None:
     if fits >= (failed.context or 0):
         return lower
     return cut_context(failed, just_under(fits), f"that cache holds about {fits:.0f} tokens")
+
+
+def make_way(now: Situation, plan: Plan, missing_bytes: float) -> Plan:
+    """For a neighbour that has come to a GPU. The failed attempt took its memory for its own."""
+    lower = fit_to_present(now, plan, "")
+    if lower is None or (budget := read_budget(now)) is None:
+        return plan
+    fraction = now.fraction(plan)
+    same_cache = round_up(fraction - missing_bytes / budget.tightest.total_bytes)
+    reason = f"others have taken {show_bytes(missing_bytes)}"
+    return plan.with_flag(UTILIZATION, fraction, max(same_cache, now.fraction(lower)), reason)

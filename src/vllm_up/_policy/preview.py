@@ -9,6 +9,7 @@ from vllm_up._policy.first import first_plan
 from vllm_up._policy.recall import Recalled
 from vllm_up._request.grammar import KV_CACHE_DTYPE, MAX_MODEL_LEN, TENSOR_PARALLEL, UTILIZATION
 from vllm_up._situation import Plan, Situation
+from vllm_up._situation.failed import just_under
 
 _MOST_RANKS = 16
 # A shorter context than this is not worth suggesting.
@@ -62,8 +63,7 @@ def alternatives(
         return []
     ways = []
     if (longest := found.max_context or 0) >= _LEAST_CONTEXT:
-        length = longest // _LEAST_CONTEXT * _LEAST_CONTEXT
-        length = longest if longest == found.need.limit else length
+        length = longest if longest == found.need.limit else just_under(longest)
         ways.append(Alternative(MAX_MODEL_LEN, length, "longer requests are refused"))
     if ranks := next(_spreads(situation, checkpoint, found), None):
         ways.append(ranks)

@@ -20,7 +20,7 @@ _FLAG = re.compile(r"`[^`]*`|--((?!up-|shm-size)[a-z-]+)")
 
 def plan_program(situation: Situation) -> Plan:
     # The program may use every visible GPU. If it uses one, these variables do nothing.
-    return prepare_host(situation, len(situation.machine.gpus))
+    return prepare_host(situation, len(situation.machine.gpus), may_retry=False)
 
 
 def verdict_for_program(situation: Situation, plan: Plan, ended: Ended) -> Verdict | None:
@@ -32,14 +32,13 @@ def verdict_for_program(situation: Situation, plan: Plan, ended: Ended) -> Verdi
         return None
     failure = replace(failure, evidence=quote(failure.evidence, situation.request.secrets))
     ranks = int(failure.figures.get("tensor_parallel_size", len(situation.machine.gpus)))
-    request = situation.request
     # This is advice, so it need not stop at a minimum context.
-    options = replace(request.options, min_context=request.options.min_context or 1)
-    situation = replace(situation, request=replace(request, options=options))
+    situation = situation.with_min_context(situation.request.options.min_context or 1)
     failed = FailedAttempt(situation.with_flags({TENSOR_PARALLEL: ranks}), plan, failure, last=True)
     fix = advice_for(failed)
     if (remedy := next_plan(failed)) and remedy.flags:
-        arguments = ", ".join(f"{flag}={value!r}" for flag, value in remedy.flags.items())
+        values = {flag: -1 if value == "auto" else value for flag, value in remedy.flags.items()}
+        arguments = ", ".join(f"{flag}={value!r}" for flag, value in values.items())
         fix = f"pass {arguments} to LLM(...)"
     if remedy and (variables := dict(remedy.env.items() - plan.env.items())):
         words = shlex.join(sorted(flag_words(variables)))

@@ -1,4 +1,4 @@
-"""Takes up an earlier launch of the same thing. Pure.
+"""Takes up an earlier launch of the same thing, as far as its causes can be seen to hold.
 
 What is remembered is not the plan but the failures that led to it, and the same rules make the
 plan again. So a file on a shared volume can do no more than vLLM's log could: it cannot name a
@@ -10,18 +10,17 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from vllm_up._diagnosis.causes import BY_NAME
+from vllm_up._diagnosis.causes.cause import Holds
 from vllm_up._policy.decide import Verdict, decide
 from vllm_up._request.grammar import UTILIZATION
 from vllm_up._situation import Failure, Plan, Situation
-from vllm_up._situation.budget import pools, read_budget
-from vllm_up._units import GIB, show_bytes
+from vllm_up._situation.budget import noise_bytes, pools, read_budget
+from vllm_up._units import GIB, MIB, show_bytes
 
 TRYING, WORKED, HOPELESS = "trying", "worked", "hopeless"
 HOPELESS_FOR_S = 600
 MAX_STEPS = 100
 _SAME_FREE_SHARE = 0.05
-# A little more free memory may be all that a hopeless start lacked.
-_HOPEFUL_SHARE = 0.01
 
 FirstPlan = Callable[[Situation], tuple[Plan, list[str]]]
 
@@ -43,10 +42,24 @@ class Record:
     # This boot and these GPUs, and the time.
     place: str
     saved_at: float
+    # A digest of the model's files, and the free space in /dev/shm. Early records lack both.
+    model: str | None = None
+    shm_free_bytes: int | None = None
+
+
+@dataclass(frozen=True)
+class Present:
+    """What a record is compared with, beside the machine."""
+
+    place: str = ""
+    time: float = 0
+    model: str | None = None
+    model_is_folder: bool = False
 
 
 @dataclass(frozen=True)
 class Recalled:
+    # With only those steps that still hold.
     record: Record
     plan: Plan
     verdict: Verdict | None = None
@@ -60,41 +73,73 @@ def memory_of(situation: Situation) -> tuple[tuple[int, int], ...]:
     return tuple((pool.free_bytes, pool.spare_bytes) for pool in pools(situation))
 
 
-def is_hopeless(situation: Situation, failure: Failure) -> bool:
-    if failure.cause == "host_oom":
-        # Elsewhere the host's RAM is no part of what is measured.
-        return situation.unified or situation.machine.cgroup is not None
-    return not BY_NAME[failure.cause].may_heal
+def recall(situation: Situation, record: Record, first: FirstPlan, now: Present) -> Recalled | None:
+    hopeless, is_here = record.outcome == HOPELESS, record.place == now.place
+    is_recent = is_here and 0 <= now.time - record.saved_at < HOPELESS_FOR_S
+    if situation.request.options.fresh or (hopeless and not is_recent):
+        return None
+    holds = _what_holds(situation, record, now)
+    steps = tuple(step for step in record.steps if BY_NAME[step.failure.cause].holds in holds)
+    end = record.steps[-1] if hopeless and steps and steps[-1] is record.steps[-1] else None
+    memory = record.memory if _same_memory(situation, record) else memory_of(situation)
+    then = replace(situation, earlier_memory=memory)
+    plan, used = replay(then, first(then)[0], steps[:-1] if end else steps)
+    verdict = None
+    if end:
+        left = max(0, situation.request.options.attempts - len(used) - 1)
+        decision = decide(then, plan, end.failure, attempts_left=left, exit_code=None)
+        verdict = decision if isinstance(decision, Verdict) else None
+    if not used and not verdict:
+        return None
+    plan = fit_to_present(situation, plan, "a little less is free now") or plan
+    return Recalled(replace(record, steps=used, memory=memory), plan, verdict)
 
 
-def recall(
-    situation: Situation, record: Record, first: FirstPlan, place: str, now: float
-) -> Recalled | None:
-    if situation.request.options.fresh:
-        return None
-    hopeless = record.outcome == HOPELESS
-    is_recent = record.place == place and 0 <= now - record.saved_at < HOPELESS_FOR_S
-    if not _same_memory(situation, record, hopeless=hopeless) or (hopeless and not is_recent):
-        return None
-    then = replace(situation, earlier_memory=record.memory)
-    plan, attempts = first(then)[0], situation.request.options.attempts
-    for number, step in enumerate(record.steps, 1):
+def replay(
+    situation: Situation, plan: Plan, steps: Sequence[Step]
+) -> tuple[Plan, tuple[Step, ...]]:
+    """The plan that these failures lead to, and those of them that led anywhere."""
+    used = []
+    for step in steps:
         left = 1 if step.surest else 2
-        if hopeless and number == len(record.steps):
-            left = max(0, attempts - number)
-        decision = decide(then, plan, step.failure, attempts_left=left, exit_code=None)
-        if isinstance(decision, Verdict):
-            is_its_end = hopeless and number == len(record.steps)
-            return Recalled(record, plan, decision) if is_its_end else None
-        plan = decision
-    return Recalled(record, fit_to_present(situation, plan, "a little less is free now") or plan)
+        decision = decide(situation, plan, step.failure, attempts_left=left, exit_code=None)
+        if isinstance(decision, Plan):
+            plan = decision
+            used.append(step)
+    return plan, tuple(used)
+
+
+def _what_holds(situation: Situation, record: Record, now: Present) -> set[Holds]:
+    shm, then_free = situation.machine.shm, record.shm_free_bytes
+    same_model = None in (record.model, now.model) or record.model == now.model
+    # A cache of a given size is the same, however much RAM is free.
+    shortages = (s.failure for s in record.steps if is_of_memory(s.failure))
+    is_fixed = situation.on_cpu and all(is_of_fixed_cache(situation, each) for each in shortages)
+    seen = {
+        Holds.LINE: True,
+        Holds.MEMORY: same_model and (is_fixed or _same_memory(situation, record)),
+        Holds.HOST: record.place == now.place,
+        Holds.SHM: shm and then_free is not None and shm.free_bytes <= then_free + MIB,
+        Holds.FOLDER: now.model_is_folder and same_model,
+    }
+    return {holds for holds, is_seen in seen.items() if is_seen}
+
+
+def is_of_memory(failure: Failure) -> bool:
+    return BY_NAME[failure.cause].holds is Holds.MEMORY
+
+
+def is_of_fixed_cache(situation: Situation, failure: Failure) -> bool:
+    return situation.cache_is_fixed and failure.cause == "kv_too_small"
 
 
 def fit_to_present(situation: Situation, plan: Plan, why: str) -> Plan | None:
     """A lower fraction, if a plan that rests on an earlier reading needs one."""
     budget = read_budget(situation.as_run(plan))
     fraction = situation.fraction(plan)
-    if budget is None or fraction <= budget.utmost or situation.request.keeps("utilization"):
+    if budget is None or fraction <= max(budget.utmost, budget.as_asked):
+        return None
+    if not situation.request.may_change(UTILIZATION):
         return None
     if situation.on_cpu and (situation.cache_is_fixed or situation.ignores_fraction):
         return None
@@ -102,24 +147,16 @@ def fit_to_present(situation: Situation, plan: Plan, why: str) -> Plan | None:
     return plan.with_flag(UTILIZATION, fraction, max(budget.start, budget.ceiling), reason)
 
 
-def _same_memory(situation: Situation, record: Record, *, hopeless: bool) -> bool:
-    # A cache of a given size is the same, however much RAM is free.
-    if situation.on_cpu and situation.cache_is_fixed and _only_of_cache(record.steps):
-        return True
-    now, budget = memory_of(situation), read_budget(situation)
+def _same_memory(situation: Situation, record: Record) -> bool:
+    """A little less may be free, but no more: that could be all that the line had lacked."""
+    now, budget = pools(situation), read_budget(situation)
     if len(now) != len(record.memory):
         return False
     # Where vLLM saw far less than we had, a neighbour had come, and the plan is for living with it.
     refusals = (step.failure for step in record.steps if step.failure.cause == "free_memory")
     seen = min(filter(None, (each.figures.get("free_gib") for each in refusals)), default=math.inf)
     most = seen * GIB + (budget.allowance_bytes if budget else 0)
-    above = _HOPEFUL_SHARE if hopeless else _SAME_FREE_SHARE
-    tightest_now = min((free for free, _spare in now), default=0)
-    return tightest_now <= most * (1 + _SAME_FREE_SHARE) and all(
-        then * (1 - _SAME_FREE_SHARE) <= free <= then * (1 + above)
-        for (_, free), (_, then) in zip(now, record.memory, strict=True)
+    return min((pool.free_bytes for pool in now), default=0) <= most and all(
+        then * (1 - _SAME_FREE_SHARE) <= pool.spare_bytes <= then + noise_bytes(situation, pool)
+        for pool, (_free, then) in zip(now, record.memory, strict=True)
     )
-
-
-def _only_of_cache(steps: Sequence[Step]) -> bool:
-    return all(step.failure.cause in ("kv_too_small", "context_over_model") for step in steps)

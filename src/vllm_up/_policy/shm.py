@@ -13,6 +13,7 @@ from vllm_up._situation.shm_need import (
     RESPONSE_BYTES,
     advised_gib,
     connects_eagerly,
+    may_avoid_shm,
     nccl_need_bytes,
     nccl_release,
     pool_bytes,
@@ -31,8 +32,8 @@ _LEAST_CHUNK_BYTES, _MOST_CHUNK_BYTES = 4 * KIB, MIB
 _RINGS_SHARE, _RINGS_SHARE_BESIDE_NCCL = 1 / 2, 1 / 16
 
 
-def prepare_shm(situation: Situation, plan: Plan, ranks: int) -> Plan:
-    """Act before an attempt, where the shortage is beyond doubt."""
+def prepare_shm(situation: Situation, plan: Plan, ranks: int, *, may_retry: bool = True) -> Plan:
+    """Act before an attempt, where the shortage is beyond doubt, or no retry could follow."""
     shm = situation.machine.shm
     if shm is None or plan.shm_bytes or situation.request.keeps("shm"):
         return plan
@@ -49,7 +50,12 @@ def prepare_shm(situation: Situation, plan: Plan, ranks: int) -> Plan:
         plan = _add_hook(situation, plan, ranks)
     elif overflows:
         plan = _shrink_broadcast(situation, plan)
-    return _relieve_nccl(situation, plan, ranks, certain=False) if nccl_is_short else plan
+    if not nccl_is_short:
+        return plan
+    is_in_doubt = "NCCL_CUMEM_HOST_ENABLE" not in situation.request.env
+    uses_shm = not may_avoid_shm(situation) or (is_in_doubt and not may_retry)
+    is_sure = uses_shm and situation.machine.peer_access is False
+    return _relieve_nccl(situation, plan, ranks, failed=False, is_sure=is_sure)
 
 
 def relieve_shm(
@@ -73,7 +79,7 @@ def relieve_shm(
         relieved = _shrink_broadcast(situation, plan)
     if required_bytes and relieved is not plan:
         return relieved
-    return _relieve_nccl(situation, relieved, ranks, certain=True)
+    return _relieve_nccl(situation, relieved, ranks, failed=True, is_sure=True)
 
 
 def _has_queues(situation: Situation, ranks: int) -> bool:
@@ -140,7 +146,9 @@ def _extend(
     return plan.with_variable(name, f"{old}{separator}{item}" if old else item, reason, old)
 
 
-def _relieve_nccl(situation: Situation, plan: Plan, ranks: int, *, certain: bool) -> Plan:
+def _relieve_nccl(
+    situation: Situation, plan: Plan, ranks: int, *, failed: bool, is_sure: bool
+) -> Plan:
     env = situation.request.env
     chosen = env.get("NCCL_SHM_DISABLE")
     if chosen == "1" or not nccl_need_bytes(situation, ranks):
@@ -148,14 +156,14 @@ def _relieve_nccl(situation: Situation, plan: Plan, ranks: int, *, certain: bool
     free = situation.machine.shm.free_bytes if situation.machine.shm else 0
     need = show_bytes(nccl_need_bytes(situation, ranks))
     why = f"NCCL needs about {need} of /dev/shm for {ranks} GPUs, and {show_bytes(free)} is free"
-    why = "/dev/shm ran out" if certain else why
+    why = "/dev/shm ran out" if failed else why
     # Without SHM an eager NCCL needs only its pools, which from 2.25 are large themselves. A lazy
     # one would make those pools for this very setting.
     pools_are_small = nccl_release(situation) < (2, 25) or pool_bytes(situation, ranks) <= free
     if chosen is None and connects_eagerly(situation) and pools_are_small:
         steps = [("NCCL_SHM_DISABLE", "1", f"{why}; GPUs without P2P will use slower sockets")]
     # One channel would cripple NVLink, so this waits for proof that shared memory is in use.
-    elif certain or situation.machine.peer_access is False:
+    elif is_sure:
         steps = [
             ("NCCL_MAX_NCHANNELS", "1", f"{why}; one channel needs half as much"),
             ("NCCL_BUFFSIZE", str(MIB), "smaller buffers need a third less /dev/shm"),

@@ -1,13 +1,14 @@
 """What a user should know of a start, although it changes nothing."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 from vllm_up._diagnosis.advice import DROP_CACHES
 from vllm_up._machine.readings import Machine
 from vllm_up._policy.lost import missing_bytes
 from vllm_up._request.grammar import UTILIZATION
 from vllm_up._situation import Situation
-from vllm_up._situation.budget import pools
+from vllm_up._situation.budget import noise_bytes, pools
 from vllm_up._situation.floor import unowned_bytes
 from vllm_up._units import show_bytes
 
@@ -24,15 +25,26 @@ def start_warnings(situation: Situation) -> Iterator[str]:
         f"nodes have to match; give each the same {UTILIZATION}": situation.one_of_several_nodes,
         "the line gives the cache's size": situation.cache_is_fixed,
     }
-    if situation.request.options.memory_bytes and any(obstacles.values()):
-        yield f"--up-memory is not applied, because {next(filter(obstacles.get, obstacles))}"
+    options = situation.request.options
+    for flag, size in (
+        ("--up-memory", options.memory_bytes),
+        ("--up-reserve", options.reserve_bytes),
+    ):
+        if size and any(obstacles.values()):
+            yield f"{flag} is not applied, because {next(filter(obstacles.get, obstacles))}"
 
 
 def budget_warnings(before: Situation, measure: Callable[[], Machine]) -> Iterator[str]:
     """What graphs take outside the fraction is known only once they are there."""
-    size = before.request.options.memory_bytes
-    applies = not before.one_of_several_nodes
-    if size and applies and (taken := missing_bytes(before, measure())) > size:
+    size, reserve = before.request.options.memory_bytes, before.request.options.reserve_bytes
+    if not (size or reserve) or before.one_of_several_nodes or not pools(before):
+        return
+    now = replace(before, machine=measure())
+    for pool in pools(now):
+        if reserve and pool.spare_bytes < reserve - noise_bytes(now, pool):
+            left, wanted = show_bytes(pool.spare_bytes), show_bytes(reserve)
+            yield f"{pool.name} has {left} left, though --up-reserve is {wanted}"
+    if size and (taken := missing_bytes(before, now.machine)) > size:
         yield (
             f"{show_bytes(taken)} less is free than before this start, though --up-memory is "
             f"{show_bytes(size)}; unless a neighbour took it, lower that, or pass --enforce-eager"

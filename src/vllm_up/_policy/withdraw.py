@@ -35,12 +35,11 @@ def without(failed: FailedAttempt, blamed: frozenset[str]) -> Plan:
     plan = failed.plan
     kept = {flag: value for flag, value in plan.flags.items() if flag not in blamed}
     before = plan.answers[0] if plan.answers else replace(plan, flags=kept)
-    settings, old_settings = {**plan.env, **plan.flags}, {**before.env, **before.flags}
     reason = f"vLLM refused {', '.join(sorted(blamed))}, which the launcher had added"
     taken_back = [
-        Change(setting, value, old_settings.get(setting), reason)
-        for setting, value in settings.items()
-        if old_settings.get(setting) != value
+        Change(setting, value, before.settings.get(setting), reason)
+        for setting, value in plan.settings.items()
+        if before.settings.get(setting) != value
     ]
     # A minimum that vLLM names rules out the value, not the flag.
     least = int(failed.figure("least_batched_tokens") or 0)

@@ -120,12 +120,17 @@ def waiting(holder: str, skip_reason: str | None) -> Notice:
     return Notice("waiting", message, {"holder": holder})
 
 
+def waiting_for_address(address: str, holder: str, timeout_s: float) -> Notice:
+    message = f"waiting up to {timeout_s:.0f} s for {address}, which {holder} holds"
+    return Notice("waiting", message, {"holder": holder})
+
+
 def recalled(earlier: Recalled) -> Notice:
     outcome, age_s = earlier.outcome, time.time() - earlier.record.saved_at
     what = {
         WORKED: "using the plan that worked last time",
         TRYING: "going on where the last launch of this line ended",
-        HOPELESS: f"this line failed {age_s:.0f} s ago and nothing has changed, so it is not run",
+        HOPELESS: f"this line failed {age_s:.0f} s ago, so one more such failure ends it",
     }
     return Notice("recalled", f"{what[outcome]}; --up-fresh starts anew", {"outcome": outcome})
 

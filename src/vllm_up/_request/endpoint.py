@@ -23,9 +23,9 @@ class Endpoint:
 
 def read_endpoint(request: Request) -> Endpoint | None:
     """None where vLLM will serve on no address that we can know."""
-    if request.switch("--headless") or not request.is_server:
+    if request.is_headless or not request.is_server:
         return None
-    protocol = "https" if request.has("--ssl-certfile") else "http"
+    protocol = "https" if request.text("--ssl-certfile") else "http"
     if request.switch("--grpc") or request.text("--ssl-cert-reqs") == "2":
         protocol = "opaque"
     if uds := request.text("--uds"):

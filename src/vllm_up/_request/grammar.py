@@ -23,10 +23,13 @@ _SWITCHES = [
 ]
 _VALUED = [
     "--api-key",
+    "--api-server-count",
     "--attention-backend",
     "--block-size",
     "--compilation-config",
     "--cudagraph-capture-sizes",
+    "--convert",
+    "--data-parallel-backend",
     "--data-parallel-rank",
     "--data-parallel-size",
     "--data-parallel-size-local",
@@ -41,6 +44,7 @@ _VALUED = [
     "--host",
     "--kv-cache-dtype-skip-layers",
     "--load-format",
+    "--log-level",
     "--logging-config",
     "--mamba-cache-dtype",
     "--mamba-cache-mode",
@@ -55,6 +59,7 @@ _VALUED = [
     "--quantization",
     "--revision",
     "--rope-scaling",
+    "--runner",
     "--spec-method",
     "--spec-model",
     "--speculative-config",
@@ -93,9 +98,11 @@ MEDIA_LIMITS = _known("--limit-mm-per-prompt")
 TEXT_ONLY = _known("--language-model-only", _SWITCHES)
 
 _SHORT = {
+    "-asc": "--api-server-count",
     "-cc": "--compilation-config",
     "-dcp": "--decode-context-parallel-size",
     "-dp": "--data-parallel-size",
+    "-dpb": "--data-parallel-backend",
     "-dpl": "--data-parallel-size-local",
     "-dpn": "--data-parallel-rank",
     "-h": "--help",

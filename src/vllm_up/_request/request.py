@@ -97,12 +97,21 @@ class Request:
         return self.text("--distributed-executor-backend")
 
     @property
+    def is_headless(self) -> bool:
+        return bool(self.switch("--headless")) or self._parsed("--api-server-count", int) == 0
+
+    @property
+    def names_ray(self) -> bool:
+        backends = (self.executor, self.text("--data-parallel-backend"))
+        return "ray" in backends or "RAY_ADDRESS" in self.env
+
+    @property
     def names_other_nodes(self) -> bool:
         replicas = self.count("--data-parallel-size") or 1
         local = self._parsed("--data-parallel-size-local", int)
         return (
             (self.count("--nnodes") or 1) > 1
-            or bool(self.switch("--headless"))
+            or self.is_headless
             or self.has("--data-parallel-rank")
             or (local is not None and local < replicas)
             or self.executor == "external_launcher"
@@ -110,8 +119,9 @@ class Request:
 
     @property
     def logs_progress(self) -> bool:
+        level = self.text("--log-level") or self.env.get("VLLM_LOGGING_LEVEL", "INFO")
         return (
-            self.env.get("VLLM_LOGGING_LEVEL", "INFO").upper() in ("INFO", "DEBUG")
+            level.upper() in ("INFO", "DEBUG")
             and self.env.get("VLLM_CONFIGURE_LOGGING") != "0"
             and not self.env.get("VLLM_LOGGING_CONFIG_PATH")
             and not self.has("--logging-config")

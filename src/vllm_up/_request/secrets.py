@@ -1,9 +1,11 @@
 """Finds secrets, and masks them in whatever the launcher prints or stores."""
 
+import contextlib
 import re
-from collections.abc import Iterable, Mapping
+import shlex
+from collections.abc import Iterable, Mapping, Sequence
 
-from vllm_up._request.grammar import Use
+from vllm_up._request.grammar import Use, scan
 
 MASK = "***"
 _FLAGS = ("--api-key", "--hf-token")
@@ -11,12 +13,19 @@ _VARIABLES = ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "VLLM_API_KEY")
 _SECRET_NAME = re.compile(r"(?:TOKEN|KEY|SECRET|PASSWORD|PASSWD)$")
 # A shorter value is masked only as a whole word: it would turn up inside ordinary ones.
 _DISTINCTIVE_LENGTH = 8
-# Secrets that vLLM may quote although the launcher was not given them as such.
+# A tokenizer's special tokens are no secrets.
+_SPECIAL = ("eos", "bos", "eot", "pad", "unk", "sep", "cls", "mask", "image", "video", "audio")
+_LABELS = (
+    r"Bearer ",
+    r"--(?:api[-_]?key|hf[-_]token) +['\"]?",
+    rf"(?:api[-_]?key|{''.join(f'(?<!{name})' for name in _SPECIAL)}[-_]token|secret|password"
+    r"|signature|(?-i:TOKEN|KEY|PASSWD)(?==))['\"]?(?:=|: ?)\[?['\"]?",
+)
+# Secrets that vLLM may quote although the launcher was not given them as such. A URL's password
+# ends at its last `@`, and may hold a slash.
 _SHAPES = re.compile(
-    r"(?P<label>://|Bearer "
-    r"|(?:api[-_]?key|[-_]token|secret|password|signature)['\"]?(?:=|: ?)\[?['\"]?"
-    r"|--(?:api[-_]?key|hf[-_]token) )"
-    r"(?:(?<=://)[^/\s@]{1,512}(?=@)|(?<!://)[^\s'\"&,]+)"
+    rf"(?P<label>{'|'.join(_LABELS)})[^\s'\"&,]+"
+    r"|(?P<scheme>://)(?:[^/\s:@]{1,512}:(?!\d+/)[^\s'\"]{0,512}|[^/\s'\"]{1,512})(?=@)"
     r"|\bhf_[A-Za-z0-9]{20,}",
     re.IGNORECASE,
 )
@@ -32,6 +41,21 @@ def find_secrets(uses: Iterable[Use], env: Mapping[str, str]) -> frozenset[str]:
     return frozenset(value.strip() for value in given) - {""}
 
 
+def secrets_in_words(words: Sequence[str]) -> frozenset[str]:
+    """Those in a command, in the variables that it sets, and in shell text among its words."""
+    assigned = (word.removeprefix("--env=").partition("=") for word in words)
+    found = find_secrets(scan(words), {name: value for name, _, value in assigned})
+    for text in (word for word in words if len(word.split()) > 1):
+        lexer = shlex.shlex(text.replace("\\\n", " "), posix=True, punctuation_chars=True)
+        lexer.whitespace_split, lexer.commenters = True, ""
+        inner: list[str] = []
+        # What comes before an open quote still counts.
+        with contextlib.suppress(ValueError):
+            inner.extend("--end" if set(word) <= set(";&|()<>") else word for word in lexer)
+        found |= secrets_in_words(inner) if len(inner) > 1 else frozenset()
+    return found
+
+
 def mask(text: str, secrets: Iterable[str]) -> str:
     for secret in sorted(secrets, key=len, reverse=True):
         # Python's errors quote values by repr, which escapes some characters.
@@ -40,7 +64,7 @@ def mask(text: str, secrets: Iterable[str]) -> str:
                 text = text.replace(form, MASK)
             else:
                 text = re.sub(rf"(?<![\w.-]){re.escape(form)}(?![\w-]|\.\d)", MASK, text)
-    return _SHAPES.sub(lambda match: (match["label"] or "") + MASK, text)
+    return _SHAPES.sub(lambda match: (match["label"] or match["scheme"] or "") + MASK, text)
 
 
 def quote(lines: Iterable[str], secrets: Iterable[str], most_chars: int = 300) -> tuple[str, ...]:

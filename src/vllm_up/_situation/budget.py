@@ -28,6 +28,9 @@ ENGINE_MARGIN_BYTES = GIB
 GRAPH_BYTES = GIB
 # On a small GPU a full allowance would leave nothing to run in.
 _MAX_ALLOWANCE_SHARE = 0.25
+# Free memory never reads the same twice. Host RAM moves with everything else on the machine.
+_GPU_NOISE_BYTES = 128 * MIB
+_RAM_NOISE_SHARE = 0.03
 
 
 @dataclass(frozen=True)
@@ -79,6 +82,8 @@ class Budget:
     allowance_bytes: float
     # The user's line may well work as it is.
     plain_fits: bool
+    # Its own fraction, unless that is certain to fail or to take what has to stay free. Else 0.
+    as_asked: float
     # The first attempt's fraction, and the highest with every margin intact.
     start: float
     roomy: float
@@ -131,6 +136,9 @@ def read_budget(situation: Situation) -> Budget | None:
     if not (memory := pools(situation)):
         return None
     reserve, kept = reserve_bytes(situation)
+    if situation.cache_is_fixed:
+        # No fraction keeps memory from a cache of a given size.
+        reserve = kept = 0
     allowance = _allowance(situation, memory, reserve, graph_bytes(situation))
     # This regime takes other processes' use out of the fraction itself. A cap would count it twice.
     whole = situation.regime is Regime.SUBTRACTS and not situation.on_cpu
@@ -144,6 +152,13 @@ def read_budget(situation: Situation) -> Budget | None:
 
     asked = situation.asked_fraction
     plain_fits = asked <= fraction(allowance.least, kept)
+    # A wish of the user's for free memory is kept by the estimates, for lack of anything better.
+    is_ours = situation.request.options.reserve_bytes is None
+    smallest = 0 if situation.regime is Regime.MEASURES else _IDLE_LEAST_BYTES
+    may_fit = plain_fits or (is_ours and asked <= fraction(smallest, reserve))
+    may_fit |= situation.may_check_after_all and not reserve
+    # Without a failure to learn from, the cap could cost context that nothing would give back.
+    has_no_retry = situation.asks_for_auto or situation.request.options.attempts == 1
     most = situation.request.utilization or max(asked, _HIGHEST_RAISE)
     roomy = min(most, fraction(allowance.usual, reserve))
     ceiling = min(most, max(fraction(allowance.tight, kept), asked if plain_fits else 0))
@@ -151,7 +166,8 @@ def read_budget(situation: Situation) -> Budget | None:
     bare = allowance if situation.unified else _allowance(situation, memory, reserve, graphs=0)
     utmost = max(ceiling, min(most, fraction(bare.tight, kept)))
     start = min(asked, roomy)
-    if not situation.unified and (plain_fits or _sizes_itself(situation, reserve)):
+    is_left = not situation.unified and (plain_fits or _sizes_itself(situation, reserve))
+    if is_left or (may_fit and has_no_retry):
         start = asked
     elif start < MIN_FRACTION:
         # With no room at all, vLLM's own check is the quickest and safest way to fail.
@@ -160,13 +176,16 @@ def read_budget(situation: Situation) -> Budget | None:
     tightest = min(memory, key=lambda pool: _room(pool, reserve) / pool.total_bytes)
     budgeted = budgeted_fraction(situation)
     fractions = (min(each, budgeted) for each in (start, roomy, ceiling, utmost))
-    return Budget(tightest, reserve, allowance.usual, plain_fits and asked <= budgeted, *fractions)
+    is_within = asked <= budgeted
+    as_asked = asked if may_fit and is_within else 0
+    plain_fits &= is_within
+    return Budget(tightest, reserve, allowance.usual, plain_fits, as_asked, *fractions)
 
 
 def highest_fraction(situation: Situation, plan: Plan, budget: Budget) -> float:
     """The highest that a retry would use, with the launcher's own margins given up."""
     fixed = situation.request.keeps("utilization") or situation.one_of_several_nodes
-    return max(situation.fraction(plan), 0 if fixed else budget.ceiling)
+    return max(situation.fraction(plan), 0 if fixed else max(budget.ceiling, budget.as_asked))
 
 
 def budgeted_fraction(situation: Situation) -> float:
@@ -204,6 +223,11 @@ def pools(situation: Situation) -> tuple[Pool, ...]:
         replace(pool, free_bytes=free, spare_bytes=spare) for pool, (free, spare) in earlier
     )
     return then + measured[len(then) :]
+
+
+def noise_bytes(situation: Situation, pool: Pool) -> float:
+    in_ram = situation.unified or situation.on_cpu
+    return pool.total_bytes * _RAM_NOISE_SHARE if in_ram else _GPU_NOISE_BYTES
 
 
 def _process_bytes(pool: Pool) -> int:

@@ -5,10 +5,18 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from vllm_up._engine import features
+from vllm_up._engine.release import Regime
 from vllm_up._request import grammar
 from vllm_up._request.request import Request
 from vllm_up._situation import defaults
-from vllm_up._situation.budget import Budget, read_budget
+from vllm_up._situation.budget import (
+    MIN_FRACTION,
+    Budget,
+    graph_bytes,
+    read_budget,
+    reserve_bytes,
+    round_down,
+)
 from vllm_up._situation.failure import Failure
 from vllm_up._situation.plan import Plan
 from vllm_up._situation.situation import Situation
@@ -18,6 +26,16 @@ from vllm_up._units import GIB, MIB
 _BLOCK_TOKENS = 16
 # vLLM's figures are rounded to 0.01 GiB, and its profile moves a little from start to start.
 JITTER_BYTES = 64 * MIB
+
+
+# Free memory moves between a failed check and the next one; host RAM moves most.
+_DRIFT_BYTES = 256 * MIB
+_RAM_DRIFT_BYTES = 768 * MIB
+_ESTIMATE_SHARE = 0.99
+
+
+def just_under(tokens: float) -> int:
+    return int(tokens * _ESTIMATE_SHARE) // 16 * 16
 
 
 @dataclass(frozen=True)
@@ -107,6 +125,32 @@ class FailedAttempt:
         return max(
             self.situation.min_context, self.line.count(grammar.LONG_PREFILL) or 0, seqs or 0
         )
+
+    @property
+    def seen_free_bytes(self) -> float | None:
+        """What vLLM's own check found free, less what may go before the next one."""
+        free = self.figure_bytes("free_gib")
+        drift = _RAM_DRIFT_BYTES if self.situation.on_cpu else _DRIFT_BYTES
+        return None if free is None else free - drift * (4 if self.last else 1)
+
+    @property
+    def fitting_fractions(self) -> tuple[float, float] | None:
+        """By vLLM's own figures: the fraction to run with, and the highest that could work."""
+        room, total = self.seen_free_bytes, self.figure_bytes("total_gib")
+        if room is None or not total:
+            return None
+        # The CPU backend compares only the cache: what the worker holds is already out of `free`.
+        if (cache := self.figure_bytes("cache_gib")) is not None:
+            room += (self.figure_bytes("needed_gib") or cache) - cache
+        reserve, kept = reserve_bytes(self.situation)
+        limit = min(round_down((room - kept) / total), round_down(self.fraction - 0.001))
+        fraction = min(limit, round_down((room - reserve - graph_bytes(self.situation)) / total))
+        return (fraction if fraction >= MIN_FRACTION else limit, limit)
+
+    @property
+    def is_first_estimate(self) -> bool:
+        """An extensible cache is checked twice, at first against more than it will get."""
+        return self.situation.regime is Regime.MEASURES and not self.shows("captured")
 
     def shortfall_bytes(self, length: float | None = None) -> float | None:
         """What the cache lacks for `length` tokens, or for the full context."""

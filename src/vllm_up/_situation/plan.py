@@ -41,9 +41,13 @@ class Plan:
     with_margins: tuple[float, int] | None = None
 
     @property
+    def settings(self) -> dict[str, Value]:
+        return {**self.env, **self.flags}
+
+    @property
     def words(self) -> list[str]:
         """The variables and flags as a user would type them."""
-        return flag_words({**self.env, **self.flags})
+        return flag_words(self.settings)
 
     def environment(self, inherited: Mapping[str, str]) -> dict[str, str]:
         kept = {name: value for name, value in inherited.items() if name not in self.dropped}

@@ -32,6 +32,13 @@ def surely_uses_shm(situation: Situation, ranks: int) -> bool:
     return ranks > 1 and (connects_eagerly(situation) or situation.machine.peer_access is False)
 
 
+def may_avoid_shm(situation: Situation) -> bool:
+    """From 2.24 NCCL keeps its buffers in CUDA's host memory, if the driver and seccomp let it."""
+    nccl, chosen = nccl_release(situation), situation.request.env.get("NCCL_CUMEM_HOST_ENABLE")
+    is_on = nccl >= (2, 24) if chosen is None else chosen != "0" and nccl >= (2, 23)
+    return is_on and not connects_eagerly(situation)
+
+
 def nccl_release(situation: Situation) -> Release:
     usual = (nccl for span, nccl in features.USUAL_NCCL.items() if situation.engine.has(span))
     return situation.engine.nccl or next(usual)

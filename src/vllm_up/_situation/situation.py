@@ -34,6 +34,8 @@ class Situation:
     engine: Engine
     # An attempt's log showed V0, which vLLM can fall back to unasked.
     seen_v0: bool = False
+    # The model's config or an attempt showed that vLLM does without its extensible cache.
+    seen_check: bool = False
     # Free and spare bytes of each pool as an earlier launch saw them, for making its plan again.
     earlier_memory: tuple[tuple[int, int], ...] = ()
 
@@ -41,6 +43,10 @@ class Situation:
         """As if the line had these too."""
         uses = (*self.request.uses, *grammar.scan(flag_words(flags)))
         return replace(self, request=replace(self.request, uses=uses))
+
+    def with_min_context(self, tokens: int) -> "Situation":
+        options = replace(self.request.options, min_context=tokens)
+        return replace(self, request=replace(self.request, options=options))
 
     def as_run(self, plan: Plan) -> "Situation":
         """The situation of an attempt, which may use more GPUs than the line asked for."""
@@ -64,8 +70,11 @@ class Situation:
 
     @property
     def gpus(self) -> tuple[Gpu, ...]:
-        """The GPUs that vLLM will use: the first visible ones."""
-        return self.machine.gpus[: self.request.workers]
+        """The GPUs that vLLM will use: the first visible ones. Ray may pick the emptiest."""
+        gpus = self.machine.gpus
+        if self.request.names_ray:
+            gpus = tuple(sorted(gpus, key=lambda gpu: -(gpu.free_bytes or 0)))
+        return gpus[: self.request.workers]
 
     @property
     def vendor(self) -> Vendor:
@@ -77,9 +86,10 @@ class Situation:
 
     @property
     def one_of_several_nodes(self) -> bool:
-        request = self.request
-        on_ray = request.executor == "ray" or "RAY_ADDRESS" in request.env
-        return request.names_other_nodes or (on_ray and request.workers > len(self.machine.gpus))
+        """More ranks than GPUs can only be meant for a cluster, whether the line says so or not."""
+        request, gpus = self.request, len(self.machine.gpus)
+        may_use_ray = request.names_ray or (gpus > 0 and request.executor is None)
+        return request.names_other_nodes or (may_use_ray and request.workers > gpus)
 
     @property
     def uses_v0(self) -> bool:
@@ -158,7 +168,16 @@ class Situation:
     @property
     def follows_a_head(self) -> bool:
         """This node runs only workers, for an engine on another."""
-        return bool(self.request.switch("--headless")) and (self.request.count("--nnodes") or 1) > 1
+        return self.request.is_headless and (self.request.count("--nnodes") or 1) > 1
+
+    @property
+    def hides_readiness(self) -> bool:
+        return self.request.is_headless and not self.request.logs_progress
+
+    @property
+    def seems_ready_early(self) -> bool:
+        """It has to count as ready before its start is certain to be over."""
+        return self.follows_a_head or self.hides_readiness
 
     @property
     def ready_phases(self) -> tuple[str, ...]:
@@ -174,9 +193,24 @@ class Situation:
         return self.request.options.stall_timeout_s or default
 
     @property
+    def may_check_after_all(self) -> bool:
+        """vLLM turns its extensible cache off for some embedding models and KV connectors."""
+        request = self.request
+        pools = request.text("--runner") == "pooling" or request.has("--convert")
+        is_open = self.engine.has(features.EXTENSIBLE_CACHE) and not self.seen_check
+        is_open &= not self.on_cpu and not self.cache_is_fixed
+        return is_open and (pools or request.has(grammar.KV_TRANSFER))
+
+    @property
+    def asks_for_auto(self) -> bool:
+        return (self.request.text(grammar.MAX_MODEL_LEN) or "").strip().lower() in ("auto", "-1")
+
+    @property
     def _cache_is_not_extensible(self) -> bool:
         return (
             self.cache_is_fixed
+            or self.seen_check
+            or self.may_check_after_all
             or self.request.switch("--enable-extensible-kv-cache") is False
             or bool(self.request.switch("--enable-elastic-ep"))
         )

@@ -9,7 +9,9 @@ from pathlib import Path
 from vllm_up._files import read_head
 from vllm_up._machine.host import read_text
 from vllm_up._request.config_file import config_settings
+from vllm_up._request.folders import config_folder
 from vllm_up._request.grammar import split_flags
+from vllm_up._request.request import Request
 from vllm_up._situation import Situation
 from vllm_up._situation.budget import pools
 from vllm_up._units import MIB
@@ -57,6 +59,13 @@ def gpu_places(situation: Situation) -> list[str]:
     boot = read_text(Path("/proc/sys/kernel/random/boot_id"))
     names = (gpu.uuid or f"{gpu.name} {index}" for index, gpu in enumerate(situation.gpus))
     return [_digest(boot + name) for name in list(names) or [""]]
+
+
+def model_digest(request: Request) -> str | None:
+    """A name on the Hub can come to stand for other files. The folder's name has their commit."""
+    folder = config_folder(request)
+    text = _config_text(str(folder)) if folder else ""
+    return _digest(f"{folder.resolve().name} {text}") if folder and text else None
 
 
 def _flags(args: Sequence[str], model: str | None) -> list[tuple[str, list[str]]]:

@@ -46,13 +46,16 @@ _RECORD = {
 }
 
 
+_WHOLE = stored.fields(Record, _RECORD, model=v.Maybe(str), shm_free_bytes=v.Maybe(int))
+
+
 def load(path: Path) -> Record | None:
     try:
         data = stored.read_json(path)
         version = stored.read_as({v.Required("format"): v.All(int, v.Range(1))}, data)["format"]
         if version > FORMAT:
             raise NewerFormatError(f"{path} is of a newer format, {version}")
-        record: Record = stored.read_as(stored.fields(Record, _RECORD), data)
+        record: Record = stored.read_as(_WHOLE, data)
     except (FileNotFoundError, NotADirectoryError):
         return None
     except OSError as error:
@@ -74,7 +77,11 @@ def save(path: Path, record: Record, flags: list[str]) -> None:
         for step in record.steps
     ]
     head = {"format": FORMAT, "outcome": record.outcome, "flags": flags, "memory": record.memory}
-    data = {**head, "place": record.place, "saved_at": record.saved_at, "steps": steps}
+    data = {
+        **head,
+        **stored.pick(record, "place", "saved_at", "model", "shm_free_bytes"),
+        "steps": steps,
+    }
     path.parent.mkdir(parents=True, exist_ok=True)
     write_atomically(path, json.dumps(data, indent=1), sync=True)
     remove_older(path.parent, ".*.tmp", _SCRATCH_LIFE_S)

@@ -22,7 +22,7 @@ from vllm_up._supervisor.guard import Guard
 from vllm_up._supervisor.leftovers import Leftovers
 from vllm_up._supervisor.readiness import Readiness
 from vllm_up._supervisor.sequencer import Watcher
-from vllm_up._supervisor.stall import Activity, Stall
+from vllm_up._supervisor.stall import Activity
 from vllm_up._supervisor.streams import Streams
 from vllm_up._supervisor.supervisor import STOP_SIGNALS, Supervisor
 from vllm_up._waiting import wait_while
@@ -34,12 +34,14 @@ _TRACKER_TIMEOUT_S = 0.5
 _KILL_TIMEOUT_S = 2.5
 _HURRIED_DRAIN_S = 1.0
 _DRAIN_S = 30.0
-# After a fatal line: time for the other ranks to give their figures, or for the cause to appear.
+# How long an engine has to be silent and idle after a fatal line, with a cause and without.
 _NAMED_GRACE_S = 1.0
 _UNNAMED_GRACE_S = 10.0
 # After a clean stop, vLLM's helpers need a moment to tidy up.
 _TIDY_S = 1.0
 _TICK_S = 0.1
+# A node with no address, whose log leaves a doubt, counts as ready once it has lasted this long.
+_SETTLE_S = 5.0
 _COMPILERS = frozenset([b"ninja", b"nvcc", b"cicc", b"ptxas", b"cc1plus", b"hipcc"])
 
 
@@ -56,15 +58,16 @@ class Attempt:
         self._leftovers = Leftovers(self._endpoint)
         self._streams = Streams(outputs, self._watch)
         self._readiness = Readiness(self._endpoint, self._members, supervisor.signals.wake)
-        self._stall = Stall(situation.stall_timeout_s, self._members)
-        self._activity = Activity(self._members)
+        # The first is for another thread.
+        self._activity, self._moving = Activity(self._members), Activity(self._members)
+        self._computing = Activity(self._members, counts_cpu=True)
         limits = memory_limits(situation, plan)
         self._guard = limits and Guard(limits, self._end_for_memory, supervisor.warn)
         self._stalled = self._building = False
         self._last_output = time.monotonic()
         self._pid = 0
         self._ready = False
-        self._failed_at: float | None = None
+        self._seemed_ready_at = math.inf
         self._kill_at = math.inf
         self._stopped_by: int | None = None
         self._forwarded: set[int] = set()
@@ -102,8 +105,11 @@ class Attempt:
         summary = self._summary()
         guarded = guard.reason if guard else None
         # A server can come up and die between two probes. That is no failure to start either.
-        came_up = summary.served and not summary.named and not guarded
+        came_up = (
+            (summary.served or self._readiness.listening) and not summary.named and not guarded
+        )
         was_ready = self._ready or (came_up and exit_code is not None and not self._stopped_by)
+        was_ready |= self._readiness.listening and self._stopped_by is not None
         oom_killed = read_oom_kills(Path("/")) != oom_kills
         ending = Ending(exit_code, self._stalled, guarded, self._building, oom_killed)
         yield Ended(summary, ending, was_ready, self._stopped_by)
@@ -155,19 +161,36 @@ class Attempt:
             if not self._guard or self._guard.admit():
                 self._ready, self._kill_at = True, math.inf
                 yield Ready(summary)
-        elif summary.fatal:
-            self._failed_at = self._failed_at or time.monotonic()
-            grace_s = _NAMED_GRACE_S if summary.named else _UNNAMED_GRACE_S
-            self._kill_at = self._failed_at + grace_s
-        elif self._stall.has_lasted(connecting=bool(summary.connecting)):
+        elif self._may_serve(summary):
+            return
+        elif summary.fatal and self._has_given_up(summary):
+            self._kill_at = 0
+        elif summary.connecting and self._moving.idle_s() >= self._situation.stall_timeout_s:
             self._stalled, self._kill_at = True, 0
 
+    def _has_given_up(self, summary: LogSummary) -> bool:
+        """A fatal line alone ends nothing: it may be quoted, or of a part that vLLM can spare."""
+        idle_s = min(self.silent_s, self._moving.idle_s())
+        if summary.named:
+            return idle_s >= _NAMED_GRACE_S
+        is_still = min(idle_s, self._computing.idle_s()) >= _UNNAMED_GRACE_S
+        return is_still or idle_s >= max(self._situation.stall_timeout_s, _UNNAMED_GRACE_S)
+
+    def _may_serve(self, summary: LogSummary) -> bool:
+        """It may have clients, although it is not known to be ready."""
+        if self._endpoint:
+            return self._readiness.listening
+        has_reached = not summary.reached.isdisjoint(self._situation.ready_phases)
+        return not summary.fatal and (has_reached or self._situation.hides_readiness)
+
     def _log_shows_ready(self, summary: LogSummary) -> bool:
-        return (
-            self._endpoint is None
-            and not summary.named
-            and not summary.reached.isdisjoint(self._situation.ready_phases)
-        )
+        if self._endpoint or not self._may_serve(summary):
+            return False
+        if summary.reached.isdisjoint(self._situation.ready_phases):
+            return self._moving.idle_s() >= _SETTLE_S
+        # One rank may have caught its error, and the others go on.
+        self._seemed_ready_at = min(self._seemed_ready_at, time.monotonic())
+        return not summary.named or time.monotonic() - self._seemed_ready_at >= _SETTLE_S
 
     def _forward(self, number: int) -> None:
         if number == signal.SIGTSTP:
@@ -178,7 +201,7 @@ class Attempt:
         elif number == signal.SIGWINCH:
             self._streams.resize()
             tree.send(-self._pid, number)
-        elif self._starting and number in STOP_SIGNALS:
+        elif self._starting and number in STOP_SIGNALS and not self._may_serve(self._summary()):
             # Asking twice means now.
             self._kill_at = 0 if self._stopped_by else time.monotonic() + STOP_GRACE_S
             self._stopped_by = self._stopped_by or number
@@ -193,7 +216,7 @@ class Attempt:
             tree.send(-self._pid if everyone else self._pid, number)
 
     def _watch(self) -> Watcher:
-        scanner = Scanner(RULES)
+        scanner = Scanner(RULES, live=True)
 
         def see(data: bytes) -> None:
             self._last_output = time.monotonic()

@@ -10,24 +10,34 @@ from pathlib import Path
 from vllm_up._errors import LauncherError
 from vllm_up._machine.host import read_text
 from vllm_up._request.endpoint import Endpoint
-from vllm_up._supervisor.tree import open_files
+from vllm_up._supervisor.tree import open_files, pids, read_proc
 
 _TIMEOUT_S = 3.0
+# Within the 10 s that the image's health check has.
+_HEALTH_TIMEOUT_S = 8.0
 _TCP_LISTEN = "0A"
 
 
-def require_free(endpoint: Endpoint) -> None:
+def is_taken(endpoint: Endpoint) -> bool:
     """Some releases would share a taken port without a word; the rest fail after loading."""
+    return os.path.lexists(endpoint.uds) if endpoint.uds else _port_is_taken(endpoint)
+
+
+def describe_holder(endpoint: Endpoint) -> str:
+    """By its program's name alone: its arguments may hold a key."""
+    names = {name for _state, name in _sockets_on(endpoint.port)} if endpoint.port else set()
+    for pid in pids() if names else ():
+        if names & (open_files(pid) or set()):
+            return f"process {pid} ({read_proc(pid, 'comm').decode(errors='replace').strip()})"
+    return "a process that cannot be seen from here"
+
+
+def taken_error(endpoint: Endpoint, holder: str) -> LauncherError:
     if endpoint.uds:
-        if os.path.lexists(endpoint.uds):
-            raise LauncherError(
-                f"{endpoint.uds} exists already; stop the server behind it, remove the file, "
-                "or pass another --uds"
-            )
-    elif _port_is_taken(endpoint):
-        raise LauncherError(
-            f"port {endpoint.port} is already in use; stop the other server, or pass another --port"
-        )
+        ways = "stop the server behind it, remove the file, or pass another --uds"
+        return LauncherError(f"{endpoint.uds} exists already; {ways}")
+    ways = "stop the other server, or pass another --port"
+    return LauncherError(f"port {endpoint.port} is already in use, by {holder}; {ways}")
 
 
 def accepts(endpoint: Endpoint) -> bool:
@@ -38,9 +48,9 @@ def accepts(endpoint: Endpoint) -> bool:
     return True
 
 
-def is_held_by(endpoint: Endpoint, pids: Collection[int]) -> bool | None:
-    """Whether one of `pids` listens there. None where the kernel does not tell."""
-    if not pids:
+def is_held_by(endpoint: Endpoint, members: Collection[int]) -> bool | None:
+    """Whether one of `members` listens there. None where the kernel does not tell."""
+    if not members:
         return None
     if endpoint.uds:
         try:
@@ -48,15 +58,15 @@ def is_held_by(endpoint: Endpoint, pids: Collection[int]) -> bool | None:
                 peer = sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
         except OSError:
             return False
-        return struct.unpack("3i", peer)[0] in pids
+        return struct.unpack("3i", peer)[0] in members
     listeners = {name for state, name in _sockets_on(endpoint.port) if state == _TCP_LISTEN}
-    held = [open_files(pid) for pid in pids]
+    held = [open_files(pid) for pid in members]
     if any(files and files & listeners for files in held):
         return True
     return None if not listeners or None in held else False
 
 
-def answers(endpoint: Endpoint) -> bool:
+def answers(endpoint: Endpoint, timeout_s: float = _HEALTH_TIMEOUT_S) -> bool:
     """Whether /health is well. A refusal by the user's own middleware still shows a server."""
     import http.client
 
@@ -67,6 +77,7 @@ def answers(endpoint: Endpoint) -> bool:
     )
     try:
         connection.sock = _connect(endpoint)
+        connection.sock.settimeout(timeout_s)
         if endpoint.protocol == "https":
             connection.sock = _with_tls(connection.sock)
         connection.request("GET", "/health", headers={"Connection": "close"})

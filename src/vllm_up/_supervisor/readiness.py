@@ -10,6 +10,7 @@ _POLL_S = 0.05
 # A server that listens but is not well logs every question.
 _UNWELL_POLL_S = 0.25
 _REFRESH_TIMEOUT_S = 0.5
+_ANSWER_TIMEOUT_S = 120.0
 
 
 class Readiness:
@@ -17,6 +18,8 @@ class Readiness:
         self, endpoint: Endpoint | None, members: Callable[[], set[int]], wake: Callable[[], None]
     ) -> None:
         self.answered = False
+        # vLLM listens only once it can serve, so from then on it may have clients.
+        self.listening = False
         self._endpoint, self._members, self._wake = endpoint, members, wake
         self._cancelled = threading.Event()
 
@@ -44,7 +47,9 @@ class Readiness:
         if endpoint is None or not accepts(endpoint):
             return False
         # Where the kernel does not tell whose socket it is, the port was at least free at first.
-        if is_held_by(endpoint, self._members()) is not False and answers(endpoint):
+        is_ours = is_held_by(endpoint, self._members()) is not False
+        self.listening |= is_ours
+        if is_ours and answers(endpoint, _ANSWER_TIMEOUT_S):
             self.answered = True
             self._wake()
         return True

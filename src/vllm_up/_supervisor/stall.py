@@ -1,5 +1,6 @@
-"""Tells a hang while the ranks connect from a start that is only slow."""
+"""Tells an engine that has stopped getting anywhere from one that is only slow."""
 
+import os
 import re
 import time
 from collections.abc import Callable
@@ -7,46 +8,44 @@ from collections.abc import Callable
 from vllm_up._supervisor.tree import read_proc, stat_fields
 from vllm_up._units import MIB
 
-_LOOK_EVERY_S = 1.0
+_LOOK_EVERY_S = 0.25
+# Callers look at least once a second, so in a longer gap the launcher itself was suspended.
+_LONGEST_GAP_S = 1.5
 # Less than this is a process that polls or logs, not one that loads, downloads or builds.
 _WORK_BYTES = 4 * MIB
+_WORK_TICKS = os.sysconf("SC_CLK_TCK")
 _PAGE_BYTES = 4096
 _TRAFFIC = re.compile(rb"^(?:rchar|wchar|read_bytes): (\d+)", re.MULTILINE)
 
 
 class Activity:
-    """Hung ranks spin, so CPU time says nothing. Ranks at work move data or start processes."""
+    """Ranks at work move data or start processes. Hung ones spin, so CPU time is only a hint."""
 
-    def __init__(self, members: Callable[[], set[int]]) -> None:
-        self._members = members
-        self._since = time.monotonic()
-        self._work: dict[int, int] = {}
+    def __init__(self, members: Callable[[], set[int]], *, counts_cpu: bool = False) -> None:
+        self._members, self._counts_cpu = members, counts_cpu
+        self._looked_at, self._idle_s = 0.0, 0.0
+        self._work: dict[int, tuple[int, int]] = {}
 
     def idle_s(self) -> float:
-        now, work = time.monotonic(), {pid: _moved_bytes(pid) for pid in self._members()}
-        moved = sum(abs(size - self._work.get(pid, 0)) for pid, size in work.items())
-        if work.keys() - self._work.keys() or moved > _WORK_BYTES:
-            self._since, self._work = now, work
-        return now - self._since
+        """Time in which the engine or the launcher was suspended does not count."""
+        if (gap_s := time.monotonic() - self._looked_at) < _LOOK_EVERY_S:
+            return self._idle_s
+        stats = {pid: fields for pid in self._members() if len(fields := stat_fields(pid)) > 21}
+        work = {pid: _work(pid, fields) for pid, fields in stats.items()}
+        moved, ticks = (
+            sum(max(0, now[at] - self._work.get(pid, now)[at]) for pid, now in work.items())
+            for at in (0, 1)
+        )
+        computes = self._counts_cpu and ticks > _WORK_TICKS
+        if work.keys() - self._work.keys() or moved > _WORK_BYTES or computes:
+            self._idle_s, self._work = 0, work
+        elif gap_s < _LONGEST_GAP_S and all(fields[0] != b"T" for fields in stats.values()):
+            self._idle_s += gap_s
+        self._looked_at = time.monotonic()
+        return self._idle_s
 
 
-class Stall:
-    def __init__(self, timeout_s: float, members: Callable[[], set[int]]) -> None:
-        self._timeout_s, self._members = timeout_s, members
-        self._activity: Activity | None = None
-        self._next_look = 0.0
-
-    def has_lasted(self, *, connecting: bool) -> bool:
-        if not connecting or time.monotonic() < self._next_look:
-            return False
-        self._activity = self._activity or Activity(self._members)
-        left_s = self._timeout_s - self._activity.idle_s()
-        self._next_look = time.monotonic() + min(_LOOK_EVERY_S, left_s)
-        return left_s <= 0
-
-
-def _moved_bytes(pid: int) -> int:
-    """What a process has read, written and holds in RAM."""
-    fields = stat_fields(pid)
-    moved = int(fields[21]) * _PAGE_BYTES if len(fields) > 21 else 0
-    return moved + sum(map(int, _TRAFFIC.findall(read_proc(pid, "io"))))
+def _work(pid: int, fields: list[bytes]) -> tuple[int, int]:
+    """What a process has read, written and holds in RAM, and its CPU time."""
+    traffic = sum(map(int, _TRAFFIC.findall(read_proc(pid, "io"))))
+    return int(fields[21]) * _PAGE_BYTES + traffic, int(fields[11]) + int(fields[12])

@@ -36,7 +36,7 @@ def members(session: int, outputs: frozenset[str] = frozenset()) -> set[int]:
     """
     children: dict[int, list[int]] = {}
     found = []
-    for pid in _pids():
+    for pid in pids():
         fields = stat_fields(pid)
         # A zombie with threads left is still letting go of its memory and sockets.
         if len(fields) < 18 or (fields[0] == b"Z" and fields[17] == b"1"):
@@ -74,20 +74,20 @@ def kill_all(session: int, outputs: frozenset[str], timeout_s: float) -> set[int
     return living
 
 
-def kill_but_trackers(pids: set[int], timeout_s: float) -> None:
+def kill_but_trackers(among: set[int], timeout_s: float) -> None:
     """Python's resource tracker removes the segments of its process tree once that has died."""
-    trackers = {pid for pid in pids if b"multiprocessing.resource_tracker" in read_proc(pid)}
+    trackers = {pid for pid in among if b"multiprocessing.resource_tracker" in read_proc(pid)}
     if not trackers:
         return
-    for pid in pids - trackers:
+    for pid in among - trackers:
         send(pid, _SIGKILL)
     deadline = time.monotonic() + timeout_s
     while any(map(read_proc, trackers)) and time.monotonic() < deadline:
         time.sleep(_POLL_S)
 
 
-def runs_any(pids: set[int], programs: frozenset[bytes]) -> bool:
-    return any(read_proc(pid).partition(b"\0")[0].rpartition(b"/")[2] in programs for pid in pids)
+def runs_any(among: set[int], programs: frozenset[bytes]) -> bool:
+    return any(read_proc(pid).partition(b"\0")[0].rpartition(b"/")[2] in programs for pid in among)
 
 
 def proc_is_ours() -> bool:
@@ -98,7 +98,7 @@ def proc_is_ours() -> bool:
         return False
 
 
-def _pids() -> list[int]:
+def pids() -> list[int]:
     return [int(name) for name in os.listdir("/proc") if name.isdigit()] if proc_is_ours() else []
 
 

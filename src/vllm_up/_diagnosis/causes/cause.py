@@ -1,5 +1,6 @@
 """What a row of the table of causes holds."""
 
+import enum
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -7,6 +8,18 @@ from typing import Any
 from vllm_up._diagnosis.signature import Signature
 from vllm_up._errors import EXIT_NO_RETRY
 from vllm_up._situation import FailedAttempt
+
+
+class Holds(enum.Enum):
+    """What has to be as it was for a later launch to see that a remembered cause is still there."""
+
+    LINE = "the line, vLLM and the kind of GPU"
+    MEMORY = "also the free memory and the model's files"
+    HOST = "also this boot and these GPUs"
+    SHM = "also the free space in /dev/shm"
+    FOLDER = "also the model's config, which only a folder shows in advance"
+    # It can end where the launcher does not look: in a token, a network, a disk, a package.
+    NEVER = "nothing shows it"
 
 
 @dataclass(frozen=True)
@@ -22,8 +35,9 @@ class Cause:
     adds_up: bool = False
     # The command that failed may be run again.
     may_repeat: bool = False
-    # It can end where the launcher does not look: in a token, a network, a disk, a package.
-    may_heal: bool = False
+    holds: Holds = Holds.LINE
+    # A higher fraction helps, so a cap of the launcher's may have been the cause.
+    wants_cache: bool = False
     # It is also how vLLM refuses a flag that the launcher added.
     may_be_our_flag: bool = False
     # Any program can fail so, with no vLLM involved.

@@ -1,7 +1,7 @@
 """The machine is not as the line needs it, and every failure that has no other name."""
 
 from vllm_up._diagnosis import advice
-from vllm_up._diagnosis.causes.cause import cause
+from vllm_up._diagnosis.causes.cause import Holds, cause
 from vllm_up._diagnosis.signature import ECHO, GENERAL, HINT, count, from_vllm, only_in, signature
 
 DRIVER = cause(
@@ -64,7 +64,7 @@ DRIVER = cause(
         detail="no_gpu",
     ),
     advice="see that `nvidia-smi` or `rocm-smi` works where vLLM runs, in the container too",
-    may_heal=True,
+    holds=Holds.NEVER,
     raised_in=(r"torch/cuda/__init__\.py, line \d+, in _lazy_init",),
 )
 
@@ -102,6 +102,7 @@ PARALLEL_LAYOUT = cause(
         only_in("0.5.5+", r"Cannot provide a placement group"),
         r"invalid device ordinal",
         r"Duplicate GPU detected",
+        r"Multiple Ranks are using the same GPU",
         detail="too_few_gpus",
     ),
     from_vllm("all", r"AssertionError: \d{1,9} is not divisible by \d", weight=GENERAL),
@@ -133,7 +134,7 @@ PORT_IN_USE = cause(
     ),
     signature("Docker", r"port is already allocated", r"bind: address already in use"),
     advice=advice.free_the_port,
-    may_heal=True,
+    holds=Holds.NEVER,
     not_only_vllm=True,
     # Old releases bind their port last.
     ends_a_server=True,
@@ -152,7 +153,7 @@ DISK_FULL = cause(
     signature("the Hub", r"Not enough free disk space", weight=HINT),
     advice="see `df -h`, and free or enlarge the disk that the error names"
     "\nor move weights by HF_HOME, compiled code by VLLM_CACHE_ROOT, and the rest by TMPDIR",
-    may_heal=True,
+    holds=Holds.NEVER,
     not_only_vllm=True,
 )
 
@@ -198,7 +199,7 @@ OTHER = cause(
     ),
     advice=advice.find_the_cause,
     remedies=("try_eager",),
-    may_heal=True,
+    holds=Holds.NEVER,
     may_be_our_flag=True,
     exit_code=None,
 )

@@ -4,7 +4,7 @@ import functools
 import signal
 
 from vllm_up._diagnosis import advice
-from vllm_up._diagnosis.causes.cause import cause
+from vllm_up._diagnosis.causes.cause import Holds, cause
 from vllm_up._diagnosis.scan import SIZE, N
 from vllm_up._diagnosis.signature import ECHO, GENERAL, HINT, count, from_vllm, only_in, signature
 from vllm_up._errors import EXIT_NO_FIT
@@ -67,7 +67,7 @@ DETAIL_FRAMES = {
 _FOR_GRAPHS = ("give_up_spare_cache", "shrink_graphs", "take_margins_back", "go_eager")
 _FOR_CACHE = ("shrink_batches_for_cache", "go_eager_for_cache")
 _LESS_WEIGHT = ("drop_media", "offload_weights")
-_shortage = functools.partial(cause, exit_code=EXIT_NO_FIT)
+_shortage = functools.partial(cause, exit_code=EXIT_NO_FIT, holds=Holds.MEMORY)
 
 FREE_MEMORY = _shortage(
     "free_memory",
@@ -90,7 +90,6 @@ FREE_MEMORY = _shortage(
     ),
     advice=advice.free_the_memory,
     remedies=("cap_again",),
-    may_heal=True,
     raised_in=("request_memory",),
 )
 
@@ -121,9 +120,11 @@ KV_TOO_SMALL = _shortage(
         weight=GENERAL,
     ),
     advice=advice.make_room_for_context,
+    wants_cache=True,
     remedies=(
         "raise_by_shortfall",
         "trade_graphs_for_cache",
+        "trade_batch_for_context",
         "use_more_gpus",
         "use_fp8_cache",
         "shorten_context",
@@ -147,6 +148,7 @@ NO_KV_MEMORY = _shortage(
         weight=HINT,
     ),
     advice=advice.make_room_for_cache,
+    wants_cache=True,
     remedies=("trade_graphs_for_cache", "raise_for_any_cache", "use_more_gpus", *_FOR_CACHE),
     last_resorts=_LESS_WEIGHT,
     adds_up=True,
@@ -199,6 +201,9 @@ OOM_PROFILE = _shortage(
         "dummy_pooler_run",
         "determine_num_available_blocks",
         "profile_num_available_blocks",
+        # An extensible cache is sized by these full batches, before any graph.
+        "warmup_kernels",
+        "run_kv_cache_sizing_warmup",
     ),
     outer_frames=("determine_available_memory",),
     phases=("profile",),
@@ -268,7 +273,7 @@ MEMORY_CHANGED = _shortage(
     advice=advice.start_again,
     remedies=("try_again",),
     may_repeat=True,
-    may_heal=True,
+    holds=Holds.NEVER,
 )
 
 MAMBA_SLOTS = _shortage(
@@ -281,6 +286,7 @@ MAMBA_SLOTS = _shortage(
         rf"lower max_num_seqs to at most {count('mamba_slots')} or",
     ),
     advice=advice.fit_the_slots,
+    wants_cache=True,
     remedies=("fit_mamba_slots",),
 )
 

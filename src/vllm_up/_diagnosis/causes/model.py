@@ -1,7 +1,7 @@
 """What was asked for cannot be had: the model, its format, or the arguments."""
 
 from vllm_up._diagnosis import advice
-from vllm_up._diagnosis.causes.cause import cause
+from vllm_up._diagnosis.causes.cause import Holds, cause
 from vllm_up._diagnosis.signature import GENERAL, count, from_vllm, only_in, signature
 
 CONTEXT_OVER_MODEL = cause(
@@ -14,6 +14,7 @@ CONTEXT_OVER_MODEL = cause(
         r"is greater than the derived max_model_len",
     ),
     advice=advice.keep_to_the_limit,
+    holds=Holds.FOLDER,
     remedies=("use_model_limit",),
 )
 
@@ -73,7 +74,7 @@ AUTH = cause(
     signature("the Hub", r"Client Error: (?:Unauthorized|Forbidden)", weight=GENERAL),
     advice="accept the model's licence on its page, and set HF_TOKEN to a token of that account"
     "\nin Docker: `-e HF_TOKEN`, before the image's name",
-    may_heal=True,
+    holds=Holds.NEVER,
 )
 
 MODEL_NOT_FOUND = cause(
@@ -117,7 +118,7 @@ MODEL_NOT_FOUND = cause(
     ),
     advice="check the model's name and --revision, or that its folder holds config.json and "
     "weights\na private model looks like a missing one until HF_TOKEN is set",
-    may_heal=True,
+    holds=Holds.NEVER,
 )
 
 UNSUPPORTED_MODEL = cause(
@@ -154,7 +155,7 @@ UNSUPPORTED_MODEL = cause(
     ),
     signature("Transformers", r"Unrecognized model in", weight=GENERAL),
     advice="use the vLLM and Transformers releases that the model's card names, or another model",
-    may_heal=True,
+    holds=Holds.NEVER,
     may_be_our_flag=True,
     raised_in=("raise_for_unsupported",),
 )

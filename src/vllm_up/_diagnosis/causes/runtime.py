@@ -3,7 +3,7 @@
 import signal
 
 from vllm_up._diagnosis import advice
-from vllm_up._diagnosis.causes.cause import cause
+from vllm_up._diagnosis.causes.cause import Holds, cause
 from vllm_up._diagnosis.scan import N
 from vllm_up._diagnosis.signature import ECHO, GENERAL, HINT, from_vllm, only_in, signature
 
@@ -42,6 +42,7 @@ SHM = cause(
     signature("NCCL", r"unhandled system error", weight=ECHO, detail="nccl_vague", advice=_ASK),
     signature("Ray", r"exceeds memory available in /dev/shm", weight=HINT),
     advice=advice.enlarge_shm,
+    holds=Holds.SHM,
     remedies=("use_less_shm",),
     ends_a_server=True,
     raised_in=("check_shm_free_space",),
@@ -57,7 +58,7 @@ P2P = cause(
         r"peer mapping resources exhausted",
         r"cudaErrorPeerAccess",
         r"failed to peer with device",
-        r"transport/p2p\.cc:\d+ NCCL WARN (?!.{0,20}out of memory)",
+        r"p2p\.cc:\d+ (?:\(\w{1,60}\) )?NCCL WARN (?!.{0,20}out of memory)",
         r"hipIpcGetMemHandle failed",
     ),
     signature(
@@ -68,6 +69,7 @@ P2P = cause(
     ),
     signature("NCCL", r"unhandled cuda error", weight=ECHO, detail="nccl_vague", advice=_ASK),
     advice=advice.do_without_p2p,
+    holds=Holds.HOST,
     remedies=("drop_custom_all_reduce", "drop_p2p"),
     raised_in=(r"device_communicators/custom_all_reduce(?:_utils)?\.py",),
 )
@@ -143,7 +145,7 @@ COMPILE = cause(
     ),
     advice=advice.do_without_compiling,
     remedies=("skip_compile_cache", "skip_compiling"),
-    may_heal=True,
+    holds=Holds.NEVER,
     raised_in=(
         r"triton/(?:backends/\w{1,20}/compiler|compiler/\w{1,40}|runtime/build)\.py",
         r"torch/_inductor/(?:compile_fx|codecache|async_compile|cpp_builder)\.py",

@@ -16,9 +16,12 @@ _TOPOLOGY = "sys/class/kfd/kfd/topology/nodes"
 _SAME_SIZE_SHARE = 0.9
 # An APU's own memory is a small carve-out, and HIP's total may be that or the host's share.
 _APU_VRAM_BYTES, _APU_GTT_BYTES = 4 * GIB, 8 * GIB
+# The firmware can carve out far more, so APUs are also known by KFD's number for their GPU: gfx902,
+# gfx909, gfx90c, gfx1033, gfx1035 to 1037, gfx1103, and gfx1150 to 1153 (Strix Halo is 1151).
+_APUS = (90002, 90009, 90012, 100303, *range(100305, 100308), 110003, *range(110500, 110504))
 
 
-def _read(env: Mapping[str, str], _device_ids: str | None, root: Path) -> Visible | None:
+def _read(env: Mapping[str, str], device_ids: str | None, root: Path) -> Visible | None:
     """The GPUs that HIP will show, in its order."""
     # sysfs lists all of the host's. A container has the nodes of those that it was given.
     gpus = [
@@ -30,7 +33,9 @@ def _read(env: Mapping[str, str], _device_ids: str | None, root: Path) -> Visibl
         return None
     # vLLM takes an empty list for none given.
     inner = env.get("HIP_VISIBLE_DEVICES") or env.get("CUDA_VISIBLE_DEVICES") or None
-    seen = tuple(_listed(_listed(gpus, env.get("ROCR_VISIBLE_DEVICES")), inner))
+    seen = tuple(
+        _listed(_listed(_listed(gpus, env.get("ROCR_VISIBLE_DEVICES")), inner), device_ids)
+    )
     if any(gpu.free_bytes is None for gpu in seen):
         return Visible(
             seen, None, ("sysfs does not tell the free memory of an APU or a partition",)
@@ -61,6 +66,10 @@ def _gpu(root: Path, minor: int, node: Path | None) -> Gpu:
     own = _properties(node / "mem_banks/0").get("size_in_bytes") if node else None
     shared = _size(root, minor, "gtt_total") or 0
     is_apu = total <= _APU_VRAM_BYTES and shared >= max(_APU_GTT_BYTES, 4 * total)
+    properties = _properties(node) if node else {}
+    is_apu |= properties.get("gfx_target_version") in _APUS or bool(
+        properties.get("cpu_cores_count")
+    )
     if is_apu or (own and own < total * _SAME_SIZE_SHARE):
         return gpu
     return replace(gpu, total_bytes=total, free_bytes=max(0, total - used))

@@ -1,6 +1,7 @@
 """NVIDIA's GPUs, from the driver's answer to a helper process."""
 
 import re
+import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -140,13 +141,16 @@ def _peer_access(seen: list[Device], cards: list[Device]) -> bool | None:
 
 
 def _docker_options(gpus: Sequence[Gpu], info: Mapping[str, Any]) -> tuple[str, ...]:
+    """Each way needs its part of NVIDIA's container toolkit."""
+    has_runtime = "nvidia" in (info.get("Runtimes") or ())
     if info.get("DefaultRuntime") == "nvidia":
         return ()
     if is_jetson(Path("/")) or any("Orin" in gpu.name or "Thor" in gpu.name for gpu in gpus):
-        return ("--runtime=nvidia",)
+        return ("--runtime=nvidia",) if has_runtime else ()
     listed = {device.get("ID") for device in info.get("DiscoveredDevices") or ()}
-    only_cdi = "nvidia.com/gpu=all" in listed and "nvidia" not in (info.get("Runtimes") or ())
-    return ("--device=nvidia.com/gpu=all",) if only_cdi else ("--gpus=all",)
+    if "nvidia.com/gpu=all" in listed and not has_runtime:
+        return ("--device=nvidia.com/gpu=all",)
+    return ("--gpus=all",) if has_runtime or shutil.which("nvidia-container-runtime-hook") else ()
 
 
 NVIDIA = Vendor(

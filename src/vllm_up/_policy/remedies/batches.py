@@ -4,14 +4,19 @@ vLLM's defaults for the two depend on the GPU, the release and the model. Where 
 told a value, the least that it can be stands in for it, so that lowering never raises.
 """
 
-from vllm_up._policy.remedies.cache import drop_spare_cache, raise_to_ceiling
+from dataclasses import replace
+
+from vllm_up._engine.release import Regime
+from vllm_up._policy.remedies.cache import ceiling, drop_spare_cache, raise_to_ceiling
 from vllm_up._policy.remedies.context import cut_context, keep_chunking
 from vllm_up._request import grammar
 from vllm_up._request.grammar import BATCHED_TOKENS, CHUNKED_PREFILL, MAX_NUM_SEQS
 from vllm_up._situation import FailedAttempt, Plan, defaults
+from vllm_up._situation.budget import ENGINE_MARGIN_BYTES, GRAPH_BYTES
 from vllm_up._situation.defaults import MOST_SEQS, SMALL_SEQS, SMALL_TOKENS, V0_LEAST_TOKENS
+from vllm_up._situation.failed import JITTER_BYTES
 from vllm_up._situation.situation import DEFAULT_MIN_CONTEXT
-from vllm_up._units import GIB
+from vllm_up._units import GIB, KIB, show_bytes
 
 # Below these a server is of little use.
 _LEAST_TOKENS = 256
@@ -20,6 +25,10 @@ _LEAST_SEQS = 4
 _FREED_SHARE = 0.9
 # That overhead, where the log does not tell it.
 _USUAL_OVERHEAD_BYTES = 4 * GIB
+# The part of it that no batch changes, and the activations of a token at a hidden size of 4096.
+_FIXED_OVERHEAD_BYTES, _USUAL_TOKEN_BYTES = GIB // 4, 128 * KIB
+# A smaller batch costs speed and an attempt, so it has to gain this much of the context.
+_WORTH_SHARE = 0.1
 
 
 def give_up_cache_for_warm_up(failed: FailedAttempt) -> Plan | None:
@@ -39,6 +48,51 @@ def shrink_failed_batch(failed: FailedAttempt) -> Plan | None:
     if plan and not failed.last and not (failed.repeats or failed.shows("no_frames")):
         return plan
     return _fewer_seqs(failed.with_plan(plan), divisor, reason) or plan
+
+
+def trade_batch_for_context(failed: FailedAttempt) -> Plan | None:
+    """Fewer batched tokens, down to 2048, if that keeps the context or a tenth more of it."""
+    tokens, have, lacking = _tokens(failed), failed.cache_bytes, failed.shortfall_bytes()
+    budget, total = failed.budget, failed.total_bytes
+    if not (tokens and have and lacking and budget and total) or tokens <= SMALL_TOKENS:
+        return None
+    if failed.situation.cache_is_fixed or failed.situation.on_cpu or not _is_chunked(failed):
+        return None
+    fraction = max(failed.fraction, min(budget.roomy, ceiling(failed) or 0))
+    gained, each = (fraction - failed.fraction) * total, _bytes_per_token(failed, tokens)
+    if failed.is_first_estimate:
+        # The second check will count what is not free, the graphs and vLLM's margin.
+        unseen = max(0, fraction * total - budget.tightest.free_bytes)
+        lacking += unseen + GRAPH_BYTES + ENGINE_MARGIN_BYTES
+    sizes = [size for power in range(20, 10, -1) if (size := 1 << power) < tokens]
+    enough = [size for size in sizes if gained + (tokens - size) * each > lacking + JITTER_BYTES]
+    if not enough and (tokens - SMALL_TOKENS) * each < _WORTH_SHARE * (have + gained):
+        return None
+    if gained:
+        failed = failed.with_plan(failed.at_fraction(fraction, "to keep more context"))
+    reason = f"a batch takes about {show_bytes(tokens * each)} that the context needs"
+    return _with_tokens(failed, max(enough, default=SMALL_TOKENS), reason)
+
+
+def _bytes_per_token(failed: FailedAttempt, tokens: int) -> float:
+    """Measured, if an earlier attempt had another batch. Else most of what is unaccounted for."""
+    outside = _outside_cache_bytes(failed)
+    for plan, failure in reversed(failed.plan.history):
+        earlier = replace(failed, plan=plan, failure=failure)
+        if earlier.cache_bytes is not None and (more := (_tokens(earlier) or 0) - tokens) > 0:
+            return max(0, _outside_cache_bytes(earlier) - outside) / more
+    if (weights := failed.figure_bytes("weights_gib")) is None or failed.budget is None:
+        return _USUAL_TOKEN_BYTES
+    regime, pool = failed.situation.regime, failed.budget.tightest
+    fixed: float = _FIXED_OVERHEAD_BYTES
+    if regime is Regime.SUBTRACTS or (regime is Regime.MEASURES and not failed.is_first_estimate):
+        fixed += max(0, failed.fraction * pool.total_bytes - pool.free_bytes) + GRAPH_BYTES
+    fixed += GRAPH_BYTES * (not regime.graphs_on_top and not failed.eager)
+    return max(0, outside - weights - fixed) / tokens
+
+
+def _outside_cache_bytes(failed: FailedAttempt) -> float:
+    return failed.fraction * (failed.total_bytes or 0) - (failed.cache_bytes or 0)
 
 
 def shrink_batches_for_cache(failed: FailedAttempt) -> Plan | None:
@@ -123,16 +177,27 @@ def _fewer_seqs(failed: FailedAttempt, divisor: int, reason: str) -> Plan | None
     return failed.plan.with_flag(MAX_NUM_SEQS, seqs, fewer, f"{reason}; fewer requests run at once")
 
 
+def _tokens(failed: FailedAttempt) -> int | None:
+    return failed.line.count(BATCHED_TOKENS) or int(failed.figure("batched_tokens") or 0) or None
+
+
+def _is_chunked(failed: FailedAttempt) -> bool:
+    chosen = failed.line.switch(CHUNKED_PREFILL)
+    by_default = bool(failed.figure("batched_tokens")) or not failed.situation.uses_v0
+    return by_default if chosen is None else chosen
+
+
 def _fewer_tokens(failed: FailedAttempt, divisor: int, reason: str) -> Plan | None:
-    situation = failed.situation
-    tokens = failed.line.count(BATCHED_TOKENS) or int(failed.figure("batched_tokens") or 0) or None
-    chunked = failed.line.switch(CHUNKED_PREFILL)
-    by_default = failed.figure("batched_tokens") or not situation.uses_v0
-    if not (by_default if chunked is None else chunked):
+    if not _is_chunked(failed):
         return _shorter_prefill(failed, divisor, reason)
-    default = V0_LEAST_TOKENS if situation.uses_v0 else SMALL_TOKENS
-    least = max(_LEAST_TOKENS, failed.plan.least_batched_tokens, least_seqs(failed))
-    fewer = max(_lowered(failed, tokens, default, divisor), least)
+    default = V0_LEAST_TOKENS if failed.situation.uses_v0 else SMALL_TOKENS
+    fewer = _lowered(failed, _tokens(failed), default, divisor)
+    return _with_tokens(failed, fewer, reason, default)
+
+
+def _with_tokens(failed: FailedAttempt, fewer: int, reason: str, default: int = 0) -> Plan | None:
+    situation, tokens = failed.situation, _tokens(failed)
+    fewer = max(fewer, _LEAST_TOKENS, failed.plan.least_batched_tokens, least_seqs(failed))
     if not failed.can_pass(BATCHED_TOKENS) or fewer >= (tokens or default + 1):
         return None
     plan = failed.plan.with_flag(

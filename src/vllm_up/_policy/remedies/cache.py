@@ -5,37 +5,48 @@ import math
 from vllm_up._engine.release import Regime
 from vllm_up._request.grammar import KV_CACHE_BYTES, UTILIZATION
 from vllm_up._situation import Plan
-from vllm_up._situation.budget import MIN_FRACTION, graph_bytes, reserve_bytes, round_down, round_up
-from vllm_up._situation.failed import JITTER_BYTES, FailedAttempt
+from vllm_up._situation.budget import MIN_FRACTION, reserve_bytes, round_down, round_up
+from vllm_up._situation.failed import JITTER_BYTES, FailedAttempt, just_under
 from vllm_up._units import GIB, MIB, show_bytes
 
-# Free memory moves between a failed check and the next one; host RAM moves most.
-_DRIFT_BYTES = 256 * MIB
-_RAM_DRIFT_BYTES = 768 * MIB
 # The top of vLLM's own figure for graphs.
 _STEP_BYTES = 3 * GIB
 # Less cache than this is not worth an attempt.
 _LEAST_STEP_BYTES = GIB // 2
 
 
+def restore_fraction(failed: FailedAttempt, *, wants_cache: bool) -> Plan | None:
+    """The line's own fraction, where the failure may be due to one that we only estimated."""
+    asked, total = failed.budget.as_asked if failed.budget else 0, failed.total_bytes
+    if not asked or not total or not _fraction_counts(failed) or asked > failed.plan.fraction_limit:
+        return None
+    if not wants_cache:
+        is_raised = failed.fraction > asked and not failed.plan.history
+        return failed.at_fraction(asked, "as the line had it") if is_raised else None
+    # The figures are rounded, and not every cache grows in step with the context.
+    lacking = failed.shortfall_bytes() if failed.failure.cause == "kv_too_small" else None
+    gain = (asked - failed.fraction) * total
+    if gain <= 0 or gain < 0.9 * (lacking or 0) - JITTER_BYTES:
+        return None
+    fraction = asked
+    if lacking and not failed.last and not failed.repeats:
+        fraction = min(asked, round_up(failed.fraction + (lacking + JITTER_BYTES) / total))
+    longest = failed.longest_context
+    before = (failed.fraction, just_under(longest)) if longest else None
+    reason = "the cache was too small, so the launcher gives up its safety margin"
+    return failed.at_fraction(fraction, reason, with_margins=failed.plan.with_margins or before)
+
+
 def cap_again(failed: FailedAttempt) -> Plan | None:
     """Cap again, from the figures in vLLM's message."""
-    situation = failed.situation
-    free, total = failed.figure_bytes("free_gib"), failed.figure_bytes("total_gib")
-    if free is None or not total:
+    room, fractions = failed.seen_free_bytes, failed.fitting_fractions
+    if room is None or fractions is None:
         return None
-    reserve, kept = reserve_bytes(situation)
-    drift = _RAM_DRIFT_BYTES if situation.on_cpu else _DRIFT_BYTES
-    room = free - drift * (4 if failed.last else 1)
-    reason = f"vLLM saw {show_bytes(free)} of {show_bytes(total)} free"
-    if (cache := failed.figure_bytes("cache_gib")) is not None:
-        if situation.cache_is_fixed:
-            return _resize_cache(failed, room - reserve, reason)
-        # The CPU backend compares only the cache: what the worker holds is already out of `free`.
-        room += (failed.figure_bytes("needed_gib") or cache) - cache
-    limit = min(round_down((room - kept) / total), round_down(failed.fraction - 0.001))
-    fraction = min(limit, round_down((room - reserve - graph_bytes(situation)) / total))
-    return _lower(failed, fraction if fraction >= MIN_FRACTION else limit, limit, reason)
+    free, total = (show_bytes(failed.figure_bytes(name) or 0) for name in ("free_gib", "total_gib"))
+    reason = f"vLLM saw {free} of {total} free"
+    if failed.figure("cache_gib") is not None and failed.situation.cache_is_fixed:
+        return _resize_cache(failed, room - reserve_bytes(failed.situation)[0], reason)
+    return _lower(failed, *fractions, reason)
 
 
 def raise_by_shortfall(failed: FailedAttempt) -> Plan | None:
@@ -92,13 +103,15 @@ def drop_spare_cache(failed: FailedAttempt) -> Plan | None:
 
 def ceiling(failed: FailedAttempt, *, utmost: bool = False) -> float | None:
     """How far the fraction may be raised, if it may at all and that would enlarge the cache."""
-    situation, budget = failed.situation, failed.budget
-    if budget is None or situation.cache_is_fixed or not failed.can_pass(UTILIZATION):
-        return None
-    if situation.ignores_fraction:
+    if (budget := failed.budget) is None or not _fraction_counts(failed):
         return None
     highest = min(budget.utmost if utmost else budget.ceiling, failed.plan.fraction_limit)
     return highest if highest > failed.fraction else None
+
+
+def _fraction_counts(failed: FailedAttempt) -> bool:
+    is_idle = failed.situation.cache_is_fixed or failed.situation.ignores_fraction
+    return failed.can_pass(UTILIZATION) and not is_idle
 
 
 def _shrink_cache(failed: FailedAttempt, most_bytes: float) -> Plan | None:
@@ -115,15 +128,16 @@ def _shrink_cache(failed: FailedAttempt, most_bytes: float) -> Plan | None:
     fixed = failed.line.count(KV_CACHE_BYTES)
     if (have := fixed or failed.cache_bytes) and 0 < have < step:
         step = have / 2
-    reason = f"memory ran out once the cache was sized, so it gives up {show_bytes(step)}"
+    reason = "memory ran out once the cache was sized, so it gives up"
     if situation.cache_is_fixed:
-        return _resize_cache(failed, (fixed or 0) - step, reason)
+        return _resize_cache(failed, (fixed or 0) - step, f"{reason} {show_bytes(step)}")
     if total is None or situation.ignores_fraction:
         return None
     fraction = round_up(max(failed.fraction / 2, failed.fraction - step / total))
     if budget := failed.budget:
         # The engine may have turned out to be one that ignores its neighbours.
         fraction = min(fraction, max(budget.start, budget.roomy))
+    reason += f" {show_bytes(min(step, failed.fraction * total / 2))}"
     return _lower(failed, fraction, round_down(failed.fraction - _LEAST_STEP_BYTES / total), reason)
 
 

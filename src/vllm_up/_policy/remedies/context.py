@@ -1,12 +1,13 @@
 """Remedies that shorten the context."""
 
+from dataclasses import replace
+
 from vllm_up._policy.remedies.cache import ceiling
 from vllm_up._request.grammar import CHUNKED_PREFILL, MAX_MODEL_LEN
 from vllm_up._situation import Plan, Situation
 from vllm_up._situation.defaults import V0_CHUNKS_ABOVE
-from vllm_up._situation.failed import JITTER_BYTES, FailedAttempt
+from vllm_up._situation.failed import JITTER_BYTES, FailedAttempt, just_under
 
-_ESTIMATE_SHARE = 0.99
 # Our own margins are kept while they cost less of the context than this.
 MARGINS_MAY_COST = 0.02
 
@@ -24,9 +25,11 @@ def shorten_context(failed: FailedAttempt) -> Plan | None:
         if fraction > failed.fraction:
             before = (failed.fraction, just_under(longest))
             plan = failed.at_fraction(fraction, "to keep more context", with_margins=before)
-        return cut_context(
-            failed.with_plan(plan), shorter, f"the cache holds about {fits:.0f} tokens"
-        )
+        if failed.is_first_estimate and failed.line.logs_progress:
+            reason = f"under {fits:.0f} tokens fit, and vLLM knows how many only after its warm-up"
+            return plan.with_flag(MAX_MODEL_LEN, length, "auto", reason)
+        reason = f"the cache holds about {fits:.0f} tokens"
+        return cut_context(failed.with_plan(plan), shorter, reason)
     return None
 
 
@@ -45,7 +48,12 @@ def take_margins_back(failed: FailedAttempt) -> Plan | None:
 def use_model_limit(failed: FailedAttempt) -> Plan | None:
     """The model's own limit."""
     limit = failed.figure("model_limit")
-    return cut_context(failed, int(limit), "the model's own limit") if limit else None
+    if not limit:
+        return None
+    # No context can be longer, so only a minimum that the user set stands against it.
+    least = failed.situation.request.options.min_context or 1
+    within = replace(failed, situation=failed.situation.with_min_context(least))
+    return cut_context(within, int(limit), "the model's own limit")
 
 
 def cut_context(failed: FailedAttempt, shorter: int, reason: str) -> Plan | None:
@@ -76,10 +84,6 @@ def context_warning(situation: Situation) -> str:
     if "llama4" in model:
         return f"{cost}, and Llama 4 answers differently at 32768 or below"
     return cost
-
-
-def just_under(tokens: float) -> int:
-    return int(tokens * _ESTIMATE_SHARE) // 16 * 16
 
 
 def _cache_options(failed: FailedAttempt, longest: float) -> list[tuple[float, float]]:

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from vllm_up._diagnosis.markers import PHASES
 from vllm_up._policy.remedies.batches import least_seqs, may_free_enough
 from vllm_up._policy.remedies.cache import drop_spare_cache
 from vllm_up._request import grammar
@@ -76,10 +77,10 @@ def skip_compiling(failed: FailedAttempt) -> Plan | None:
 
 
 def try_eager(failed: FailedAttempt) -> Plan | None:
-    """One retry in eager mode, if the engine core had begun."""
-    if not failed.failure.core_began:
+    """One retry in eager mode, if the model had begun to run."""
+    if failed.failure.phase not in PHASES[PHASES.index("profile") :] and not failed.shows("ran"):
         return None
-    return _eager(failed, "the engine core failed, and eager mode skips compiling and graphs")
+    return _eager(failed, "the model failed as it ran, and eager mode skips compiling and graphs")
 
 
 def _eager(failed: FailedAttempt, reason: str) -> Plan | None:

@@ -41,7 +41,8 @@ def use_less_ram(failed: FailedAttempt) -> Plan | None:
             lighter = _smaller(lighter, grammar.SWAP_SPACE, defaults.SWAP_GIB, size_gib)
         if not failed.shows("swap"):
             lighter = _smaller(lighter, grammar.MEDIA_CACHE, defaults.MEDIA_CACHE_GIB, size_gib)
-    cache_is_ram = situation.unified or situation.on_cpu
+    # An attempt that only never ended is no proof for which to cut the cache.
+    cache_is_ram = (situation.unified or situation.on_cpu) and not failed.shows("unfinished")
     if cache_is_ram and not failed.shows("swap") and (harder or not failed.shows("build")):
         lighter = lighter.with_plan(shrink_cache(lighter))
     # No cache exists yet, so there it is the trial run that takes the memory.

@@ -1,0 +1,101 @@
+"""All that a launch knows between two events."""
+
+import enum
+import math
+from dataclasses import dataclass, field
+
+from vllm_up._diagnosis.causes import BY_NAME
+from vllm_up._diagnosis.causes.cause import Holds
+from vllm_up._diagnosis.log import LogSummary
+from vllm_up._machine.readings import Machine
+from vllm_up._policy.decide import Verdict
+from vllm_up._policy.events import Began
+from vllm_up._policy.lost import LostMemory
+from vllm_up._policy.recall import HOPELESS, MAX_STEPS, WORKED, Recalled, Record, Step, is_of_memory
+from vllm_up._request.grammar import MAX_MODEL_LEN, UTILIZATION
+from vllm_up._request.levers import LEVER_OF
+from vllm_up._situation import FailedAttempt, Failure, Plan, Situation
+
+# A cut leaves a cache for 1.01 requests, and a little more once margins are spent.
+_SPARE_REQUESTS = 1.15
+
+
+class Stage(enum.Enum):
+    NEW = enum.auto()
+    STARTING = enum.auto()
+    # The attempt is being ended, or has been, since its plan rests on something outdated.
+    REPLANNING = enum.auto()
+    RECOVERING = enum.auto()
+    SERVING = enum.auto()
+
+
+@dataclass(frozen=True)
+class Launch:
+    situation: Situation
+    stage: Stage = Stage.NEW
+    began: Began = field(default_factory=Began)
+    plan: Plan = field(default_factory=Plan)
+    # The present attempt's log, and the attempts before it that count against the limit.
+    log: LogSummary = field(default_factory=LogSummary)
+    tried: tuple[tuple[Plan, Failure], ...] = ()
+    # What a record of this launch holds: its failures, and the memory that its plans rest on.
+    steps: tuple[Step, ...] = ()
+    memory: tuple[tuple[int, int], ...] = ()
+    # The earlier launch that the plan comes from, until an attempt of this one has failed.
+    recalled: Recalled | None = None
+    # A reading with more memory free than the plan rests on, and how often it was made anew.
+    freer: Machine | None = None
+    replans: int = 0
+    # Others took memory during an attempt, so its failure says nothing of a later launch.
+    disturbed: bool = False
+    lost: LostMemory = field(default_factory=LostMemory)
+    # It stands unless a last reading shows more memory free.
+    verdict: Verdict | None = None
+
+    @property
+    def attempt(self) -> int:
+        return len(self.tried) + 1
+
+    @property
+    def least_tokens(self) -> int:
+        """The least length that vLLM may choose for itself: `auto` has no minimum of its own."""
+        if self.plan.flags.get(MAX_MODEL_LEN) == "auto":
+            return self.situation.min_context
+        return self.situation.request.options.min_context or 0
+
+    @property
+    def has_lost(self) -> bool:
+        """Whether the attempt has less than the line asked for, in more than spare cache."""
+        cuts = (flag for flag, value in self.plan.flags.items() if value != "auto")
+        is_cut = any(flag in LEVER_OF and flag != UTILIZATION for flag in cuts)
+        return is_cut or "fitted_len" in self.log.figures
+
+    @property
+    def cut_is_disproved(self) -> bool:
+        """The context was cut to fit the cache, and this one holds all of it, or far more."""
+        length = self.plan.flags.get(MAX_MODEL_LEN)
+        cuts = [each for each in self.plan.history if each[1].cause == "kv_too_small"]
+        if not isinstance(length, int) or not cuts:
+            return False
+        whole = FailedAttempt(self.situation, *cuts[0]).context or math.inf
+        attempt = FailedAttempt(self.situation, self.plan, Failure("other", (), self.log.figures))
+        return (attempt.requests_cached or 0) >= min(_SPARE_REQUESTS, whole / length)
+
+    def record(self, outcome: str) -> Record | None:
+        """What a later launch may take up of this one."""
+        is_doubtful = self.disturbed or (outcome == WORKED and self.cut_is_disproved)
+        steps = tuple(
+            step
+            for step in self.steps
+            if BY_NAME[step.failure.cause].holds is not Holds.NEVER
+            and not (is_doubtful and is_of_memory(step.failure))
+            and not (step.guessed and outcome == WORKED)
+        )
+        # Nodes have to match, so none may go by what it alone has learned.
+        if self.situation.one_of_several_nodes or not 0 < len(steps) <= MAX_STEPS:
+            return None
+        if outcome == HOPELESS and steps[-1] is not self.steps[-1]:
+            return None
+        now, shm = self.began.present, self.situation.machine.shm
+        free = shm.free_bytes if shm else None
+        return Record(outcome, steps, self.memory, now.place, now.time, now.model, free)

@@ -1,0 +1,107 @@
+"""`--up-print`, and what is added to a line, before a Docker client that only takes notes."""
+
+import shlex
+
+import pytest
+
+CLIENT = """\
+import json, os, sys
+from vllm.world import real_world
+real_world().record("asked", words=sys.argv[1:])
+if "info" in sys.argv:
+    print(json.dumps({"ServerVersion": "1", "Runtimes": {os.environ.get("RUNTIME", "runc"): {}}}))
+elif "inspect" in sys.argv:
+    print(json.dumps({"Config": {"Entrypoint": ["vllm", "serve"]}}))
+elif "--gpus=all" in sys.argv:
+    sys.exit('docker: could not select device driver "" with capabilities: [[gpu]]')
+"""
+TOOLKIT = {"RUNTIME": "nvidia"}
+
+
+@pytest.fixture(autouse=True)
+def clients(sim):
+    sim.install()
+    sim.env |= {"DOCKER_HOST": f"unix://{sim.folder}/none.sock", "HOME": str(sim.folder)}
+    for name in ("docker", "podman"):
+        sim.script(name, CLIENT)
+
+
+def printed(sim, line, **how):
+    run = sim.launch("--up-print", *shlex.split(line), **how)
+    assert run.wait() == 0, run.output
+    return run.stdout
+
+
+def asked(sim):
+    return [record["words"] for record in sim.records("asked")]
+
+
+@pytest.mark.parametrize(
+    "line", ["docker compose up", "podman run img", "docker run --pull always img", "touch made"]
+)
+def test_nothing_is_run_or_pulled(sim, line):
+    assert printed(sim, line).split()[:2] == line.split()[:2]
+
+    assert not {"run", "pull", "up"} & {word for words in asked(sim) for word in words}
+    assert not (sim.folder / "made").exists()
+
+
+def test_a_serve_line_is_not_started(sim):
+    run = sim.serve("--up-print")
+
+    assert run.wait() == 2
+    assert "vllm-up plan" in run.events("error")[0]["message"]
+    assert not sim.records("starts")
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        """--entrypoint sh img -c 'vllm serve M --api-key "hush1"'""",
+        """--entrypoint sh img -c "vllm serve M --api-key 'hush 1'" """,
+        "--entrypoint sh img -c 'vllm serve M --api-key first hush1 --port 1'",
+        "--entrypoint sh img -c 'X_KEY=hush1 vllm serve M'",
+        """--entrypoint sh img -c 'export X_KEY="hush1"; vllm serve M'""",
+        "-e WANDB_KEY=hush1 img M",
+        "--env=WANDB_KEY=hush1 img M",
+        "-e PROXY=http://me:pass@hush1@proxy.invalid/ img M",
+    ],
+)
+def test_no_secret_is_printed(sim, words):
+    line = printed(sim, f"docker run {words}")
+
+    assert "hush" not in line
+    assert "***" in line
+
+
+def test_a_tokenizers_token_is_no_secret(sim):
+    overrides = '{"eos_token": "<|end|>"}'
+
+    assert overrides in printed(sim, f"docker run img M --hf-overrides '{overrides}'")
+
+
+def test_an_option_beats_a_variable_in_an_env_file(sim):
+    (sim.folder / "vars").write_text("VLLMUP_KEEP=graphs\n")
+
+    line = printed(sim, "--up-keep context docker run --env-file vars img M")
+
+    assert "VLLMUP_KEEP=context" in line
+
+
+@pytest.mark.parametrize(
+    ("image", "env", "is_added"),
+    [("img", TOOLKIT, True), ("img", {}, False), ("vllm-openai-cpu:v1", TOOLKIT, False)],
+)
+def test_a_gpu_is_asked_for_only_with_the_toolkit_and_not_for_a_cpu_image(
+    sim, image, env, is_added
+):
+    assert ("--gpus=all" in printed(sim, f"docker run {image} M", env=env)) == is_added
+
+
+def test_a_line_still_runs_if_the_engine_refuses_the_gpu_after_all(sim):
+    run = sim.launch("docker", "run", "img", "M", env=TOOLKIT)
+
+    assert run.wait() == 0
+    assert asked(sim)[-1][-1] == "M"
+    assert "--gpus=all" not in asked(sim)[-1]
+    assert "could not select device driver" in run.events("warning")[0]["message"]
