@@ -14,6 +14,7 @@ _FAULTS = (
     {"compiler": "damaged"},
     {"crash_unless_eager": True},
     {"error": "503 Server Error: Service Unavailable"},
+    {"late_neighbour": 99 * GIB},
     {"neighbours_leaving": 1},
     {"neighbours_leaving": 99},
     {"p2p": "refused"},

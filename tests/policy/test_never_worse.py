@@ -134,6 +134,17 @@ def test_a_launch_that_gave_up_gets_one_attempt_and_then_the_same_verdict():
     assert second.verdict.failure.cause == first.verdict.failure.cause
 
 
+def test_cuts_that_never_helped_are_not_served_once_the_shortage_has_ended_unseen():
+    paper = Paper("0.6.6", late_neighbour=18.2 * GIB)
+    first = paper.launch()
+    assert first.verdict
+    assert len(first.plans) > 1
+
+    launch = paper.change(late_neighbour=0).launch()
+
+    assert [plan.words for plan in launch.plans] == [[]]
+
+
 @pytest.mark.parametrize("attempts", [1, 2, 6])
 def test_our_margin_goes_before_the_users_context(attempts):
     cards, shape = (RTX_4090.using(0.3), RTX_4090), model(35, 128, 131072, 1.5, 0.3)

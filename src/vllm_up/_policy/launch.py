@@ -163,7 +163,11 @@ def _retry(launch: Launch, failure: Failure, exit_code: int | None) -> Transitio
     situation, plan, earlier = launch.situation, launch.plan, launch.recalled
     limit = situation.request.options.attempts
     # A launch that gave up has had its other attempts, if it fails in the same way again.
-    if earlier and earlier.verdict and earlier.verdict.failure.cause == failure.cause:
+    ahead = earlier.tried[len(plan.history) :] if earlier else ()
+    if earlier and ahead and ahead[0][1].cause == failure.cause:
+        if len(ahead) > 1:
+            ended = replace(launch, stage=Stage.RECOVERING, tried=earlier.tried)
+            return replace(ended, verdict=earlier.verdict), [Do.MEASURE]
         launch = replace(launch, tried=plan.history[: limit - 1])
     left = limit - launch.attempt
     decision = decide(situation, plan, failure, attempts_left=left, exit_code=exit_code)
@@ -222,4 +226,6 @@ def _replan(launch: Launch, now: Situation) -> Transition:
 
 
 def _give_up(launch: Launch, verdict: Verdict) -> Transition:
-    return launch, [Remember(launch.record(HOPELESS)), Exit(verdict.exit_code, "failed", verdict)]
+    """A verdict that is only repeated keeps its age, so the remedies are tried again in time."""
+    remember = [] if launch.recalled else [Remember(launch.record(HOPELESS))]
+    return launch, [*remember, Exit(verdict.exit_code, "failed", verdict)]

@@ -5,6 +5,7 @@ plan again. So a file on a shared volume can do no more than vLLM's log could: i
 flag or a variable, or cross a limit of the user's.
 """
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -62,7 +63,9 @@ class Recalled:
     # With only those steps that still hold.
     record: Record
     plan: Plan
+    # If it gave up: why, and each attempt that it made.
     verdict: Verdict | None = None
+    tried: tuple[tuple[Plan, Failure], ...] = ()
 
     @property
     def outcome(self) -> str:
@@ -91,8 +94,13 @@ def recall(situation: Situation, record: Record, first: FirstPlan, now: Present)
         verdict = decision if isinstance(decision, Verdict) else None
     if not used and not verdict:
         return None
+    tried = (*plan.history, (plan, end.failure)) if end and verdict else ()
+    if verdict and is_of_memory(verdict.failure):
+        # If the shortage has ended unseen, cuts that never helped must not be what is served.
+        used = tuple(itertools.takewhile(lambda step: not is_of_memory(step.failure), used))
+        plan = tried[len(used)][0]
     plan = fit_to_present(situation, plan, "a little less is free now") or plan
-    return Recalled(replace(record, steps=used, memory=memory), plan, verdict)
+    return Recalled(replace(record, steps=used, memory=memory), plan, verdict, tried)
 
 
 def replay(
