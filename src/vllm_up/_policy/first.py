@@ -39,7 +39,7 @@ def first_plan(situation: Situation) -> Plan:
         plan = _cap(situation, budget, plan)
     # Where only our own margins lowered a line that fits, `auto` would pay for them with the
     # user's context. A failure instead says how much of them to give back.
-    lowered_by_margins = budget.start < budget.as_asked
+    lowered_by_margins = budget.start < budget.as_asked and not situation.cache_is_fixed
     if situation.unified and situation.may_pass_auto_length and not lowered_by_margins:
         reason = "a failed start may not give unified memory back, so vLLM picks what fits"
         plan = plan.with_flag(MAX_MODEL_LEN, None, "auto", reason)
@@ -62,7 +62,7 @@ def _cap(situation: Situation, budget: Budget, plan: Plan) -> Plan:
     reason = f"{pool.name} has {show_bytes(pool.free_bytes)} of {show_bytes(pool.total_bytes)} free"
     if budget.allowance_bytes:
         reason += f"; vLLM needs about {show_bytes(budget.allowance_bytes)} beyond this share"
-    if budget.reserve_bytes:
+    if budget.reserve_bytes and not situation.cache_is_fixed:
         reason += f"; {show_bytes(budget.reserve_bytes)} is kept for others"
     size = situation.request.options.memory_bytes
     if size and budget.start == budgeted_fraction(situation):

@@ -136,8 +136,8 @@ def read_budget(situation: Situation) -> Budget | None:
     if not (memory := pools(situation)):
         return None
     reserve, kept = reserve_bytes(situation)
-    if situation.cache_is_fixed:
-        # No fraction keeps memory from a cache of a given size.
+    if situation.cache_is_fixed and not situation.unified:
+        # No fraction keeps memory from a cache of a given size. The guard still goes by one.
         reserve = kept = 0
     allowance = _allowance(situation, memory, reserve, graph_bytes(situation))
     # This regime takes other processes' use out of the fraction itself. A cap would count it twice.

@@ -26,7 +26,8 @@ def restore_fraction(failed: FailedAttempt, *, wants_cache: bool) -> Plan | None
     # The figures are rounded, and not every cache grows in step with the context.
     lacking = failed.shortfall_bytes() if failed.failure.cause == "kv_too_small" else None
     gain = (asked - failed.fraction) * total
-    if gain <= 0 or gain < 0.9 * (lacking or 0) - JITTER_BYTES:
+    deficit = -min(failed.cache_bytes or 0, 0)
+    if gain <= 0 or gain < 0.9 * (lacking or deficit) - JITTER_BYTES:
         return None
     fraction = asked
     if lacking and not failed.last and not failed.repeats:
