@@ -93,5 +93,5 @@ CURABLE = [
         2,
         {"--kv-cache-dtype"},
     ),
-    ("other", "", {"crash_unless_eager": True}, 2, {EAGER}),
+    ("engine_bug", "", {"crash_unless_eager": True}, 2, {EAGER}),
 ]

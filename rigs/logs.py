@@ -8,6 +8,9 @@ FOLDER = Path(__file__).parent / "data"
 with (FOLDER / "failures.jsonl").open(encoding="utf-8") as file:
     CASES = [json.loads(line) for line in file]
 
+with (FOLDER / "reports.jsonl").open(encoding="utf-8") as file:
+    REPORTS = [json.loads(line) for line in file]
+
 # Each log of real vLLM, with its cause.
 REAL = {
     "0.32.0-engine-killed-ready": "other",

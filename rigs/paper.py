@@ -14,7 +14,7 @@ from rigs.simulation import BEHAVIOUR, facts_of_board, facts_of_cards
 from rigs.situations import on, ram, read, situation
 from vllm_up._policy.actions import Do, Exit, Remember
 from vllm_up._policy.decide import Verdict
-from vllm_up._policy.events import Began, Ended, Logged, Measured, Ready
+from vllm_up._policy.events import Began, Ended, Inspected, Logged, Measured, Ready
 from vllm_up._policy.launch import step
 from vllm_up._policy.recall import Present
 from vllm_up._policy.state import Launch as State
@@ -86,6 +86,8 @@ class Paper:
         self.records, self.place = {}, "first"
         # What stands for the model's files, if not the model.
         self.digest = None
+        # What a look at the installation finds, and other readings of the machine.
+        self.inspected, self.readings = Inspected(), {}
 
     def change(self, **facts):
         assert set(facts) <= {*BEHAVIOUR, "model"}
@@ -122,7 +124,7 @@ class Paper:
         else:
             cards = [c.using(min(c.total, c.total - c.free + taken) / GIB) for c in self.hardware]
             machine = {"cards": cards, "ram": ram(self.facts["ram"] / GIB, self.facts["ram"] / GIB)}
-        return situation(line, self.version, env=self.env, cpus=16, **machine)
+        return situation(line, self.version, env=self.env, cpus=16, **machine, **self.readings)
 
     def launch(self, line="", neighbour=None, interrupted=0):
         """Carries out the actions. The attempt numbered `interrupted` gets Ctrl-C as it loads."""
@@ -131,7 +133,7 @@ class Paper:
         key = launch_key(state.situation)
         present = Present(self.place, 0, self.digest or str(self.facts["model"]), True)
         words, events = split_options(line.split())[1], [Began(self.records.get(key), present)]
-        measures = False
+        measures, start = False, None
         while events:
             if isinstance(event := events.pop(0), Measured) and not measures:
                 continue
@@ -149,14 +151,20 @@ class Paper:
                 elif action in (Do.MEASURE, Do.AWAIT_MEMORY):
                     measures = True
                     events = events or [Measured(self.situation(line, neighbour.bytes).machine)]
-                elif action is Do.SERVE:
-                    launch.served = start.served
-                elif isinstance(action, Remember):
-                    self.records[key] = action.record
-                elif isinstance(action, Exit):
-                    launch.verdict = action.why
+                elif action is Do.INSPECT:
+                    events = [self.inspected]
+                else:
+                    self._note(action, launch, key, start)
         launch.causes = [failure.cause for _plan, failure in state.tried]
         return launch
+
+    def _note(self, action, launch, key, start):
+        if action is Do.SERVE:
+            launch.served = start.served
+        elif isinstance(action, Remember):
+            self.records[key] = action.record
+        elif isinstance(action, Exit):
+            launch.verdict = action.why
 
     def _events(self, line, start, is_interrupted):
         events = []

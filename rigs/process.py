@@ -51,6 +51,10 @@ def children_of(pid):
     return [int(child) for task in tasks for child in read_proc(task / "children").split()]
 
 
+def descendants(pid):
+    return [found for child in children_of(pid) for found in (child, *descendants(child))]
+
+
 def titled(pids, title):
     return [pid for pid in pids if title in read_proc(Path(f"/proc/{pid}/cmdline"))]
 

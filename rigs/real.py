@@ -1,7 +1,9 @@
 """Real vLLM on the CPU, as scripts/install-vllm leaves it."""
 
+import os
+
 from rigs.installs import ROOT
-from rigs.process import fetch
+from rigs.process import Running, fetch, free_port
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VLLM = ROOT / ".venv-vllm/cpu/bin"
@@ -27,3 +29,26 @@ def answer(port):
 
 def context(port):
     return fetch(port, "/v1/models")["data"][0]["max_model_len"]
+
+
+class Bench:
+    def __init__(self, folder):
+        self.folder, self.port, self.running = folder, free_port(), []
+
+    def start(self, *command, env=None):
+        env = {**os.environ, **ENV, "PATH": f"{VLLM}:{os.environ['PATH']}", **(env or {})}
+        # No start is to remember an earlier one.
+        env["VLLMUP_STATE_DIR"] = str(self.folder / f"state{len(self.running)}")
+        self.running.append(Running(command, env, self.folder / f"run{len(self.running)}"))
+        return self.running[-1]
+
+    def serve(self, *program, flags=(), model=MODEL, env=None):
+        address = ("--host", "127.0.0.1", "--port", str(self.port))
+        flags = ("--enforce-eager", "--dtype=float32", *flags)
+        return self.start(*program, model, *address, *flags, env=env)
+
+    def plain_failure(self, *flags):
+        plain = self.serve(VLLM / "vllm", "serve", flags=flags)
+        assert plain.wait(START_TIMEOUT_S) == 1
+        assert "Engine core initialization failed" in plain.output
+        return plain.output

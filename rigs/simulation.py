@@ -25,6 +25,8 @@ serve(parse(sys.argv[2:], serve=True))
 BEHAVIOUR = {
     # Bytes, or None for all at once.
     "allocates_per_s": None,
+    # Names of `sim/vllm/parts.py`.
+    "broken": (),
     "build_job_bytes": 0,
     # Or "broken" or "damaged".
     "compiler": "sound",

@@ -16,6 +16,7 @@ LEVER_SETTINGS = {
     "context": {"--max-model-len"},
     "concurrency": {"--max-num-seqs", "--max-num-batched-tokens"},
     "graphs": {"--enforce-eager", "--max-cudagraph-capture-size", "--cuda-graph-sizes"},
+    "kernels": {"--attention-backend", "VLLM_USE_FLASHINFER_SAMPLER", "VLLM_USE_DEEP_GEMM"},
     "shm": {"NCCL_SHM_DISABLE", "NCCL_BUFFSIZE", "VLLM_MQ_MAX_CHUNK_BYTES_MB", "PYTHONPATH"},
 }
 PERMITTED = {
@@ -23,6 +24,7 @@ PERMITTED = {
     "float16": {"--dtype"},
     "text-only": {"--language-model-only", "--limit-mm-per-prompt"},
     "cpu-offload": {"--cpu-offload-gb"},
+    "other-kernels": {"--linear-backend", "--moe-backend"},
     "more-gpus": {"--tensor-parallel-size"},
 }
 

@@ -94,6 +94,7 @@ int nvmlInitWithFlags(unsigned flags) {
     if (count && is(devices, "crash")) abort();
     return count ? OK : NO_DRIVER;
 }
+int nvmlSystemGetCudaDriverVersion(int *version) { return *version = 12080, OK; }
 int nvmlShutdown(void) { return OK; }
 const char *nvmlErrorString(int code) { return "fake error"; }
 int nvmlDeviceGetCount_v2(unsigned *n) {

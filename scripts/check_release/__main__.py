@@ -12,6 +12,7 @@ from .memory import check_batches, check_memory
 from .messages import check_messages
 from .queues import check_queues
 from .subject import Subject, show
+from .switches import check_switches
 from .wheel import CheckError, open_wheel
 
 EXIT_MOVED, EXIT_NOT_CHECKED = 1, 2
@@ -19,6 +20,7 @@ EXIT_MOVED, EXIT_NOT_CHECKED = 1, 2
 CHECKS = {
     "flags": check_flags,
     "variables": check_variables,
+    "switches": check_switches,
     "messages": check_messages,
     "frames": check_frames,
     "memory": check_memory,

@@ -8,6 +8,7 @@ from vllm_up._engine.features import (
     AUTO_LENGTH,
     NEWEST_RELEASE,
     OPTIONAL_FLAGS,
+    OPTIONAL_VARIABLES,
     QUEUE_SIZE_VARIABLE,
 )
 from vllm_up._policy import shm
@@ -90,7 +91,9 @@ def check_variables(subject: Subject) -> Findings:
     for name in launcher_variables():
         is_set = name == shm._QUEUE_VARIABLE and subject.engine.has(QUEUE_SIZE_VARIABLE)
         if is_set or _is_expected(subject, name):
-            read = re.compile(rf"""(?:getenv|environ\.get|environ)[(\[]\s*["']{name}["']""")
+            read = re.compile(
+                rf"""(?:getenv|environ\.get|environ|_choices)[(\[]\s*["']{name}["']"""
+            )
             texts = (subject.wheel.text(path) for path in subject.wheel.paths(".*", name))
             yield unless(any(map(read.search, texts)), f"{name} is no longer read")
 
@@ -103,6 +106,8 @@ def launcher_variables() -> list[str]:
 def _is_expected(subject: Subject, name: str) -> bool:
     if name in OPTIONAL_FLAGS:
         return subject.is_among(OPTIONAL_FLAGS[name])
+    if name in OPTIONAL_VARIABLES:
+        return subject.is_among(OPTIONAL_VARIABLES[name])
     if name in _PASSED:
         return subject.is_among(_PASSED[name])
     return subject.release == NEWEST_RELEASE and name not in _RETIRED

@@ -6,11 +6,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rigs.logs import CASES, MESSAGES, REAL, real, traceback
+from rigs.logs import CASES, MESSAGES, REAL, REPORTS, real, traceback
 from rigs.situations import read
 from vllm_up._diagnosis.causes import BY_NAME, RULES, SIGNATURES
 from vllm_up._diagnosis.diagnose import diagnose
 from vllm_up._diagnosis.log import LogReader
+from vllm_up._diagnosis.origins import BROAD_ORIGINS, SURE_ORIGINS
 from vllm_up._diagnosis.scan import Scanner
 
 OOM = "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 20.00 MiB."
@@ -87,7 +88,7 @@ LOGS = [
     ),
     ("shm", frames("_make").replace("worker", "multiprocessing/synchronize") + NO_SPACE, {}),
     ("compile", frames("load").replace("worker", "vllm/compilation/backends") + CUT_PICKLE, {}),
-    ("other", frames("load_weights") + CUT_PICKLE, {}),
+    ("model_files", frames("load_weights", "pt_weights_iterator") + CUT_PICKLE, {}),
     ("other", frames("current_memory_usage") + "UnboundLocalError: cannot access 'mem'", {}),
     # The exact cause wins over what wraps it and over what echoes it, wherever those stand.
     ("disk_full", f"torch._inductor.exc.InductorError: a build\n{NO_SPACE}", {}),
@@ -163,6 +164,40 @@ MARKERS = [
         )
     ),
 ]
+TUNING = "flashinfer.jit: [Autotuner]: Autotuning process starts ..."
+MARKERS += [
+    (f"{TUNING}\n[AutoTuner]: Tuning gemm: 50%", "tuning", 2),
+    (f"{TUNING}\n[Autotuner]: Autotuning process ends", "tuning", 0),
+    ('File "/site-packages/vllm/v1/worker/xpu_worker.py"', "platform", {"xpu"}),
+    ("what():  the ring is closed", "exception", "what():  the ring is closed"),
+    ("!!!!!!! Segfault encountered !!!!!!!", "exception", "Segfault encountered"),
+]
+CAUSE = "\n\nThe above exception was the direct cause of the following exception:\n\n"
+DURING = "\n\nDuring handling of the above exception, another exception occurred:\n\n"
+IMPORT = traceback("/site-packages/timm/__init__.py", "<module>", "ImportError: no name 'a'")
+CHAINS = [
+    (IMPORT + CAUSE + traceback("vllm/a.py", "f", "RuntimeError: b"), "timm/__init__.py:<module>"),
+    (
+        IMPORT + DURING + traceback("vllm/a.py", "f", "AttributeError: b"),
+        "timm/__init__.py:<module>",
+    ),
+    (traceback("os.py", "get", "KeyError: 'a'") + DURING + IMPORT, "timm/__init__.py:<module>"),
+    (
+        traceback("vllm/a.py", "f", f"RuntimeError: Error raised in subprocess:\n{IMPORT}\n")
+        + traceback("vllm/b.py", "g", "ValidationError: 1 validation error for ModelConfig\n")
+        + "  Value error, Model architectures ['A'] failed to be inspected.",
+        "timm/__init__.py:<module>",
+    ),
+    (
+        "Fatal Python error: Illegal instruction\n\nCurrent thread (most recent call first):\n"
+        '  File "/site-packages/torch/_ops.py", line 7 in load\n  File "a.py", line 1 in <module>',
+        "torch/_ops.py:load",
+    ),
+]
+SAVED = [
+    *(log for log, _place in CHAINS),
+    "Avg generation throughput: 0.0 tokens/s, Running: 0 reqs",
+]
 DETAILS = [
     (traceback("vllm/v1/sample/sampler.py", "forward", OOM), "sampler"),
     (frames("embed_multimodal") + OOM, "media"),
@@ -181,9 +216,24 @@ def test_a_frame_tells_which_kind_of_its_cause_it_is(log, detail):
     assert detail in diagnose(read(log), 1).details
 
 
+@pytest.mark.parametrize(("log", "place"), CHAINS)
+def test_a_chain_is_followed_to_its_root(log, place):
+    failure = diagnose(read(log), 1)
+
+    assert (failure.cause, failure.raised_in) == ("broken_install", place)
+
+
+def test_every_origin_fits_a_log():
+    logs = [*(log for _, log, _ in LOGS), *(case["log"] for case in REPORTS)]
+    roots = [reading.raised for reading in map(read, logs) if reading.raised]
+
+    origins = (*SURE_ORIGINS, *BROAD_ORIGINS)
+    assert [o for o in origins if not any(o.fits(root, root.trace) for root in roots)] == []
+
+
 def test_every_pattern_matches_a_log():
     logs = [*(row[1] for row in LOGS), *(row[0] for row in MARKERS + DETAILS)]
-    logs += [*(case["log"] for case in CASES), *map(real, REAL)]
+    logs += [*(case["log"] for case in (*CASES, *REPORTS)), *map(real, REAL), *SAVED]
     rules = [replace(rule, meaning=rule, repeats=False) for rule in RULES]
 
     seen = {hit.meaning for log in logs for hit in Scanner(rules).feed(f"{log}\n".encode())}
@@ -192,7 +242,11 @@ def test_every_pattern_matches_a_log():
 
 
 def test_every_cause_and_signature_has_a_log():
-    logs = [*(log for _, log, _ in LOGS), *(case["log"] for case in CASES), *map(real, REAL)]
+    logs = [
+        *(log for _, log, _ in LOGS),
+        *(case["log"] for case in (*CASES, *REPORTS)),
+        *map(real, REAL),
+    ]
     readings = list(map(read, logs))
 
     assert {diagnose(reading, 1).cause for reading in readings} == set(BY_NAME)
@@ -232,7 +286,7 @@ def test_the_evidence_is_the_message_and_not_the_source_that_raises_it():
 def test_a_whole_message_is_not_taken_for_the_start_of_another():
     log = "ImportError: libm.so.9: cannot open shared object file: No such file or directory\n"
 
-    assert diagnose(read(f"Traceback (most recent call last):\n{log}"), 1).cause == "other"
+    assert diagnose(read(f"Traceback (most recent call last):\n{log}"), 1).cause == "broken_install"
 
 
 def test_a_silent_death_is_told_by_its_signal():

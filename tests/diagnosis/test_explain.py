@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rigs.hardware import A100, LLAMA_8B
-from rigs.logs import CASES, REAL, real
+from rigs.logs import CASES, REAL, REPORTS, real, traceback
 from rigs.paper import Paper
 from vllm_up._diagnosis import explanation
 from vllm_up._diagnosis.causes import BY_NAME, RULES
@@ -80,6 +80,68 @@ def test_every_log_gives_its_cause_and_figures_in_every_form(form):
         assert (case["id"], found.cause) == (case["id"], case["cause"])
         assert {name: found.figures.get(name) for name in numbers} == numbers, case["id"]
     assert {name: explain(FORMS[form](real(name))).cause for name in REAL} == REAL
+
+
+# Its log is that of `wsl-marlin-resident`, where memory did run out.
+UNDECIDABLE = "wsl-repack-expandable"
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_every_report_gets_one_of_its_causes_in_every_form(form):
+    found = {row["id"]: explain(FORMS[form](row["log"])).cause for row in REPORTS}
+
+    wrong = {
+        row["id"]: found[row["id"]] for row in REPORTS if found[row["id"]] not in row["causes"]
+    }
+    assert wrong == {UNDECIDABLE: "oom_unknown"}
+
+
+@pytest.mark.parametrize("row", [row for row in REPORTS if row["cure"]], ids=lambda row: row["id"])
+def test_the_advice_for_a_report_holds_its_cure(row):
+    settings = [*(arg.partition("=")[0] for arg in row["cure"]["args"]), *row["cure"]["env"]]
+
+    assert [name for name in settings if name not in explain(row["log"]).advice] == []
+
+
+@pytest.mark.parametrize(
+    ("version", "error", "advice"),
+    [
+        ("", "unrecognized arguments: --swap-space 4", "removed in vLLM 0.18; take it out"),
+        ("0.19.0", "unrecognized arguments: --task=embed", "0.13; pass --runner"),
+        ("0.19.0", "unrecognized arguments: --disable_log_requests", "--enable-log-requests"),
+        ("", "unrecognized arguments: --tensor-paralel-size 2", "mean --tensor-parallel-size?"),
+        ("0.9.2", "unrecognized arguments: --moe-backend marlin", "needs vLLM 0.17 or later"),
+        ("", "unrecognized arguments: --moe-backend marlin", "needs vLLM 0.17 or later"),
+        ("", "unrecognized arguments: --zzz", "has no --zzz; take it out"),
+        (
+            "",
+            "argument --dtype: invalid choice: 'bflot16' (choose from 'auto', 'bfloat16', 'half')",
+            "write bfloat16 in place of bflot16",
+        ),
+    ],
+)
+def test_a_refused_flag_gets_its_history_or_its_neighbour(version, error, advice):
+    banner = f"vLLM API server version {version}\n" * bool(version)
+
+    assert advice in explain(f"{banner}vllm: error: {error}").advice
+
+
+def test_the_advice_suits_the_place():
+    by_id = {row["id"]: row["log"] for row in REPORTS}
+
+    assert "nvidia-smi" not in explain(by_id["xpu-oom-kv-alloc"]).advice
+    assert "`--mem`" in explain("slurmstepd: error: Detected 1 oom_kill event in StepId=7.0").advice
+    assert "RAM" not in explain(by_id["attr-rmsnormgated"]).advice
+
+
+def test_a_long_message_is_cut_after_a_sentence_and_its_own_cure_is_kept():
+    error = f"ValueError: The window is odd. {'That is not even. ' * 40}Set VLLM_WINDOW=2 to go on."
+
+    found = explain(traceback("vllm/v1/worker/a.py", "check", error))
+
+    assert len(found.evidence[0]) <= 300
+    assert found.evidence[0].endswith("even.")
+    assert "VLLM_WINDOW=2" in found.advice
 
 
 def test_newest_line_first_gives_the_same_causes():

@@ -2,7 +2,6 @@
 
 import json
 import re
-from dataclasses import asdict
 
 from hypothesis import example, given
 from hypothesis import strategies as st
@@ -15,6 +14,7 @@ from vllm_up._diagnosis.explanation import explain
 from vllm_up._diagnosis.log import LogReader
 from vllm_up._diagnosis.saved import read_starts
 from vllm_up._diagnosis.scan import Scanner
+from vllm_up._report.explanation import describe_log
 
 LOGS = [*(case["log"] for case in CASES), *map(real, REAL)]
 LINES = sorted(
@@ -84,7 +84,8 @@ def test_any_log_gets_an_explanation_that_is_valid_json(log):
     assert found.cause in (None, *BY_NAME)
     assert found.advice
     assert bool(found.evidence) == bool(found.cause)
-    assert json.loads(json.dumps(asdict(found), allow_nan=False, ensure_ascii=False).encode())
+    shown = describe_log(found, as_json=True)
+    assert json.loads(json.dumps(shown, allow_nan=False, ensure_ascii=False).encode())
 
 
 @quick

@@ -84,7 +84,7 @@ def test_a_shortened_context_is_within_5_percent_of_the_longest_that_starts(
         ),
         ("driver", 78, "", {"error": "No CUDA GPUs are available"}, "--gpus all"),
         ("disk_full", 78, "", {"error": "[Errno 28] No space left on device: '/cache'"}, "HF_HOME"),
-        ("port_in_use", 78, "", {"error": "code: -98, name: EADDRINUSE"}, "VLLM_PORT"),
+        ("port_in_use", 78, "", {"error": "[Errno 98] Address already in use"}, "another --port"),
         ("parallel_layout", 78, "-tp 3", {"machine": (L4,) * 3}, "--tensor-parallel-size=2"),
         ("bad_args", 78, f"{TOKENS} 64", {}, f"{TOKENS}=256"),
         ("dtype", 78, "", {"no_bfloat16": True}, "--up-allow float16"),

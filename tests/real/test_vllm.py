@@ -10,62 +10,19 @@ import pytest
 
 from rigs.hardware import GIB, MIB
 from rigs.process import (
-    Running,
-    children_of,
+    descendants,
     fetch,
-    free_port,
     is_running,
     titled,
-    unavailable,
     wait_for,
     with_mounts,
 )
-from rigs.real import ENV, MODEL, START_TIMEOUT_S, VLLM, answer, context
+from rigs.real import MODEL, START_TIMEOUT_S, VLLM, answer, context
 
 pytestmark = [pytest.mark.real, pytest.mark.install]
 
 # With no length given, the forecast would save the failed attempt.
 SMALL_CACHE = ("--kv-cache-memory-bytes", "250M", "--max-model-len", "8192")
-
-
-class Bench:
-    def __init__(self, folder):
-        self.folder, self.port, self.running = folder, free_port(), []
-
-    def start(self, *command):
-        env = {**os.environ, **ENV, "PATH": f"{VLLM}:{os.environ['PATH']}"}
-        # No start is to remember an earlier one.
-        env["VLLMUP_STATE_DIR"] = str(self.folder / f"state{len(self.running)}")
-        self.running.append(Running(command, env, self.folder / f"run{len(self.running)}"))
-        return self.running[-1]
-
-    def serve(self, *program, flags=()):
-        address = ("--host", "127.0.0.1", "--port", str(self.port))
-        return self.start(*program, MODEL, *address, "--enforce-eager", "--dtype=float32", *flags)
-
-    def plain_failure(self, *flags):
-        plain = self.serve(VLLM / "vllm", "serve", flags=flags)
-        assert plain.wait(START_TIMEOUT_S) == 1
-        assert "Engine core initialization failed" in plain.output
-        return plain.output
-
-
-@pytest.fixture(scope="module")
-def shared_bench(tmp_path_factory):
-    if not (VLLM / "vllm").exists():
-        unavailable("real vLLM is not installed; scripts/test installs it")
-    return Bench(tmp_path_factory.mktemp("real"))
-
-
-@pytest.fixture
-def bench(shared_bench):
-    yield shared_bench
-    for running in shared_bench.running:
-        running.end()
-
-
-def descendants(pid):
-    return [found for child in children_of(pid) for found in (child, *descendants(child))]
 
 
 def segments():

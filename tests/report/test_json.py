@@ -16,6 +16,7 @@ NULL, NUMBER = type(None), (int, float)
 VALUE = (str, int, float, bool, NULL)
 CHANGE = {"setting": str, "from": VALUE, "to": VALUE, "reason": str}
 FAILURE = {"cause": str, "evidence": [str], "figures": {str: NUMBER}}
+ORIGIN = dict.fromkeys(("exception", "raised_in", "phase", "component"), (str, NULL))
 EVENT = {"event": str, "level": str, "message": str, "timestamp": str}
 EVENTS = {
     "measured": {
@@ -28,7 +29,7 @@ EVENTS = {
     "recalled": {"outcome": str},
     "attempt": {"attempt": int},
     "heartbeat": {"phase": str, "silent_s": int, "downloaded_bytes": (int, NULL)},
-    "attempt_failed": {"attempt": int, **FAILURE},
+    "attempt_failed": {"attempt": int, **FAILURE, **ORIGIN},
     "ready": {
         "attempt": int,
         "address": str,
@@ -38,6 +39,7 @@ EVENTS = {
     },
     "gave_up": {
         **FAILURE,
+        **ORIGIN,
         "tried": [{"flags": [str], "env": {str: str}, "cause": str}],
         "fix": str,
         "exit_code": int,
@@ -64,6 +66,7 @@ PLAN = {
     "unset": [str],
     "remembered": (str, NULL),
     "changes": [CHANGE],
+    "refusals": [str],
     "forecast": {
         "kv_bytes_per_gpu": int,
         "weights_bytes_per_gpu": int,
@@ -117,7 +120,7 @@ DOCTOR = {
     "state_disk": DISK,
     "problems": [{"name": str, "problem": str, "fix": str}],
 }
-EXPLAIN = {**FAILURE, "advice": str, "attempts": [(str, NULL)]}
+EXPLAIN = {**FAILURE, **ORIGIN, "advice": str, "attempts": [(str, NULL)]}
 
 
 def differences(value, shape, path=""):

@@ -30,7 +30,7 @@ def test_the_page_lists_exactly_our_causes(heading):
     [
         ({"summary": "new words"}, "| `shm` | New words |"),
         ({"exit_code": 75}, "| 75 |"),
-        ({"remedies": BY_NAME["compile"].remedies[::-1]}, "| Eager mode; `VLLM_DISABLE"),
+        ({"remedies": BY_NAME["compile"].remedies[::-1]}, "eager mode too; `PIECEWISE` graphs"),
         (
             {
                 "signatures": (

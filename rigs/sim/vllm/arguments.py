@@ -86,6 +86,14 @@ def make_parser(release, serve, lacks=()):
     add("--mm-processor-cache-gb", since=(0, 10, 1), type=float)
     add("--limit-mm-per-prompt", since=(0, 8, 5), type=json.loads)
     add("--language-model-only", since=(0, 17), action="store_true")
+    add("--compilation-config", since=(0, 6, 5), type=json.loads)
+    add("--attention-backend", since=(0, 13))
+    add("--mm-encoder-attn-backend", since=(0, 11, 1))
+    add("--moe-backend", since=(0, 17))
+    add("--linear-backend", since=(0, 22))
+    tuning = {"since": (0, 16), "dest": "autotune", "default": None}
+    add("--enable-flashinfer-autotune", action="store_true", **tuning)
+    add("--no-enable-flashinfer-autotune", action="store_false", **tuning)
     return parser
 
 

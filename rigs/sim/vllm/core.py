@@ -1,6 +1,7 @@
 """The engine core's start: the memory arithmetic of vLLM's five regimes, in vLLM's own order."""
 
 from .config import Config
+from .parts import run_parts
 from .world import GIB
 
 
@@ -17,6 +18,8 @@ class Core:
         self.args, self.world, self.model = args, world, world["model"]
         self.config, self.release, self.log = Config(args, world), world.release, world.log
         self.ranks, self.length = args.tensor_parallel_size, self.config.length
+        self.compilation, self.eager = args.compilation_config or {}, args.enforce_eager
+        run_parts(self, "config")
         self.regime = self._regime()
         self.fraction = args.gpu_memory_utilization or {"D": 0.92, "E": 1.0}.get(self.regime, 0.9)
         narrow = (args.kv_cache_dtype or "").startswith("fp8")
@@ -54,10 +57,11 @@ class Core:
             self.capture_model()
         self.compile_or_warm_up_model()
         sizes = {"seqs": self.config.seqs, "tokens": self.config.tokens, "left": self.free}
-        sizes["held"] = self.held
+        sizes |= {"held": self.held, "compilation": self.compilation}
         return {"max_model_len": self.length, "graphs": self._graph_bytes(), **sizes}
 
     def init_device(self):
+        run_parts(self, "device")
         self._take(self.world["outside"])
         if self.world["no_bfloat16"] and self.args.dtype not in ("half", "float16"):
             raise ValueError(
@@ -113,8 +117,9 @@ class Core:
 
     def profile_run(self):
         self._compile()
+        run_parts(self, "profile")
         if self.world["crash_unless_eager"] and not self.args.enforce_eager:
-            raise AssertionError("a kernel that this GPU lacks")
+            raise AssertionError("a size that was not foreseen")
         self._take(self.activations)
         self._dummy_sampler_run(self.model["sampler"])
 
@@ -125,6 +130,7 @@ class Core:
         self.held -= size
 
     def compile_or_warm_up_model(self):
+        run_parts(self, "warm-up")
         self._dummy_sampler_run(self.world["warm_up_bytes_per_seq"])
 
     def _dummy_sampler_run(self, bytes_per_seq):
@@ -241,6 +247,8 @@ class Core:
     def _memory(self):
         """The tightest rank's total and free memory, before any engine took of it."""
         listed, gpus = self.world.env.get("CUDA_VISIBLE_DEVICES"), self.world["memory"]
+        if listed and listed.startswith("GPU-") and self.release >= (0, 24):
+            listed = "0"
         gpus = [gpus[int(index)] for index in listed.split(",")] if listed else gpus
         if self.args.distributed_executor_backend == "ray" and self.world["ray_gives"]:
             gpus = [gpus[index] for index in self.world["ray_gives"]]

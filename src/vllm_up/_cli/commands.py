@@ -104,8 +104,8 @@ def explain(context: Context, as_json: bool, log: str) -> None:
       vllm-up explain vllm.log
       docker logs NAME 2>&1 | vllm-up explain -
     """
-    found = explanation.explain(read_log(log, RULES))
-    context.reporter.show(describe_log(found, context.reporter.secrets, as_json=as_json))
+    found = explanation.explain(read_log(log, RULES), context.reporter.secrets)
+    context.reporter.show(describe_log(found, as_json=as_json))
 
 
 @launcher.command(
@@ -140,13 +140,17 @@ def plan(context: Context, as_json: bool, machine: str | None, words: tuple[str,
 
 @launcher.command(short_help="Show this machine as the launcher sees it, and what to fix.")
 @click.option("--json", "as_json", is_flag=True, help="Print a snapshot for plan --machine.")
+@click.argument("model", required=False)
 @click.pass_obj
-def doctor(context: Context, as_json: bool) -> None:
-    """Show the GPUs, memory, /dev/shm, versions and cache disk, and the fix for each problem."""
+def doctor(context: Context, as_json: bool, model: str | None) -> None:
+    """Show the GPUs, memory, /dev/shm, packages and cache disk, and the fix for each problem.
+
+    The files of MODEL are checked too, or else those of the models in the cache.
+    """
     from vllm_up._launch.doctor import show_doctor
 
     options = Options(state_dir=read_options(context.given, context.env).state_dir)
-    show_doctor(Request(options, context.env), context.reporter, as_json=as_json)
+    show_doctor(Request(options, context.env, model=model), context.reporter, as_json=as_json)
 
 
 @launcher.command(short_help="Show the state of this container's launcher.")

@@ -25,6 +25,7 @@ from vllm_up._request.folders import user_cache
 _LIBRARIES = {
     "click": "click",
     "nvidia-ml-py": "pynvml",
+    "packaging": "packaging",
     "PyYAML": "yaml",
     "structlog": "structlog",
     "tenacity": "tenacity",

@@ -1,4 +1,7 @@
-"""What the user can do about a failure that no retry has fixed. Each line is one way."""
+"""What the user can do about a lack of memory, or a line that does not fit the GPUs.
+
+Each line is one way. `fixes.py` has the advice for the other causes.
+"""
 
 from vllm_up._engine import features
 from vllm_up._machine.readings import Gpu
@@ -28,7 +31,7 @@ def free_the_memory(failed: FailedAttempt) -> str:
     ways = [f"{seen}stop what holds the memory ({_who_holds(failed)})", lower]
     if _may_be_unified(failed):
         ways.append(f"get back what a Jetson or DGX Spark keeps after each start, by {DROP_CACHES}")
-    return _either(ways)
+    return either(ways)
 
 
 def make_room_for_context(failed: FailedAttempt) -> str:
@@ -52,10 +55,9 @@ def make_room_for_context(failed: FailedAttempt) -> str:
     else:
         ways += _more_memory(failed)
     if not situation.on_cpu and not failed.figure("kv_cache_bits"):
-        ways.append(
-            "halve the cache's need by --kv-cache-dtype=fp8 (--up-allow fp8-kv), at lower precision"
-        )
-    return _either(ways)
+        allow = permission(failed, "fp8-kv")
+        ways.append(f"halve the cache's need by --kv-cache-dtype=fp8{allow}, at lower precision")
+    return either(ways)
 
 
 def make_room_for_cache(failed: FailedAttempt) -> str:
@@ -79,27 +81,28 @@ def make_room_for_model(failed: FailedAttempt) -> str:
         smaller += f": about {show_bytes(0.8 * room * ranks)} of weights would fit"
     ways = [*_free_memory(failed), *_more_gpus(failed), smaller]
     if not situation.unified and not situation.on_cpu:
-        ways.append("keep some weights in RAM by --cpu-offload-gb (--up-allow cpu-offload), slowly")
+        allow = permission(failed, "cpu-offload")
+        ways.append(f"keep some weights in RAM by --cpu-offload-gb{allow}, slowly")
     return _after(facts, ways)
 
 
 def make_room_for_batches(failed: FailedAttempt) -> str:
     media = "allow fewer images or videos in a request: --limit-mm-per-prompt\n"
     ways = [*_smaller_batches(failed), *_free_memory(failed), *_more_gpus(failed)]
-    return media * failed.shows("media") + _either(ways)
+    return media * failed.shows("media") + either(ways)
 
 
 def make_room_beside_cache(failed: FailedAttempt) -> str:
     eager = [] if failed.eager else ["pass --enforce-eager, which makes decoding slower"]
     lower = f"{_lower_fraction(failed)}, with a shorter --max-model-len if the context then fails"
-    return _either([lower, *eager, *_free_memory(failed)])
+    return either([lower, *eager, *_free_memory(failed)])
 
 
 def make_cache_smaller(failed: FailedAttempt) -> str:
     ways = [] if failed.situation.cache_is_fixed else [_lower_fraction(failed)]
     if failed.situation.cache_is_fixed or failed.can_pass(grammar.KV_CACHE_BYTES):
         ways.append("pass a small --kv-cache-memory-bytes; a shorter context alone frees nothing")
-    return _either([*ways, *_free_memory(failed)])
+    return either([*ways, *_free_memory(failed)])
 
 
 def make_room_somewhere(failed: FailedAttempt) -> str:
@@ -117,16 +120,18 @@ def make_room_somewhere(failed: FailedAttempt) -> str:
 def fit_the_slots(failed: FailedAttempt) -> str:
     slots = failed.figure("mamba_slots")
     fewer = f"pass --max-num-seqs={slots:.0f}" if slots else "lower --max-num-seqs"
-    return _either([fewer, *_more_memory(failed)])
+    return either([fewer, *_more_memory(failed)])
 
 
 def make_room_in_ram(failed: FailedAttempt) -> str:
     situation, cgroup = failed.situation, failed.situation.machine.cgroup
     if failed.shows("guard"):
         floor = "lower --up-memory-floor, at the risk of a hung host"
-        return _either([*_free_memory(failed), "use a smaller or quantized model", floor])
+        return either([*_free_memory(failed), "use a smaller or quantized model", floor])
     limit = f" of {show_bytes(cgroup.limit_bytes)}" if cgroup else ", if it has one"
     ways = [f"raise the container's memory limit{limit}: `--memory`, or `resources.limits.memory`"]
+    if failed.shows("slurm") or "SLURM_JOB_ID" in situation.request.env:
+        ways = ["ask Slurm for more RAM: `--mem`, or `--mem-per-gpu`"]
     if "MAX_JOBS" not in failed.plan.env:
         ways.insert(
             0 if failed.shows("build") else 1,
@@ -136,7 +141,7 @@ def make_room_in_ram(failed: FailedAttempt) -> str:
         ways.append(
             f"{_lower_fraction(failed)}, where the cache is in RAM too (Jetson, DGX Spark, CPU)"
         )
-    return _either([*ways, "see in `dmesg` whether the kernel killed it"])
+    return either([*ways, "see in `dmesg` whether the kernel killed it"])
 
 
 def enlarge_shm(failed: FailedAttempt) -> str:
@@ -167,13 +172,24 @@ def do_without_p2p(failed: FailedAttempt) -> str:
         ways.append(
             "see by NCCL_DEBUG=INFO where it waits; if it is only slow, raise --up-stall-timeout"
         )
-    return _either(ways)
+    return either(ways)
 
 
 def do_without_compiling(failed: FailedAttempt) -> str:
+    if failed.shows("nvcc") or failed.failure.component == "sampler":
+        return ""
     if failed.eager:
         return "kernels are built even in eager mode: read the compiler's first error in the log"
+    if failed.shows("graphs"):
+        return fewer_graphs(failed)
     return "pass --enforce-eager to skip compiling the model, if not every kernel; it is slower"
+
+
+def fewer_graphs(failed: FailedAttempt) -> str:
+    eager = "pass --enforce-eager, which makes decoding slower"
+    if not failed.has_full_graphs:
+        return eager
+    return f"""pass --compilation-config='{{"cudagraph_mode":"PIECEWISE"}}'\nor {eager}"""
 
 
 def keep_to_the_limit(failed: FailedAttempt) -> str:
@@ -184,21 +200,11 @@ def keep_to_the_limit(failed: FailedAttempt) -> str:
     return f"{fix}\nVLLM_ALLOW_LONG_MAX_MODEL_LEN would only make the model answer wrongly"
 
 
-def correct_the_line(failed: FailedAttempt) -> str:
-    if least := failed.figure("least_batched_tokens"):
-        return f"pass --max-num-batched-tokens={least:.0f} or more"
-    if failed.shows("port_uri"):
-        return ""
-    version = failed.situation.engine.version
-    which = f"vLLM {version}" if version else "your vLLM"
-    return f"correct what the message names; `vllm serve --help` shows what {which} takes"
-
-
 def split_otherwise(failed: FailedAttempt) -> str:
     if failed.shows("too_few_gpus"):
         gpus = failed.figure("gpus") or len(failed.situation.machine.gpus)
         most = f"at most {gpus:.0f}" if gpus else "no more than the GPUs that vLLM sees"
-        return _either(
+        return either(
             [
                 f"make --tensor-parallel-size times --pipeline-parallel-size {most}",
                 "show it more GPUs: check `--gpus` and CUDA_VISIBLE_DEVICES",
@@ -208,7 +214,7 @@ def split_otherwise(failed: FailedAttempt) -> str:
     if not (heads > 0 and 0 < size < 10_000):
         return "pass a smaller --tensor-parallel-size; --pipeline-parallel-size can use the rest"
     best = max(count for count in range(1, size + 1) if heads % count == 0)
-    return _either(
+    return either(
         [
             f"pass --tensor-parallel-size={best}, which divides the {heads} heads",
             f"use all {size} GPUs, more slowly, by --tensor-parallel-size=1 "
@@ -237,29 +243,23 @@ def start_again(failed: FailedAttempt) -> str:
 
 
 def change_the_dtype(failed: FailedAttempt) -> str:
-    return "" if failed.shows("bfloat16", "float16", "kv_dtype") else "pass another --dtype"
+    if failed.shows("bfloat16"):
+        allow = permission(failed, "float16")
+        return f"pass --dtype=float16{allow}; its range is smaller, so answers may change"
+    return "" if failed.shows("float16", "kv_dtype") else "pass another --dtype"
 
 
-def find_the_cause(failed: FailedAttempt) -> str:
-    killed = "a process ended without an error message: see in `dmesg` whether RAM ran out"
-    whole = (
-        "get the whole log, stdout and stderr: `docker logs NAME 2>&1`, "
-        "`kubectl logs --previous POD`, or `vllm serve ... 2>&1 | tee vllm.log`"
-    )
-    if failed.shows("tail_only"):
-        return (
-            "only the generic tail is here; the root cause is the first error above it\n"
-            f"{whole}\nif that has no earlier error, {killed}"
-        )
-    if failed.shows("cut_off"):
-        return f"the log is cut off before the error; {whole}"
-    if failed.shows("silent"):
-        return f"if the log has no error, {killed}"
-    return (
-        ""
-        if failed.failure.details - {"no_frames", "ran", "captured"}
-        else "read vLLM's first error in the log"
-    )
+def gpu_tool(failed: FailedAttempt) -> str:
+    if (
+        failed.shows("xpu")
+        or "xpu" in f"{failed.situation.engine.version}{failed.situation.engine.torch}"
+    ):
+        return "xpu-smi"
+    return "rocm-smi" if failed.shows("rocm") else failed.situation.vendor.tool
+
+
+def permission(failed: FailedAttempt, name: str) -> str:
+    return "" if name in failed.situation.request.options.allow else f" (--up-allow {name})"
 
 
 def _below_minimum(failed: FailedAttempt, length: float | None) -> str:
@@ -268,12 +268,12 @@ def _below_minimum(failed: FailedAttempt, length: float | None) -> str:
     return f" (the launcher goes no lower than {failed.least_context}; see --up-min-context)"
 
 
-def _either(ways: list[str]) -> str:
+def either(ways: list[str]) -> str:
     return "\nor ".join(ways) or "add memory"
 
 
 def _after(facts: list[str], ways: list[str]) -> str:
-    return f"{', '.join(facts)}; {_either(ways)}" if facts else _either(ways)
+    return f"{', '.join(facts)}; {either(ways)}" if facts else either(ways)
 
 
 def _lower_fraction(failed: FailedAttempt) -> str:
@@ -354,20 +354,21 @@ def _free_memory(failed: FailedAttempt, *, surely: bool = False) -> list[str]:
 def _more_gpus(failed: FailedAttempt) -> list[str]:
     if failed.situation.on_cpu or failed.situation.unified:
         return []
-    return ["use more GPUs with --tensor-parallel-size (--up-allow more-gpus)"]
+    return [f"use more GPUs with --tensor-parallel-size{permission(failed, 'more-gpus')}"]
 
 
 def _may_be_unified(failed: FailedAttempt) -> bool:
     """A log alone does not tell."""
     situation = failed.situation
-    return situation.unified or not (situation.gpus or situation.on_cpu)
+    is_known = situation.gpus or situation.on_cpu or failed.shows("xpu", "rocm")
+    return situation.unified or not is_known
 
 
 def _who_holds(failed: FailedAttempt) -> str:
     if known := describe_holders(*failed.situation.gpus):
         return known
     in_ram = failed.situation.on_cpu or failed.situation.unified
-    return f"see `{'top -o %MEM' if in_ram else failed.situation.vendor.tool}` on the host"
+    return f"see `{'top -o %MEM' if in_ram else gpu_tool(failed)}` on the host"
 
 
 def describe_holders(*gpus: Gpu) -> str:

@@ -3,15 +3,25 @@
 import errno
 import math
 import os
+import re
 import signal
 from dataclasses import replace
 
 from vllm_up._diagnosis.causes import BY_NAME, CAUSES, SIGNATURES
 from vllm_up._diagnosis.causes.cause import Cause
 from vllm_up._diagnosis.causes.memory import DETAIL_FRAMES
+from vllm_up._diagnosis.components import find_component
 from vllm_up._diagnosis.log import LogSummary, Match
+from vllm_up._diagnosis.origins import (
+    BROAD_ORIGINS,
+    GRAPH_FRAMES,
+    SURE_ORIGINS,
+    Origin,
+    find_origin,
+)
 from vllm_up._diagnosis.scan import breaks_off_in
 from vllm_up._diagnosis.signature import Signature, Weight
+from vllm_up._diagnosis.traceback import Raised
 from vllm_up._situation import Ending, Failure
 
 _BEFORE_SIZING = ("load", "profile")
@@ -26,11 +36,84 @@ _LEAST_CUT_CHARS = 9
 _TIGHTEST = ("free_gib", "estimated_max_len", "kv_tokens", "mamba_slots")
 
 
+# A component that meets one of these is at fault itself, since the rest of vLLM got that far.
+_COMPONENT_OVERRULES = frozenset(["build", "too_few_gpus", "p2p", "gpu_fault"])
+# No known message has named the cause, or only one that wraps others.
+_OPEN = ("unnamed", "wrapped")
+_OF_COMPONENTS = ("kernel", "compile", "broken_install", "driver", "hang")
+_COMPILED = rf"^vllm/compilation/|^torch/_(?:dynamo|inductor)/|{GRAPH_FRAMES}"
+# What a quiet or shortened log does not say, its frames may. The first that fits counts.
+_PHASE_FRAMES = {
+    "load": r":_?load_(?:model|weights)",
+    "profile": r":profile_run|:determine_(?:available|num)",
+    "graphs": GRAPH_FRAMES,
+    "warm-up": r":compile_or_warm_up",
+    "cache": r":initialize_(?:from_config|kv_cache\b)",
+    "engine": r":init_device|:run_engine_core",
+}
+
+
 def diagnose(summary: LogSummary, exit_code: int | None, least_tokens: int = 0) -> Failure:
     """`exit_code` is as a shell gives it, or None if it is not known or we ended the attempt."""
+    if summary.served:
+        matches = (seen for seen in summary.matches if not _cause_of(seen).of_requests)
+        summary = replace(summary, matches=tuple(matches))
+    return _locate(_by_messages(summary, exit_code, least_tokens), summary)
+
+
+def _locate(failure: Failure, summary: LogSummary) -> Failure:
+    """Adds where the root exception was raised, which may tell a better cause than its words."""
+    raised = None if "by_signal" in failure.details else summary.raised
+    trace = _trace(summary) if raised else ""
+    errors = (*(raised.chain if raised else ()), *failure.evidence)
+    component = find_component(trace, "\n".join(errors))
+    origin = _origin(failure, raised and replace(raised, chain=errors), trace, bool(component))
+    if origin and origin.cause != failure.cause:
+        kept = failure.details & {"ran", "captured"}
+        is_told = raised and not failure.details.isdisjoint(_OPEN)
+        evidence = raised.telling_lines if raised and is_told else failure.evidence
+        failure = replace(failure, cause=origin.cause, evidence=evidence, details=kept)
+    marks = {"graphs": GRAPH_FRAMES, "compiled": _COMPILED}
+    details = {name for name, frames in marks.items() if re.search(frames, trace, re.MULTILINE)}
+    details |= {*summary.platform, *([origin.detail] if origin and origin.detail else [])}
+    phases = (phase for phase, frames in _PHASE_FRAMES.items() if re.search(frames, trace))
+    is_early = failure.phase in (LogSummary.phase, "engine")
+    return replace(
+        failure,
+        details=(failure.details | details) - {*_OPEN, "by_signal"},
+        phase=next(phases, failure.phase) if is_early else failure.phase,
+        exception=raised.line if raised else None,
+        raised_in=str(raised.place) if raised and raised.place else None,
+        component=component.name if component and failure.cause in _OF_COMPONENTS else None,
+    )
+
+
+def _origin(
+    failure: Failure, raised: Raised | None, trace: str, has_component: bool
+) -> Origin | None:
+    kinds = {failure.cause, *failure.details}
+    is_open = not kinds.isdisjoint(_OPEN)
+    sure = raised and find_origin(SURE_ORIGINS, raised, trace)
+    if sure and (is_open or kinds.intersection(sure.overrules)):
+        return sure
+    # Once it serves, a fault is reported by whichever call comes next.
+    is_overruled = kinds & _COMPONENT_OVERRULES and failure.phase != "listening"
+    if has_component and (is_open or is_overruled) and failure.cause != "compile":
+        return Origin("kernel")
+    is_unnamed = "wrapped" in kinds or (is_open and failure.cause == "other")
+    return find_origin(BROAD_ORIGINS, raised, trace) if raised and is_unnamed else None
+
+
+def _trace(summary: LogSummary) -> str:
+    """With the functions that are known by name, which are found even across a wrapped line."""
+    named = (f":{name}" for name in sorted(summary.frames) if name.isidentifier())
+    return "\n".join([*named, summary.raised.trace if summary.raised else ""])
+
+
+def _by_messages(summary: LogSummary, exit_code: int | None, least_tokens: int) -> Failure:
     fresh = [seen for seen in summary.matches if not seen.outlived]
     # The root cause comes first, and `max` takes the first of equals.
-    best = max(fresh, key=lambda seen: seen.weight, default=None)
+    best = max(fresh, key=lambda seen: (seen.weight, not seen.signature.wraps), default=None)
     if best and best.weight >= Weight.GENERAL:
         return _named(summary, best)
     if chose_too_little(summary, least_tokens):
@@ -39,9 +122,9 @@ def diagnose(summary: LogSummary, exit_code: int | None, least_tokens: int = 0) 
         figures = {**summary.figures, "estimated_max_len": fitted}
         return Failure("kv_too_small", (evidence,), figures)
     # Whatever was printed before a fatal signal did not cause it.
-    if exit_code is not None and exit_code > 128:
+    if exit_code is not None and exit_code > 128 and not summary.crashed:
         by_signal = (cause.name for cause in CAUSES if cause.signal == exit_code - 128)
-        return _unnamed(summary, next(by_signal, "other"), _ending(exit_code))
+        return _unnamed(summary, next(by_signal, "other"), _ending(exit_code), "by_signal")
     if best and (best.weight is Weight.ECHO or not summary.exception):
         return _named(summary, best)
     # A saved log may mix stdout and stderr out of step, so that progress seems to follow the error.
@@ -55,6 +138,13 @@ def diagnose_attempt(summary: LogSummary, ending: Ending, least_tokens: int = 0)
     if ending.lack_of_ram and (ending.guard or not summary.named):
         details = ["guard"] * bool(ending.guard) + ["build"] * ending.building
         return _unnamed(summary, "host_oom", ending.lack_of_ram, *details)
+    if (
+        ending.stalled
+        and not summary.named
+        and not summary.connecting
+        and (summary.tuning or summary.stalled)
+    ):
+        return _hang(summary)
     if ending.stalled and not summary.named:
         return _unnamed(summary, "p2p", f"nothing followed: {summary.connecting}", "hang")
     return diagnose(summary, ending.exit_code, least_tokens)
@@ -65,7 +155,9 @@ def diagnose_saved(summary: LogSummary) -> Failure | None:
     sure = [seen for seen in summary.matches if seen.weight >= Weight.GENERAL]
     if summary.served and not summary.fatal:
         failure = diagnose(summary, None) if sure and not summary.stopped else None
-        return failure if failure and BY_NAME[failure.cause].ends_a_server else None
+        if failure and BY_NAME[failure.cause].ends_a_server:
+            return failure
+        return _hang(summary) if summary.stalled else None
     if summary.stopped and (summary.served or all(seen.outlived for seen in sure)):
         return None
     troubled = summary.fatal or summary.exception or summary.traceback or sure
@@ -77,7 +169,7 @@ def diagnose_saved(summary: LogSummary) -> Failure | None:
         cause, line = summary.verdict
         if failure is None or failure.cause != cause:
             return _unnamed(summary, cause, line)
-    hung = summary.connecting and not failure
+    hung = (summary.connecting or summary.stalled) and not failure
     return diagnose_attempt(summary, Ending(stalled=True)) if hung else failure
 
 
@@ -88,19 +180,28 @@ def chose_too_little(summary: LogSummary, least_tokens: int) -> bool:
 def _by_traceback(summary: LogSummary, exit_code: int | None) -> Failure:
     """No message is known. It may be cut off, or new, and raised in a known place."""
     line = summary.exception or (exit_code is None and summary.fatal) or _ending(exit_code)
+    longest = max(summary.ending, summary.exception or "", key=len)
     if summary.exception and (
-        signature := _cut_off_signature(summary.exception) or _cut_off_signature(summary.ending)
+        signature := _cut_off_signature(summary.exception) or _cut_off_signature(longest)
     ):
         cut = Match(signature, signature.weight, (line,), {}, summary.frames, summary.phase, b"")
         return _named(replace(summary, matches=(cut,)), cut)
     for cause in CAUSES:
         if summary.frames.intersection(cause.raised_in):
-            return _unnamed(summary, cause.name, line)
+            return _unnamed(summary, cause.name, line, "unnamed")
     if summary.exception:
-        return _unnamed(summary, "other", line)
+        return _unnamed(summary, "other", line, "unnamed")
+    if summary.stalled and summary.fatal:
+        return _hang(summary)
     if exit_code is None and (summary.phase == LogSummary.phase or not summary.fatal):
         return _unnamed(summary, "other", line, "tail_only" if summary.fatal else "cut_off")
     return _unnamed(summary, "other", line, "silent")
+
+
+def _hang(summary: LogSummary) -> Failure:
+    line = summary.stall_line or "FlashInfer's autotuner began, and nothing followed"
+    component = "autotuner" if summary.tuning else None
+    return replace(_unnamed(summary, "hang", line), component=component)
 
 
 def _cut_off_signature(line: str) -> Signature | None:
@@ -149,6 +250,8 @@ def _named(summary: LogSummary, first: Match) -> Failure:
     }
     details |= {detail for frame, detail in DETAIL_FRAMES.items() if frame in frames}
     details |= _how_far(summary, frames)
+    if first.signature.wraps:
+        details.add("wrapped")
     if not frames:
         details.add("no_frames")
     evidence = chosen.lines
@@ -179,6 +282,10 @@ def _cause(match: Match, frames: frozenset[str], phase: str) -> Cause:
     by_phase = [cause for cause in rows if phase in cause.phases]
     by_outer_frames = [cause for cause in rows if frames.intersection(cause.outer_frames)]
     return (by_frames or by_outer_frames or by_phase or rows[-1:])[0]
+
+
+def _cause_of(match: Match) -> Cause:
+    return _cause(match, match.frames, match.phase)
 
 
 def _ending(exit_code: int | None) -> str:

@@ -1,11 +1,10 @@
 """What is wrong with a machine before any model is named, and the fix for each thing."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 from vllm_up._diagnosis.advice import DROP_CACHES, describe_holders, shm_settings
 from vllm_up._machine.disk import Disk
-from vllm_up._situation import Plan, Situation
+from vllm_up._situation import Plan, Problem, Situation
 from vllm_up._situation.budget import read_budget
 from vllm_up._situation.floor import unowned_bytes
 from vllm_up._situation.shm_need import advised_gib, nccl_fits
@@ -17,14 +16,6 @@ _BUSY_SHARE = 0.9
 _LEAST_HEADROOM_BYTES = 4 * GIB
 # A model of 8 billion parameters is a download of 15 GiB.
 _LEAST_DISK_BYTES = 20 * GIB
-
-
-@dataclass(frozen=True)
-class Problem:
-    # A fixed word, for programs.
-    name: str
-    problem: str
-    fix: str
 
 
 def find_problems(

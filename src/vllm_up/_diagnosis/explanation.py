@@ -1,6 +1,6 @@
 """What a saved log comes to: the cause of its last failure, and the fix. Pure."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from vllm_up._diagnosis.causes import advice_for
@@ -23,9 +23,10 @@ class Explanation:
     advice: str
     # The cause of each start in the log, oldest first.
     attempts: tuple[str | None, ...]
+    failure: Failure | None = None
 
 
-def explain(starts: Sequence[LogSummary]) -> Explanation:
+def explain(starts: Sequence[LogSummary], secrets: Collection[str] = ()) -> Explanation:
     found = [(summary, diagnose_saved(summary)) for summary in starts]
     attempts = tuple(failure.cause if failure else None for _summary, failure in found)
     # In a crash loop, the copy usually ends in the middle of the next start.
@@ -35,10 +36,12 @@ def explain(starts: Sequence[LogSummary]) -> Explanation:
     summary, failure = (told if told and told[-1][1] else ended or found)[-1]
     if failure is None:
         return Explanation(None, (), summary.figures, _no_failure(summary), attempts)
+    failure = failure.quoted(secrets)
     advice = advice_for(FailedAttempt(_situation(summary, failure), Plan(), failure))
     if summary.served and failure.cause != "port_in_use":
-        advice = f"vLLM had started, and died while serving\n{advice}"
-    return Explanation(failure.cause, failure.evidence, failure.figures, advice, attempts)
+        verb = "hung" if failure.cause == "hang" else "died"
+        advice = f"vLLM had started, and {verb} while serving\n{advice}"
+    return Explanation(failure.cause, failure.evidence, failure.figures, advice, attempts, failure)
 
 
 def _came_up(summary: LogSummary) -> bool:

@@ -9,6 +9,7 @@ from vllm_up._diagnosis import markers
 from vllm_up._diagnosis.markers import Marker, Phase
 from vllm_up._diagnosis.scan import Hit, Rule
 from vllm_up._diagnosis.signature import Signature, Weight
+from vllm_up._diagnosis.traceback import MAX_PLACES, Place, Raised, read_place
 
 _MAX_MATCHES_OF_A_SIGNATURE = 16
 _MAX_PROCESSES = 256
@@ -16,13 +17,26 @@ _MAX_SEGMENTS = 1024
 
 # pydantic gives its reason, "Value error, ...", on the line after the exception's name.
 _EXCEPTION = (
-    r"(?:\b[A-Z]\w{0,60}(?:Error|Exception):|^\w{0,60}(?:Exception|Error|error):|(?<=: )error:"
-    r"|Value error,) \S.*|^AssertionError$"
+    r"(?:\b(?:[A-Z]\w{0,60}(?:Error|Exception|Timeout)|gaierror|NVMLError_\w{1,40}):|^\w{0,60}(?:Exception|Error|error):"
+    r"|(?<=: )error:|Value error,|what\(\): *|CUDA error \(\S{1,400}\):|Fatal Python error:) \S.*"
+    r"|(?:^|(?<=\| ))(?:Assertion|NotImplemented|Memory)Error$|Segfault encountered"
 )
+# These come before their frames, and the innermost of those first.
+_CRASH = r"Fatal Python error:|Segfault"
+_HTTP = r"(?m)^(?:httpx|httpcore|urllib3|requests|huggingface_hub)\w*/"
+_PLATFORMS = {
+    Marker.ON_XPU: "xpu",
+    Marker.ON_ROCM: "rocm",
+    Marker.ON_SLURM: "slurm",
+    Marker.ON_RAY: "ray",
+}
+# A long prefill gives a line or two without tokens too, so these count for less than a wait.
+_STALL_SIGNS = {Marker.WAITING: 2, Marker.NO_TOKENS: 1}
+_SURE_STALL = 3
 # What the other processes say when one has died.
 _ECHO = (
     r"BrokenPipe|EOFError|CancelledError|Connection (?:reset|closed|refused)|cancelled|NCCL error"
-    r"|ZMQError|ActorDied|RayActorError|remote process exited"
+    r"|ZMQError(?!: (?:No such|Cannot assign))|ActorDied|RayActorError|remote process exited"
 )
 _VERSION = r"(?:\(v|version )(\d{1,4}\.\d{1,4}[\w.+]{0,40})"
 _SEGMENT = r"/dev/shm/(nccl-\w{6})\b"
@@ -60,6 +74,8 @@ class LogSummary:
     version: str | None = None
     on_cpu: bool = False
     on_arm: bool = False
+    # What else the log shows of its surroundings: `xpu`, `rocm`, `slurm`, `ray`.
+    platform: frozenset[str] = frozenset()
     figures: Mapping[str, float] = field(default_factory=dict)
     matches: tuple[Match, ...] = ()
     # Frames that came after the first match: outer ones, or all in a notebook.
@@ -67,7 +83,7 @@ class LogSummary:
     # The line in which vLLM said that it had failed.
     fatal: str | None = None
     # The exception that best explains a failure which no signature names.
-    exception: str | None = None
+    raised: Raised | None = None
     # The same with what follows it, if the log ends there.
     ending: str = ""
     # The frames of that exception, or of a traceback that has none yet.
@@ -76,11 +92,29 @@ class LogSummary:
     traceback: bool = False
     # The line with which the ranks began to connect, while they have not finished.
     connecting: str | None = None
+    # How many steps FlashInfer's autotuner has shown, while it has not finished.
+    tuning: int = 0
+    # The signs of a stall since the last progress, and the latest of them.
+    stall_signs: int = 0
+    stall_line: str = ""
     # It was asked to stop before anything had failed.
     stopped: bool = False
     # The launcher's own name for the cause, and its line, in a log of the launcher.
     verdict: tuple[str, str] | None = None
     segments: frozenset[str] = frozenset()
+
+    @property
+    def exception(self) -> str | None:
+        return self.raised.line if self.raised else None
+
+    @property
+    def crashed(self) -> bool:
+        """Native code said why it ended the process."""
+        return bool(self.exception and re.match(rf"{_CRASH}|what\(\)", self.exception))
+
+    @property
+    def stalled(self) -> bool:
+        return self.stall_signs >= _SURE_STALL
 
     @property
     def core_began(self) -> bool:
@@ -116,9 +150,12 @@ class LogReader:
         self.summary = LogSummary()
         # Ranks print their tracebacks at the same time, so frames are kept by process.
         self._frames: dict[bytes, set[str]] = {}
+        self._places: dict[bytes, list[Place]] = {}
         self._exception_is_root = False
+        # The process of the exception in force, and whether that process has begun to chain it.
+        self._raiser, self._chained = b"", False
         self._before_exception = self.summary
-        self._exception_line = self._fatal_line = self._caught_line = -1
+        self._exception_line = self._fatal_line = self._caught_line = self._chained_line = -1
         self._caught = False
 
     def take(self, hit: Hit[Meaning]) -> None:
@@ -133,6 +170,7 @@ class LogReader:
                 self._see_phase(meaning.name, hit)
             else:
                 self._see_progress(meaning, hit)
+                self._see_pace(meaning, hit)
                 if not hit.harmless:
                     self._see_error(meaning, hit)
 
@@ -164,7 +202,7 @@ class LogReader:
         if phase == summary.phase or (goes_back and (is_early or summary.served)):
             return
         connecting = hit.lines[0] if phase == "connect" else None
-        self._note(phase=phase, reached=summary.reached | {phase}, connecting=connecting)
+        self._note(phase=phase, reached=summary.reached | {phase}, connecting=connecting, tuning=0)
         self._go_on(hit)
         if phase == "listening" and not summary.fatal:
             self._note(matches=(), later_frames=frozenset())
@@ -187,12 +225,12 @@ class LogReader:
                 others.append(seen)
         self._note(
             matches=(*outlived.values(), *others),
-            exception=None,
+            raised=None,
             frames=frozenset(),
             traceback=False,
+            stall_signs=0,
         )
-        self._frames.pop(hit.process, None)
-        self._frames.pop(b"", None)
+        self._forget_frames(hit)
         self._caught = False
         if not self.summary.matches:
             self._note(later_frames=frozenset())
@@ -206,6 +244,8 @@ class LogReader:
             self._note(on_cpu=True)
         elif marker is Marker.ON_ARM:
             self._note(on_arm=True)
+        elif marker in _PLATFORMS:
+            self._note(platform=summary.platform | {_PLATFORMS[marker]})
         elif marker is Marker.CONNECTED:
             self._note(connecting=None)
         elif marker is Marker.CAUGHT:
@@ -217,13 +257,25 @@ class LogReader:
         elif marker is Marker.SEGMENT and len(summary.segments) < _MAX_SEGMENTS:
             self._note(segments=summary.segments.union(re.findall(_SEGMENT, hit.lines[0])))
 
+    def _see_pace(self, marker: Marker, hit: Hit[Meaning]) -> None:
+        summary = self.summary
+        if marker in _STALL_SIGNS:
+            signs = summary.stall_signs + _STALL_SIGNS[marker]
+            self._note(stall_signs=signs, stall_line=hit.lines[0])
+        elif marker is Marker.TOKENS:
+            self._go_on(hit)
+        elif marker in (Marker.TUNING, Marker.TUNED):
+            steps = summary.tuning + 1 if marker is Marker.TUNING else 0
+            self._note(tuning=steps, stall_signs=0)
+
     def _see_error(self, marker: Marker, hit: Hit[Meaning]) -> None:
         summary = self.summary
         if marker in (Marker.TRACEBACK, Marker.FRAME):
-            if marker is Marker.TRACEBACK:
-                self._frames.pop(hit.process, None)
-                self._frames.pop(b"", None)
-            self._note(traceback=summary.traceback or not self._caught)
+            (self._forget_frames if marker is Marker.TRACEBACK else self._see_place)(hit)
+            if not summary.traceback and not self._caught:
+                self._note(traceback=True)
+        elif marker is Marker.CHAINED:
+            self._chained |= hit.process == self._raiser
         elif marker is Marker.EXCEPTION:
             self._see_exception(hit)
         elif marker is Marker.INTERRUPTED and not summary.fatal:
@@ -233,22 +285,60 @@ class LogReader:
             # A wrapper is an exception too, and was taken for one a moment ago.
             if self._exception_line == hit.number:
                 before = self._before_exception
-                self._note(exception=before.exception, frames=before.frames)
+                self._note(raised=before.raised, frames=before.frames)
                 self._exception_is_root = False
             self._note(fatal=summary.fatal or hit.lines[0])
 
     def _see_exception(self, hit: Hit[Meaning]) -> None:
         whole = "".join(hit.lines)
-        found = re.search(_EXCEPTION, hit.lines[0]) or re.search(_EXCEPTION, whole)
-        if not found or hit.number in (self._exception_line, self._fatal_line, self._caught_line):
+        texts = (hit.whole, hit.lines[0], whole)
+        found = next(filter(None, (re.search(_EXCEPTION, text) for text in texts)), None)
+        lines_taken = (
+            self._exception_line,
+            self._fatal_line,
+            self._caught_line,
+            self._chained_line,
+        )
+        if not found or hit.number in lines_taken:
             return
+        places = self._places.pop(hit.process, None) or self._places.pop(b"", [])
+        new, old = Raised(found[0], tuple(places), chain=(found[0],)), self.summary.raised
         if self._caught:
             self._caught, self._caught_line = False, hit.number
-        elif not self._exception_is_root and not re.search(_ECHO, found[0]):
+        elif re.search(_ECHO, new.line) and not re.search(_HTTP, new.trace):
+            return
+        elif old and (self._chained or old.is_wrapper or new.is_wrapper):
+            self._chained, self._chained_line, self._before_exception = (
+                False,
+                hit.number,
+                self.summary,
+            )
+            if (root := old.followed_by(new)).line == new.line:
+                self._exception_line = hit.number
+            self._note(raised=root, frames=self.summary.frames | self._frames_of(hit))
+        elif not self._exception_is_root:
             # The first exception after a fatal line is its cause. Otherwise the last is likeliest.
             self._before_exception, self._exception_line = self.summary, hit.number
             self._exception_is_root = bool(self.summary.fatal)
-            self._note(exception=found[0], ending=whole, frames=self._frames_of(hit))
+            self._raiser, self._chained = hit.process, False
+            self._note(raised=new, ending=whole, frames=self._frames_of(hit))
+
+    def _see_place(self, hit: Hit[Meaning]) -> None:
+        raised = self.summary.raised
+        if raised and re.match(_CRASH, raised.line) and ", in" not in hit.lines[0]:
+            outer = read_place(f"{hit.before}.py", hit.whole, None)
+            self._note(raised=replace(raised, places=(outer, *raised.places)[-MAX_PLACES:]))
+            return
+        if hit.process not in self._places and len(self._places) >= _MAX_PROCESSES:
+            self._places.clear()
+        places = self._places.setdefault(hit.process, [])
+        places.append(read_place(f"{hit.before}.py", hit.whole, places[-1] if places else None))
+        del places[:-MAX_PLACES]
+
+    def _forget_frames(self, hit: Hit[Meaning]) -> None:
+        for kept in (self._frames, self._places):
+            kept.pop(hit.process, None)
+            kept.pop(b"", None)
 
     def _frames_of(self, hit: Hit[Meaning]) -> frozenset[str]:
         """A line that was wrapped has lost the name of its process."""

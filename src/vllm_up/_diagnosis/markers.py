@@ -16,11 +16,24 @@ class Marker(enum.Enum):
     PROGRESS = enum.auto()
     ON_CPU = enum.auto()
     ON_ARM = enum.auto()
+    ON_XPU = enum.auto()
+    ON_ROCM = enum.auto()
+    ON_SLURM = enum.auto()
+    ON_RAY = enum.auto()
+    # FlashInfer's autotuner has begun or taken a step, and has ended.
+    TUNING = enum.auto()
+    TUNED = enum.auto()
+    # A minute without a word from the workers. Ten seconds with requests, without a token or with.
+    WAITING = enum.auto()
+    NO_TOKENS = enum.auto()
+    TOKENS = enum.auto()
     # The ranks have found each other.
     CONNECTED = enum.auto()
     TRACEBACK = enum.auto()
     FRAME = enum.auto()
     EXCEPTION = enum.auto()
+    # The next exception follows from the last.
+    CHAINED = enum.auto()
     # The next exception is one that vLLM has caught.
     CAUGHT = enum.auto()
     # vLLM's own word that it has failed. These wrap the cause, and never are it.
@@ -149,6 +162,22 @@ _MARKERS: dict[Marker, tuple[VllmMessage | str, ...]] = {
         only_in("0.32+", r"for KV cache on node"),
     ),
     Marker.ON_ARM: (r"aarch64",),
+    Marker.ON_XPU: (
+        r"XPU out of memory",
+        r"xpu_worker\.py",
+        r"intel_extension_for",
+        r"CCL_(?:WARN|ERROR)\|",
+    ),
+    Marker.ON_ROCM: (r"HIP out of memory", r"HIP error:", r"platforms/rocm\.py"),
+    Marker.ON_SLURM: (r"slurmstepd",),
+    Marker.ON_RAY: (r"executor/ray_",),
+    Marker.TUNING: (r"Autotuning process starts", r"\[AutoTuner\]: Tuning"),
+    Marker.TUNED: (r"Autotuning process ends",),
+    Marker.WAITING: (only_in("0.11+", r"No available shared memory broadcast block"),),
+    Marker.NO_TOKENS: (
+        r"throughput: 0\.0 tokens/s, Avg generation throughput: 0\.0 tokens/s, Running: [1-9]",
+    ),
+    Marker.TOKENS: (r"throughput: (?!0\.0 )\d", r"Running: 0 reqs"),
     Marker.CONNECTED: (
         only_in("0.8+", r"is assigned as DP rank"),
         only_in("0.4-0.10", r"attention backend\."),
@@ -156,7 +185,20 @@ _MARKERS: dict[Marker, tuple[VllmMessage | str, ...]] = {
     ),
     Marker.TRACEBACK: (r"Traceback \(most recent call last\)",),
     # At the end of a log it takes the rest, where a message may break off.
-    Marker.EXCEPTION: (r"Error:(?:.{0,60}\Z)?", r"Exception:", r"Value error,", r"AssertionError"),
+    Marker.EXCEPTION: (
+        r"Error:(?:.{0,60}\Z)?",
+        r"Exception:",
+        r"Timeout:",
+        r"NVMLError_",
+        r"Value error,",
+        r"AssertionError",
+        r"NotImplementedError",
+        r"MemoryError",
+        r"what\(\):",
+        r"CUDA error \(",
+        r"Segfault encountered",
+    ),
+    Marker.CHAINED: (r"was the direct cause of the following", r"During handling of the above"),
     Marker.CAUGHT: (
         only_in("0.23+", r"was found but failed to import"),
         r"Exception ignored in",
@@ -201,11 +243,14 @@ VLLM_MESSAGES = {row: meaning for row, meaning in _ROWS if isinstance(row, VllmM
 
 def _rule(row: VllmMessage | str, meaning: Marker | Phase) -> Rule[Marker | Phase]:
     pattern = row if isinstance(row, str) else row.pattern
-    return Rule(pattern, meaning, repeats=isinstance(meaning, Phase) and "(?P" not in pattern)
+    repeats = isinstance(meaning, Phase) and "(?P" not in pattern
+    return Rule(pattern, meaning, repeats=repeats, in_context=meaning is Marker.EXCEPTION)
 
 
 RULES: tuple[Rule[Marker | Phase], ...] = (
     *(_rule(row, meaning) for row, meaning in _ROWS),
-    Rule(r"\.py, line \d{1,9}, in", Marker.FRAME, repeats=True),
+    # Python's own form, with that of its handler for fatal signals, and a notebook's.
+    Rule(r"\.py, line \d{1,9},? in[\w<]", Marker.FRAME, in_context=True),
+    Rule(r"\.py:\d{1,9}, in[\w<]", Marker.FRAME, in_context=True),
     Rule(r"Traceback \(most", Marker.BACKWARDS, after=r"line \d{1,9}, in [\w<>]{1,80}"),
 )

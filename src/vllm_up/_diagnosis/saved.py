@@ -37,8 +37,11 @@ def read_starts(chunks: Iterable[bytes], rules: Sequence[Rule[Meaning]]) -> list
     scanner, starts, order = Scanner(rules), _Starts(), _Order()
     head: list[Hit[Meaning]] = []
     head_chars = 0
-    for chunk in itertools.chain(filter(None, _as_utf8(iter(chunks))), [b""]):
-        for hit in scanner.feed(chunk):
+    for chunk, after in itertools.pairwise(
+        itertools.chain(filter(None, _as_utf8(iter(chunks))), [b""])
+    ):
+        # The last line is read with those before it, of which it may be the wrapped end.
+        for hit in scanner.feed(chunk if after else chunk + b"\n"):
             starts.take(hit)
             order.take(hit)
             if len(head) < _MAX_HEAD_HITS and head_chars < _MAX_HEAD_CHARS:

@@ -32,7 +32,9 @@ _MAX_QUOTED_LINES = 6
 _LOOK_BACK = 120
 # In a line that holds several records, how far back the level of one is looked for.
 _LEVEL_REACH = 4096
-_NEEDLE_LENGTH = 24
+_NEEDLE_LENGTH, _TELLING_LENGTH = 24, 12
+_WIDEST_WRAP, _USUAL_WORD = 200, 12
+_OPENS_A_LINE = rb"pid=\d|(?:ERROR|WARNING|INFO) \d\d-|^\s*(?:File \W|Traceback|[\w.]+Error\b)"
 _UNITS = {b"bytes": 1, b"kib": 1 << 10, b"mib": 1 << 20, b"gib": GIB}
 
 _LOWER = bytes.maketrans(string.ascii_uppercase.encode(), string.ascii_lowercase.encode())
@@ -59,6 +61,8 @@ class Rule(Generic[T]):
     after: str = ""
     # Of many in a row, such as the steps of a progress bar, only the first tells anything.
     repeats: bool = False
+    # Its hits come with the text around them.
+    in_context: bool = False
 
 
 @dataclass(frozen=True)
@@ -73,6 +77,9 @@ class Hit(Generic[T]):
     # On a line of level WARNING or below, where healthy starts quote errors.
     harmless: bool
     in_source: bool
+    # What stands before it, squeezed, and its line as it was before any wrapping.
+    before: str = ""
+    whole: str = ""
 
 
 class Scanner(Generic[T]):
@@ -110,7 +117,9 @@ class Scanner(Generic[T]):
 def breaks_off_in(line: str, pattern: str) -> int:
     """How much of a pattern's first words a line ends with."""
     text, lead = _squeeze(line.encode().rstrip(b". ")), _lead(pattern)
-    return next((size for size in range(len(lead), 0, -1) if text.endswith(lead[:size])), 0)
+    size = next((size for size in range(len(lead), 0, -1) if text.endswith(lead[:size])), 0)
+    # A word or two may end any message, unless they are all of it.
+    return size if size >= _TELLING_LENGTH or not text[-size - 1 : -size].isalpha() else 0
 
 
 class _Page:
@@ -169,6 +178,7 @@ class _Page:
         last = min(self._line_at(match.end() - 1), index + _MAX_QUOTED_LINES - 1)
         lines = [_from_column(body, start - line_start), *self._body[index + 1 : last + 1]]
         quotes = (line[:_MAX_QUOTE_BYTES].decode(errors="replace").strip() for line in lines)
+        before = self._flat[max(0, start - 2 * _LOOK_BACK) : start] if rule.in_context else b""
         return Hit(
             rule.meaning,
             self._figures(match),
@@ -182,7 +192,38 @@ class _Page:
                 re.search(_IN_RAISE, self._flat[max(0, start - _LOOK_BACK) : start])
                 or re.compile(_NAMES_EXCEPTION).fullmatch(self._flat, line_start, start)
             ),
+            before=before.decode(),
+            whole=self._unwrapped(index) if rule.in_context else "",
         )
+
+    def _unwrapped(self, index: int) -> str:
+        first = last = index
+        while index - first < _MAX_QUOTED_LINES and self._runs_on(first - 1):
+            first -= 1
+        while last - index < _MAX_QUOTED_LINES and self._runs_on(last):
+            last += 1
+        gaps = [b"" if last > first and self._cuts_words else b" "] * (last - first)
+        parts = itertools.zip_longest(self._body[first : last + 1], gaps, fillvalue=b"")
+        return b"".join(map(b"".join, parts))[:_MAX_QUOTE_BYTES].decode(errors="replace").strip()
+
+    @functools.cached_property
+    def _width(self) -> int:
+        return max(map(len, self._raw))
+
+    @functools.cached_property
+    def _cuts_words(self) -> bool:
+        """Lines that were wrapped at spaces are seldom of the full width."""
+        sizes = [len(line) for line in self._raw if len(line) > self._width - _USUAL_WORD]
+        return 2 * sizes.count(self._width) > len(sizes)
+
+    def _runs_on(self, index: int) -> bool:
+        """Whether the next line's first word would not have fitted on this one."""
+        if self._live or self._width > _WIDEST_WRAP or not 0 < index < len(self._raw) - 1:
+            return False
+        word = b"".join(self._body[index + 1].split()[:1])
+        needed = 1 if self._cuts_words else 1 + len(word)
+        is_full = len(self._raw[index]) + needed > self._width
+        return is_full and not re.search(_OPENS_A_LINE, self._raw[index + 1])
 
     def tail(self) -> bytes:
         """The last lines, in which a message may have begun."""

@@ -52,6 +52,8 @@ class Signature:
     advice: str = ""
     # The start cannot succeed after this line, even if vLLM hangs instead of exiting.
     fatal: bool = False
+    # It is also what other errors are wrapped in, so a known origin of the root goes first.
+    wraps: bool = False
     # It counts only under one of these frames, or only on a line that matches this.
     within: tuple[str, ...] = ()
     line: str = ""

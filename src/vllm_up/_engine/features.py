@@ -11,6 +11,8 @@ NEWEST_RELEASE: Release = (0, 35, 0)
 UNKNOWN_RELEASE: Release = (0, 20, 0)
 LARGEST_CACHES: Release = (0, 28, 0)
 
+EVERY_RELEASE = Releases("all")
+
 # The two engine architectures.
 V0 = Releases("to 0.10")
 V1 = Releases("0.6.4+")
@@ -33,11 +35,12 @@ USUAL_NCCL: dict[Releases, Release] = {
     Releases("0.9+"): (2, 26),
     Releases("0.6.4+"): (2, 21),
     Releases("0.4.2+"): (2, 20),
-    Releases("all"): (2, 18),
+    EVERY_RELEASE: (2, 18),
 }
 
 # The command line. An installation's own `engine/arg_utils.py` overrules the last two.
 SERVE_TAKES_MODEL_FLAG = Releases("0.11.1+")
+PAIRS_ENABLE_AND_DISABLE = Releases("0.33+")
 PLAIN_FP8_CACHE = Releases("0.4.1+")
 JSON_MEDIA_LIMITS = Releases("0.8.5+")
 AUTO_LENGTH = Releases("0.14+")
@@ -50,7 +53,35 @@ OPTIONAL_FLAGS = {
     grammar.SWAP_SPACE: Releases("0.2-0.17"),
     grammar.MEDIA_CACHE: Releases("0.10.1+"),
     grammar.TEXT_ONLY: Releases("0.17+"),
+    grammar.ATTENTION: Releases("0.13+"),
+    grammar.ENCODER_ATTENTION: Releases("0.11.1+"),
+    grammar.AUTOTUNE: Releases("0.16+"),
+    grammar.MOE_BACKEND: Releases("0.17+"),
+    grammar.LINEAR_BACKEND: Releases("0.22+"),
 }
+
+# Variables that a remedy may set. An installation's own `envs.py` overrules this.
+OPTIONAL_VARIABLES = {
+    "VLLM_ALLREDUCE_USE_SYMM_MEM": Releases("0.10.2+"),
+    "VLLM_ATTENTION_BACKEND": Releases("0.4.2-0.14"),
+    "VLLM_ENGINE_READY_TIMEOUT_S": Releases("0.14+"),
+    "VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS": Releases("0.9.2+"),
+    "VLLM_ROCM_USE_AITER": Releases("0.8.4+"),
+    "VLLM_ROCM_USE_AITER_MHA": Releases("0.9.2+"),
+    "VLLM_ROCM_USE_AITER_MLA": Releases("0.8.5+"),
+    "VLLM_ROCM_USE_AITER_MOE": Releases("0.8.4+"),
+    "VLLM_ROCM_USE_SKINNY_GEMM": Releases("0.8.5+"),
+    "VLLM_USE_DEEP_GEMM": Releases("0.8.4+"),
+    "VLLM_USE_FLASHINFER_SAMPLER": Releases("0.5.5+"),
+    "VLLM_WORKER_MULTIPROC_METHOD": Releases("0.4.2+"),
+    "VLLM_WSL2_ENABLE_PIN_MEMORY": Releases("0.24+"),
+}
+TRITON_ATTENTION = Releases("0.11+")
+TRITON_ATTENTION_FOR_V1 = Releases("0.8.4-0.10")
+TRITON_LATENT_ATTENTION = Releases("0.8+")
+ALL_REDUCE_FUSION = Releases("0.12+")
+FULL_GRAPHS = Releases("0.11+")
+REFUSES_GPU_UUIDS = Releases("0.5.5-0.23")
 
 # Default batch sizes and lengths.
 FEW_CPU_SEQUENCES = Releases("0.9.2")
@@ -123,5 +154,6 @@ NEW_FLAGS: dict[Release, str] = {
     (0, 12, 0): "--optimization-level",
     (0, 10, 0): "--async-scheduling",
     (0, 9, 2): "--media-io-kwargs",
+    (0, 8, 4): "--disable-chunked-mm-input",
     (0, 7, 1): "--override-generation-config",
 }

@@ -136,7 +136,8 @@ def _inspect(python: str, path_head: str) -> Engine | None:
     stamped = re.search(r"version__ = .*?['\"](.+?)['\"]", read_source("_version.py") or "")
     version = version or (stamped[1] if stamped else "of unknown version")
     engine = describe_engine(version, _version(records, *_NCCL), read_source)
-    return replace(engine, torch=_version(records, "torch"))
+    torch = _version(records, "torch")
+    return replace(engine, torch=torch, python=python, path=tuple(found["path"]))
 
 
 def _records(path: Sequence[str]) -> dict[str, str]:

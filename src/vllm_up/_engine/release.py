@@ -3,7 +3,7 @@
 import enum
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from vllm_up._engine import features
 from vllm_up._engine.spans import Release, Releases, parse_release
@@ -41,12 +41,23 @@ class Engine:
     has_auto_length: bool = False
     nccl: Release | None = None
     torch: str | None = None
+    # Of an installation on this machine: the flags and variables that its files name, its Python,
+    # and that one's import path.
+    declared: frozenset[str] = field(default=frozenset(), repr=False, compare=False)
+    python: str | None = field(default=None, compare=False)
+    path: tuple[str, ...] = field(default=(), repr=False, compare=False)
 
     def has(self, feature: Releases) -> bool:
         return self.release in feature
 
     def has_flag(self, flag: str) -> bool:
         return flag in self.optional_flags or flag not in features.OPTIONAL_FLAGS
+
+    def has_variable(self, name: str) -> bool:
+        if name not in features.OPTIONAL_VARIABLES:
+            return True
+        is_read = any(each.startswith("VLLM_") for each in self.declared)
+        return name in self.declared if is_read else self.has(features.OPTIONAL_VARIABLES[name])
 
     @property
     def cpu_build(self) -> bool:
@@ -68,8 +79,9 @@ def describe_engine(
         if (source := read_source(name)) is not None and text in source:
             release = since
             break
+    declared = set(re.findall(r"[\"'](VLLM_\w+)[\"']:", read_source("envs.py") or ""))
     if (arguments := read_source("engine/arg_utils.py")) is not None:
-        declared = set(re.findall(r"[\"'](--[\w-]+)[\"']", arguments))
+        declared |= set(re.findall(r"[\"'](--[\w-]+)[\"']", arguments))
         if not stated:
             release = max(
                 [release, *(new for new, flag in features.NEW_FLAGS.items() if flag in declared)]
@@ -88,4 +100,5 @@ def describe_engine(
         frozenset(flags),
         has_auto,
         parse_release(nccl),
+        declared=frozenset(declared),
     )

@@ -10,6 +10,7 @@ from vllm_up._forecast.checkpoint import Checkpoint
 from vllm_up._forecast.fields import UnknownError
 from vllm_up._machine.measure import measure
 from vllm_up._machine.readings import Machine
+from vllm_up._policy.events import Inspected
 from vllm_up._policy.warnings import start_warnings
 from vllm_up._report import events
 from vllm_up._report.reporter import Reporter
@@ -67,6 +68,15 @@ def local_checkpoint(situation: Situation) -> Checkpoint | None:
         return read_local(situation.request)
     except (UnknownError, ValueError):
         return None
+
+
+def inspect_install(situation: Situation) -> Inspected:
+    from vllm_up._inspection.model_files import is_whole_in_cache, model_problems
+    from vllm_up._inspection.packages import package_problems
+
+    request = situation.request
+    problems = (*model_problems(request), *package_problems(situation.engine, situation.machine))
+    return Inspected(problems, is_whole_in_cache(request))
 
 
 def report_situation(situation: Situation, reporter: Reporter) -> None:

@@ -4,6 +4,7 @@ import sys
 from collections.abc import Sequence
 from dataclasses import replace
 
+from vllm_up._engine.flags import describe_flag, refused_flags
 from vllm_up._engine.locate import past_shim
 from vllm_up._engine.release import Engine
 from vllm_up._errors import EngineMissingError, UsageError
@@ -55,6 +56,9 @@ def show_preview(
         shown = preview_of(shown, find_checkpoint(request))
     except UnknownError as error:
         shown = replace(shown, forecast=Forecast(Need(notes=(f"no forecast: {error}",))))
+    flags = refused_flags(situation.args, situation.engine)
+    refusals = [describe_flag(flag, situation.engine) for flag in flags]
+    shown = replace(shown, refusals=refusals)
     reporter.show(preview_as_json(shown) if as_json else preview_as_text(shown))
 
 

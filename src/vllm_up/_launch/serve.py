@@ -12,6 +12,7 @@ from vllm_up._errors import LauncherError, StoppedError, UsageError
 from vllm_up._helper import drop_early
 from vllm_up._launch.heartbeat import Heartbeat
 from vllm_up._launch.observe import (
+    inspect_install,
     measure_again,
     observe,
     observe_line,
@@ -21,9 +22,9 @@ from vllm_up._launch.observe import (
 from vllm_up._launch.record_file import RecordFile
 from vllm_up._launch.start_queue import StartQueue
 from vllm_up._machine.readings import Machine
-from vllm_up._policy.actions import Action, Do, Exit, Remember, Warn
+from vllm_up._policy.actions import Action, Do, Exit, Pause, Remember, Warn
 from vllm_up._policy.decide import Verdict
-from vllm_up._policy.events import Began, Ended, Event, Logged, Measured
+from vllm_up._policy.events import Began, Ended, Event, Inspected, Logged, Measured
 from vllm_up._policy.launch import step
 from vllm_up._policy.lost import gained_bytes, missing_bytes
 from vllm_up._policy.recall import Recalled
@@ -144,6 +145,10 @@ class _Runner:
         match action:
             case Warn(message):
                 self._reporter.warn(message)
+            case Pause(seconds):
+                self._status.update(phase="retry")
+                self._reporter.warn(f"trying the same line again in {seconds:g} s")
+                self._supervisor.sleep(seconds)
             case Recalled():
                 emit(events.recalled(action))
             case Failure():
@@ -173,6 +178,8 @@ class _Runner:
                 self._events = iter([Measured(self._supervisor.perform(self._measure))])
             case Do.AWAIT_MEMORY:
                 self._events = self._await_memory()
+            case Do.INSPECT:
+                self._events = iter([self._supervisor.perform(self._inspect)])
             case Do.SERVE:
                 self._serve()
 
@@ -235,6 +242,14 @@ class _Runner:
             if launch.freer or (failure and failure.cause == "memory_changed"):
                 wait_while(is_moving, _WAIT_S, _POLL_S, sleep)
         yield Measured(readings[-1], waited_s)
+
+    def _inspect(self) -> Inspected:
+        try:
+            return inspect_install(self._launch.situation)
+        # Whatever strangers' files hold, the failure itself has still to be answered.
+        except Exception as error:  # noqa: BLE001
+            self._reporter.warn(f"the installation could not be inspected ({type(error).__name__})")
+            return Inspected()
 
     def _measure(self) -> Machine:
         return measure_again(self._launch.situation)

@@ -1,7 +1,10 @@
 """Host memory, /dev/shm and the kind of host, from /proc, /sys and /dev under `root`."""
 
 import os
+import pwd
 import re
+import shutil
+from collections.abc import Mapping
 from pathlib import Path
 
 from vllm_up._machine.readings import Ram, Shm
@@ -76,6 +79,20 @@ def is_jetson(root: Path) -> bool:
         or "tegra" in read_text(root / "sys/devices/soc0/family").lower()
         or "NvMapMemUsed" in _meminfo(root / "proc/meminfo")
     )
+
+
+def find_ptxas(env: Mapping[str, str]) -> str | None:
+    homes = filter(None, (env.get("CUDA_HOME"), env.get("CUDA_PATH"), "/usr/local/cuda"))
+    folders = [*(f"{home}/bin" for home in homes), *os.get_exec_path(env)]
+    return shutil.which("ptxas", path=os.pathsep.join(folders))
+
+
+def nameless_uid() -> int | None:
+    try:
+        pwd.getpwuid(os.getuid())
+    except KeyError:
+        return os.getuid()
+    return None
 
 
 def _meminfo(path: Path) -> dict[str, int]:

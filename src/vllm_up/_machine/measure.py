@@ -34,6 +34,9 @@ def measure(
         wsl=host.is_wsl(root),
         peer_access=visible.peer_access,
         warnings=warnings,
+        driver_cuda=visible.driver_cuda,
+        ptxas=host.find_ptxas(env) if visible.gpus else None,
+        nameless_uid=host.nameless_uid(),
     )
 
 

@@ -28,6 +28,8 @@ class Gpu:
     vendor: str = "nvidia"
     # None where the driver does not tell. In a container it may list none although there are some.
     holders: tuple[Holder, ...] | None = None
+    # Its number in PCI order, where that is the same to the driver and to CUDA.
+    index: int | None = None
 
 
 @dataclass(frozen=True)
@@ -77,6 +79,11 @@ class Machine:
     # Whether the driver lets the first two GPUs read each other's memory.
     peer_access: bool | None = None
     warnings: tuple[str, ...] = ()
+    # The newest CUDA that the driver runs.
+    driver_cuda: tuple[int, ...] | None = None
+    # The CUDA toolkit's assembler, and this user's id if /etc/passwd has no name for it.
+    ptxas: str | None = None
+    nameless_uid: int | None = None
 
 
 @dataclass(frozen=True)
@@ -86,6 +93,7 @@ class Visible:
     gpus: tuple[Gpu, ...] = ()
     peer_access: bool | None = None
     warnings: tuple[str, ...] = ()
+    driver_cuda: tuple[int, ...] | None = None
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,11 @@ class Warn:
 
 
 @dataclass(frozen=True)
+class Pause:
+    seconds: float
+
+
+@dataclass(frozen=True)
 class Remember:
     # None forgets.
     record: Record | None
@@ -37,9 +42,11 @@ class Do(enum.Enum):
     MEASURE = enum.auto()
     # Wait until the ended attempt's memory is back. `Measured` follows.
     AWAIT_MEMORY = enum.auto()
+    # Look at the installed packages and the model's files. `Inspected` follows.
+    INSPECT = enum.auto()
     # Say that the server is ready, and let others start on its GPUs.
     SERVE = enum.auto()
 
 
 # A change, an earlier launch or a failure is there to be reported.
-Action = Do | Warn | Remember | Exit | Change | Recalled | Failure
+Action = Do | Warn | Pause | Remember | Exit | Change | Recalled | Failure

@@ -6,7 +6,7 @@ from vllm_up._diagnosis.log import LogSummary
 from vllm_up._forecast.checkpoint import Checkpoint
 from vllm_up._machine.readings import Machine
 from vllm_up._policy.recall import Present, Record
-from vllm_up._situation import Ending
+from vllm_up._situation import Ending, Problem
 
 
 @dataclass(frozen=True)
@@ -46,4 +46,11 @@ class Ended:
     stopped_by: int | None = None
 
 
-Event = Began | Measured | Logged | Ready | Ended
+@dataclass(frozen=True)
+class Inspected:
+    problems: tuple[Problem, ...] = ()
+    # The model is whole in the Hub's cache.
+    is_cached: bool = False
+
+
+Event = Began | Inspected | Measured | Logged | Ready | Ended

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from vllm_up._engine.features import REFUSES_GPU_UUIDS
 from vllm_up._forecast.checkpoint import Checkpoint
 from vllm_up._policy.shm import prepare_shm
 from vllm_up._request.grammar import MAX_MODEL_LEN, UTILIZATION
@@ -54,7 +55,33 @@ def prepare_host(situation: Situation, ranks: int, *, may_retry: bool) -> Plan:
         plan = Plan(dropped=frozenset(["VLLM_PORT"])).noting(
             Change("VLLM_PORT", port, None, reason)
         )
+    plan = _number_gpus(situation, _name_user(situation, plan))
     return prepare_shm(situation, plan, ranks, may_retry=may_retry)
+
+
+def _name_user(situation: Situation, plan: Plan) -> Plan:
+    uid, env = situation.machine.nameless_uid, situation.request.env
+    if uid is None or any(env.get(name) for name in ("LOGNAME", "USER", "LNAME", "USERNAME")):
+        return plan
+    return plan.with_variable("USER", f"uid{uid}", "this user id has no name, and torch needs one")
+
+
+def _number_gpus(situation: Situation, plan: Plan) -> Plan:
+    """The same GPUs, by the names that this release can read."""
+    env, gpus = situation.request.env, situation.machine.gpus
+    listed = env.get("CUDA_VISIBLE_DEVICES", "")
+    is_certain = len(gpus) == listed.count(",") + 1 and all(gpu.index is not None for gpu in gpus)
+    if not (listed.startswith("GPU-") and is_certain and situation.engine.has(REFUSES_GPU_UUIDS)):
+        return plan
+    indices = ",".join(str(gpu.index) for gpu in gpus)
+    plan = plan.with_variable(
+        "CUDA_VISIBLE_DEVICES", indices, "this vLLM cannot read UUIDs", listed
+    )
+    if (order := env.get("CUDA_DEVICE_ORDER")) == "PCI_BUS_ID":
+        return plan
+    return plan.with_variable(
+        "CUDA_DEVICE_ORDER", "PCI_BUS_ID", "the order of those indices", order
+    )
 
 
 def _cap(situation: Situation, budget: Budget, plan: Plan) -> Plan:

@@ -2,7 +2,7 @@
 
     Began -> STARTING -> SERVING -> exit
               ^    |
-              |    +--> RECOVERING, after a failure -> exit, if no remedy is left
+              |    +--> [INSPECTING ->] RECOVERING, after a failure -> exit, if no remedy is left
               |    +--> REPLANNING, once more memory is free or a remembered cut is disproved
               +-------- either of them, when the memory has been measured again
 
@@ -13,14 +13,16 @@ import functools
 from dataclasses import replace
 
 from vllm_up._diagnosis.advice import DROP_CACHES
+from vllm_up._diagnosis.causes import BY_NAME
 from vllm_up._diagnosis.diagnose import chose_too_little, diagnose_attempt
 from vllm_up._diagnosis.log import LogSummary
 from vllm_up._errors import EXIT_FAILURE, EXIT_NO_FIT, StoppedError
 from vllm_up._machine.readings import Machine
-from vllm_up._policy.actions import Action, Do, Exit, Remember, Warn
+from vllm_up._policy.actions import Action, Do, Exit, Pause, Remember, Warn
 from vllm_up._policy.decide import Verdict, decide
-from vllm_up._policy.events import Began, Ended, Event, Logged, Measured, Ready
+from vllm_up._policy.events import Began, Ended, Event, Inspected, Logged, Measured, Ready
 from vllm_up._policy.first import opening_plan
+from vllm_up._policy.inspected import with_findings
 from vllm_up._policy.lost import gained_bytes, make_way, missing_bytes
 from vllm_up._policy.recall import (
     HOPELESS,
@@ -36,7 +38,6 @@ from vllm_up._policy.recall import (
 from vllm_up._policy.remedies.context import context_warning
 from vllm_up._policy.state import Launch, Stage
 from vllm_up._request.grammar import MAX_MODEL_LEN
-from vllm_up._request.secrets import quote
 from vllm_up._situation import Change, Failure, Situation
 from vllm_up._situation.budget import pools
 from vllm_up._units import show_bytes
@@ -66,6 +67,9 @@ def step(launch: Launch, event: Event) -> Transition:
             return _serve(replace(launch, log=summary))
         case Stage.STARTING | Stage.SERVING | Stage.REPLANNING, Ended():
             return _end(launch, event)
+        case Stage.INSPECTING, Inspected() if launch.inspecting:
+            failure, exit_code = launch.inspecting
+            return _retry(launch, with_findings(failure, event), exit_code)
         case Stage.RECOVERING | Stage.REPLANNING, Measured(machine, waited_s):
             was_visited = launch.disturbed or waited_s > _OWN_MEMORY_S
             return _recover(replace(launch, disturbed=was_visited), machine)
@@ -155,8 +159,10 @@ def _end(launch: Launch, ended: Ended) -> Transition:
         code = EXIT_NO_FIT if ending.guard else code or EXIT_FAILURE
         return launch, [Exit(code, "failed", ending)]
     failure = diagnose_attempt(ended.summary, ending, launch.least_tokens)
-    evidence = quote(failure.evidence, launch.situation.request.secrets)
-    return _retry(launch, replace(failure, evidence=evidence), code)
+    failure = failure.quoted(launch.situation.request.secrets)
+    if BY_NAME[failure.cause].inspects:
+        return replace(launch, stage=Stage.INSPECTING, inspecting=(failure, code)), [Do.INSPECT]
+    return _retry(launch, failure, code)
 
 
 def _retry(launch: Launch, failure: Failure, exit_code: int | None) -> Transition:
@@ -181,7 +187,9 @@ def _retry(launch: Launch, failure: Failure, exit_code: int | None) -> Transitio
         return launch, [Do.AWAIT_MEMORY if launch.freer else Do.MEASURE]
     launch = replace(launch, plan=decision, steps=(*launch.steps, Step(failure, left == 1)))
     changes = decision.changes_since(plan)
-    return launch, [Remember(launch.record(TRYING)), failure, *changes, Do.AWAIT_MEMORY]
+    pause_s = BY_NAME[failure.cause].pause_s * 2 ** plan.failures_of(failure.cause)
+    pause = [Pause(pause_s)] if pause_s and decision.runs_like(plan) else []
+    return launch, [Remember(launch.record(TRYING)), failure, *changes, *pause, Do.AWAIT_MEMORY]
 
 
 def _recover(launch: Launch, machine: Machine) -> Transition:

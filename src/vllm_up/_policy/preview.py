@@ -36,6 +36,8 @@ class Preview:
     alternatives: Sequence[Alternative] = ()
     # The context fits only at a higher fraction than the first attempt's.
     needs_retry: bool = False
+    # Why vLLM would not start, whatever the memory.
+    refusals: Sequence[str] = ()
 
 
 def preview_of(shown: Preview, checkpoint: Checkpoint) -> Preview:

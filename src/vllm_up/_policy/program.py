@@ -2,7 +2,6 @@
 
 import re
 import shlex
-from dataclasses import replace
 
 from vllm_up._diagnosis.causes import BY_NAME, advice_for
 from vllm_up._diagnosis.diagnose import diagnose_attempt
@@ -11,7 +10,6 @@ from vllm_up._policy.events import Ended
 from vllm_up._policy.first import prepare_host
 from vllm_up._request.command import flag_words
 from vllm_up._request.grammar import TENSOR_PARALLEL
-from vllm_up._request.secrets import quote
 from vllm_up._situation import FailedAttempt, Plan, Situation
 
 # vLLM's flags in our advice. `--up-` ones are ours, and those in backticks other programs'.
@@ -30,7 +28,7 @@ def verdict_for_program(situation: Situation, plan: Plan, ended: Ended) -> Verdi
     is_named = failure.cause != "other" and (in_vllm or not BY_NAME[failure.cause].not_only_vllm)
     if not (summary.fatal or is_named):
         return None
-    failure = replace(failure, evidence=quote(failure.evidence, situation.request.secrets))
+    failure = failure.quoted(situation.request.secrets)
     ranks = int(failure.figures.get("tensor_parallel_size", len(situation.machine.gpus)))
     # This is advice, so it need not stop at a minimum context.
     situation = situation.with_min_context(situation.request.options.min_context or 1)

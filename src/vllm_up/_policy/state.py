@@ -25,6 +25,7 @@ class Stage(enum.Enum):
     STARTING = enum.auto()
     # The attempt is being ended, or has been, since its plan rests on something outdated.
     REPLANNING = enum.auto()
+    INSPECTING = enum.auto()
     RECOVERING = enum.auto()
     SERVING = enum.auto()
 
@@ -49,6 +50,8 @@ class Launch:
     # Others took memory during an attempt, so its failure says nothing of a later launch.
     disturbed: bool = False
     lost: LostMemory = field(default_factory=LostMemory)
+    # The failure that is being looked into, and vLLM's exit code.
+    inspecting: tuple[Failure, int | None] | None = None
     # It stands unless a last reading shows more memory free.
     verdict: Verdict | None = None
 

@@ -3,11 +3,10 @@
 from collections.abc import Sequence
 
 from vllm_up._diagnosis.advice import describe_holders
-from vllm_up._diagnosis.doctor import Problem
 from vllm_up._machine.readings import Gpu
 from vllm_up._machine.vendors.nvidia import NVIDIA
 from vllm_up._report.table import Row, table, wrapped
-from vllm_up._situation import Situation
+from vllm_up._situation import Problem, Situation
 from vllm_up._state.snapshot import Snapshot
 from vllm_up._units import show_bytes
 

@@ -11,6 +11,7 @@ from vllm_up._policy.decide import Verdict
 from vllm_up._policy.recall import HOPELESS, TRYING, WORKED, Recalled
 from vllm_up._report.reporter import Notice
 from vllm_up._request.command import Value, flag_words
+from vllm_up._request.secrets import quote
 from vllm_up._situation import Change, Failure, Plan, Situation
 from vllm_up._situation.budget import pools
 from vllm_up._state.stored import pick
@@ -95,11 +96,13 @@ def gave_up(verdict: Verdict, tried: Sequence[tuple[Plan, Failure]]) -> Notice:
     ]
     first, *more = verdict.fix.split("\n")
     evidence = verdict.failure.evidence[:_MAX_EVIDENCE_LINES]
+    origin = describe_origin(verdict.failure)
     lines = [
         f"giving up: {describe_cause(verdict.failure.cause)}",
         *(f"  evidence: {line}" for line in evidence),
+        *(f"  raised: {line}" for line in origin),
         # The earliest attempts make way: each later one includes their changes.
-        *tries[-max(1, _MAX_LAST_LINES - 2 - len(evidence) - len(more)) :],
+        *tries[-max(1, _MAX_LAST_LINES - 2 - len(origin) - len(evidence) - len(more)) :],
         f"  fix: {first}",
         *(f"       {line}" for line in more),
     ]
@@ -153,7 +156,26 @@ def describe_cause(name: str) -> str:
 
 
 def _facts(failure: Failure) -> dict[str, object]:
-    return {"cause": failure.cause, "evidence": failure.evidence, "figures": failure.figures}
+    return {**pick(failure, "cause", "evidence", "figures"), **origin_as_json(failure)}
+
+
+def origin_as_json(failure: Failure | None) -> dict[str, object]:
+    if failure is None:
+        return dict.fromkeys(("exception", "raised_in", "phase", "component"))
+    exception = failure.exception and quote([failure.exception], ())[0]
+    known = {"exception": exception, "raised_in": failure.raised_in, "phase": _phase(failure)}
+    return {**known, "component": failure.component}
+
+
+def describe_origin(failure: Failure) -> list[str]:
+    if not failure.raised_in:
+        return []
+    path, _, function = failure.raised_in.partition(":")
+    return [f"in {function} of {path}, in the {_phase(failure)} phase"]
+
+
+def _phase(failure: Failure) -> str:
+    return "serving" if failure.phase == "listening" else failure.phase
 
 
 def _show(value: Value | None) -> str:

@@ -1,21 +1,17 @@
 """What `explain` shows, as text or JSON."""
 
-from dataclasses import replace
 from typing import Any
 
 from vllm_up._diagnosis.explanation import Explanation
-from vllm_up._report.events import describe_cause
+from vllm_up._report.events import describe_cause, describe_origin, origin_as_json
 from vllm_up._report.table import Row, table
-from vllm_up._request.secrets import quote
 from vllm_up._state.stored import pick
 
-_MAX_EVIDENCE_CHARS = 1000
 
-
-def describe_log(found: Explanation, secrets: frozenset[str], *, as_json: bool) -> Any:
-    found = replace(found, evidence=quote(found.evidence, secrets, _MAX_EVIDENCE_CHARS))
+def describe_log(found: Explanation, *, as_json: bool) -> Any:
     if as_json:
-        return pick(found, "cause", "evidence", "figures", "advice", "attempts")
+        names = ("cause", "evidence", "figures", "advice", "attempts")
+        return {**pick(found, *names), **origin_as_json(found.failure)}
     figures = ", ".join(
         f"engine V{value}" if name == "generation" else f"{name} {value}"
         for name, value in found.figures.items()
@@ -24,6 +20,7 @@ def describe_log(found: Explanation, secrets: frozenset[str], *, as_json: bool) 
     rows: list[Row] = [
         ("cause", [describe_cause(found.cause) if found.cause else "none"]),
         ("evidence", found.evidence),
+        ("raised", describe_origin(found.failure) if found.failure else []),
         ("figures", [figures] if found.cause and figures else []),
         ("fix" if found.cause else "note", found.advice.split("\n")),
         ("starts", [starts] if len(found.attempts) > 1 else []),

@@ -30,6 +30,7 @@ def preview_as_json(preview: Preview) -> dict[str, Any]:
         "unset": sorted(preview.plan.dropped),
         "remembered": preview.recalled and preview.recalled.outcome,
         "changes": list(map(change_as_json, preview.plan.changes)),
+        "refusals": list(preview.refusals),
         "forecast": {
             **pick(found, "kv_bytes_per_gpu", "weights_bytes_per_gpu", "max_context", "fits"),
             "context": found.need.context,
@@ -129,6 +130,8 @@ def _legend(load: Load, request: str) -> list[str]:
 
 def _verdict(preview: Preview) -> str:
     found, need = preview.forecast, preview.forecast.need
+    if preview.refusals:
+        return f"will not start: {'. '.join(preview.refusals)}"
     if found.obstacle:
         return f"does not fit: {found.obstacle}"
     if need.context and need.limit and need.context > need.limit:

@@ -1,5 +1,6 @@
 """Where the caches and a model's files are, by the rules of huggingface_hub, not imported here."""
 
+import glob
 import os
 import re
 from collections.abc import Mapping
@@ -35,6 +36,11 @@ def model_folder(request: Request) -> Path | None:
     given = request.text("--download-dir")
     cache = Path(given) if given else hub_cache(request.env)
     return _repository(cache, request) if request.model else None
+
+
+def cached_models(env: Mapping[str, str]) -> list[str]:
+    folders = glob.glob("models--*", root_dir=hub_cache(env))  # noqa: PTH207 (it never raises)
+    return sorted(name.removeprefix("models--").replace("--", "/") for name in folders)
 
 
 def names_repository(model: str) -> bool:

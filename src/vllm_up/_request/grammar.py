@@ -24,9 +24,8 @@ _SWITCHES = [
 _VALUED = [
     "--api-key",
     "--api-server-count",
-    "--attention-backend",
+    "--attention-config",
     "--block-size",
-    "--compilation-config",
     "--cudagraph-capture-sizes",
     "--convert",
     "--data-parallel-backend",
@@ -42,6 +41,7 @@ _VALUED = [
     "--hf-overrides",
     "--hf-token",
     "--host",
+    "--kernel-config",
     "--kv-cache-dtype-skip-layers",
     "--load-format",
     "--log-level",
@@ -96,10 +96,17 @@ SWAP_SPACE = _known("--swap-space")
 MEDIA_CACHE = _known("--mm-processor-cache-gb")
 MEDIA_LIMITS = _known("--limit-mm-per-prompt")
 TEXT_ONLY = _known("--language-model-only", _SWITCHES)
+COMPILATION = _known("--compilation-config")
+ATTENTION = _known("--attention-backend")
+ENCODER_ATTENTION = _known("--mm-encoder-attn-backend")
+AUTOTUNE = _known("--enable-flashinfer-autotune", _SWITCHES)
+LINEAR_BACKEND = _known("--linear-backend")
+MOE_BACKEND = _known("--moe-backend")
 
 _SHORT = {
+    "-ac": "--attention-config",
     "-asc": "--api-server-count",
-    "-cc": "--compilation-config",
+    "-cc": COMPILATION,
     "-dcp": "--decode-context-parallel-size",
     "-dp": "--data-parallel-size",
     "-dpb": "--data-parallel-backend",
@@ -172,7 +179,7 @@ def resolve(spelling: str) -> tuple[str, bool] | None:
         return _SHORT[name], False
     # `-O` was short for `--compilation-config` up to 0.11. A bare level sets no graph sizes.
     if name.startswith("-O") and not re.fullmatch(r"-O\d", spelling):
-        return "--compilation-config", False
+        return COMPILATION, False
     if not name.startswith("--") or name == "--":
         return None
     name = name.replace("_", "-")

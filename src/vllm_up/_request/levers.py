@@ -21,6 +21,8 @@ LEVERS = (
     Lever("utilization", (grammar.UTILIZATION, grammar.KV_CACHE_BYTES)),
     # It has variables and a mount in place of flags.
     Lever("shm", ()),
+    # Its flags and variables are those of `_diagnosis/components.py`.
+    Lever("kernels", ()),
     Lever("fp8-kv", (grammar.KV_CACHE_DTYPE,), needs_permission=True, may_be_refused=True),
     Lever("float16", (grammar.DTYPE,), needs_permission=True),
     Lever(
@@ -31,6 +33,7 @@ LEVERS = (
     ),
     Lever("cpu-offload", (grammar.CPU_OFFLOAD,), needs_permission=True, may_be_refused=True),
     Lever("more-gpus", (grammar.TENSOR_PARALLEL,), needs_permission=True, may_be_refused=True),
+    Lever("other-kernels", (grammar.LINEAR_BACKEND, grammar.MOE_BACKEND), needs_permission=True),
 )
 LEVER_OF = {flag: lever for lever in LEVERS for flag in lever.flags}
 KEEPABLE = tuple(lever.name for lever in LEVERS if not lever.needs_permission)

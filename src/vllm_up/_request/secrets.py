@@ -13,6 +13,7 @@ _VARIABLES = ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "VLLM_API_KEY")
 _SECRET_NAME = re.compile(r"(?:TOKEN|KEY|SECRET|PASSWORD|PASSWD)$")
 # A shorter value is masked only as a whole word: it would turn up inside ordinary ones.
 _DISTINCTIVE_LENGTH = 8
+_MAX_QUOTE_CHARS = 300
 # A tokenizer's special tokens are no secrets.
 _SPECIAL = ("eos", "bos", "eot", "pad", "unk", "sep", "cls", "mask", "image", "video", "audio")
 _LABELS = (
@@ -67,7 +68,15 @@ def mask(text: str, secrets: Iterable[str]) -> str:
     return _SHAPES.sub(lambda match: (match["label"] or match["scheme"] or "") + MASK, text)
 
 
-def quote(lines: Iterable[str], secrets: Iterable[str], most_chars: int = 300) -> tuple[str, ...]:
+def quote(lines: Iterable[str], secrets: Iterable[str]) -> tuple[str, ...]:
     """Lines of vLLM's, fit to stand in ours. Masked before they are cut, or half would show."""
-    masked = (mask(line, secrets) for line in lines)
-    return tuple(line[:most_chars] + "..." * (len(line) > most_chars) for line in masked)
+    return tuple(_cut(mask(line, secrets)) for line in lines)
+
+
+def _cut(line: str) -> str:
+    # pydantic ends its reason with all the arguments.
+    line = line.partition(" [type=")[0]
+    if len(line) <= _MAX_QUOTE_CHARS:
+        return line
+    sentences = line[: line.rfind(". ", 0, _MAX_QUOTE_CHARS) + 1]
+    return sentences if len(sentences) > _MAX_QUOTE_CHARS // 4 else f"{line[:_MAX_QUOTE_CHARS]}..."

@@ -1,6 +1,7 @@
 """A failed attempt, with all that is known when the next one is chosen."""
 
 import functools
+import re
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -78,6 +79,19 @@ class FailedAttempt:
     @property
     def eager(self) -> bool:
         return bool(self.line.switch(grammar.ENFORCE_EAGER))
+
+    @property
+    def compilation(self) -> str:
+        """All that the line says of its compilation config, to be searched."""
+        uses = (use for use in self.line.uses if use.flag == grammar.COMPILATION)
+        return " ".join(f"{use.key} {use.values}" for use in uses).replace("-", "_")
+
+    @property
+    def has_full_graphs(self) -> bool:
+        """Graphs around attention too, which is where most faults of graphs are."""
+        is_less = re.search(r"(?i)cudagraph_mode\W+(?:piecewise|none)", self.compilation)
+        has_them = self.situation.engine.has(features.FULL_GRAPHS) and not self.situation.on_cpu
+        return has_them and not self.eager and not is_less
 
     @property
     def may_hide_v0(self) -> bool:
@@ -168,6 +182,11 @@ class FailedAttempt:
         """The user lets us change it, and this vLLM takes it."""
         is_taken = self.situation.engine.has_flag(flag) and flag not in self.plan.refused
         return is_taken and self.situation.request.may_change(flag)
+
+    def with_default(self, name: str, value: str, reason: str) -> Plan | None:
+        """None if the user or the plan has set this variable, or if this vLLM does not read it."""
+        plan = self.plan.with_default(self.situation.request.env, name, value, reason)
+        return plan if plan is not self.plan and self.situation.engine.has_variable(name) else None
 
     def at_fraction(self, fraction: float, reason: str, **learned: Any) -> Plan:
         plan = replace(self.plan, **learned)

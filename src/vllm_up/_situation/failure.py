@@ -1,7 +1,21 @@
 """Why an attempt failed."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
+
+from vllm_up._request.secrets import mask, quote
+
+
+@dataclass(frozen=True)
+class Problem:
+    """Something that a look at the machine has found."""
+
+    # A fixed word, for programs.
+    name: str
+    problem: str
+    fix: str
+    # The package or file that it is about.
+    subject: str = ""
 
 
 @dataclass(frozen=True)
@@ -16,6 +30,16 @@ class Failure:
     core_began: bool = True
     # The cache had been sized, so a lower fraction would have left more memory free.
     after_sizing: bool = True
+    # The root exception, its file and function, and the optional part of vLLM that it came from.
+    exception: str | None = None
+    raised_in: str | None = None
+    component: str | None = None
+    problems: tuple[Problem, ...] = ()
+
+    def quoted(self, secrets: Collection[str]) -> "Failure":
+        """Fit to be printed and stored."""
+        exception = self.exception and mask(self.exception, secrets)
+        return replace(self, evidence=quote(self.evidence, secrets), exception=exception)
 
 
 @dataclass(frozen=True)
@@ -24,7 +48,7 @@ class Ending:
 
     # As a shell gives it, or None if the launcher had to kill them.
     exit_code: int | None = None
-    # They hung while the ranks were connecting.
+    # They hung while the ranks were connecting, or while kernels were being tuned.
     stalled: bool = False
     # Why the memory guard ended them, and whether compilers were running then.
     guard: str | None = None

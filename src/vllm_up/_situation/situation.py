@@ -17,6 +17,8 @@ from vllm_up._request.request import Request
 from vllm_up._situation.plan import Plan
 
 DEFAULT_MIN_CONTEXT = 4096
+# Tuning the kernels of a large MoE takes minutes, in which nothing but the GPU works.
+_TUNING_TIMEOUT_S = 900
 
 
 def runs_on_cpu(request: Request, engine: Engine) -> bool:
@@ -191,6 +193,16 @@ class Situation:
         # Other nodes may join at any time.
         default = math.inf if self.one_of_several_nodes else DEFAULT_STALL_TIMEOUT_S
         return self.request.options.stall_timeout_s or default
+
+    @property
+    def tuning_timeout_s(self) -> float:
+        """An autotuner that may only be slow is ended where the next attempt can do without it."""
+        request = self.request
+        is_ours = self.engine.has_flag(grammar.AUTOTUNE) and not request.has(grammar.AUTOTUNE)
+        may_retry = request.options.attempts > 1 and not self.one_of_several_nodes
+        if not (is_ours and may_retry) or request.keeps("kernels"):
+            return math.inf
+        return request.options.stall_timeout_s or _TUNING_TIMEOUT_S
 
     @property
     def may_check_after_all(self) -> bool:

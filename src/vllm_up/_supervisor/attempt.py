@@ -65,7 +65,7 @@ class Attempt:
         self._guard = limits and Guard(limits, self._end_for_memory, supervisor.warn)
         self._stalled = self._building = False
         self._last_output = time.monotonic()
-        self._pid = 0
+        self._pid = self._tuning_steps = 0
         self._ready = False
         self._seemed_ready_at = math.inf
         self._kill_at = math.inf
@@ -165,8 +165,15 @@ class Attempt:
             return
         elif summary.fatal and self._has_given_up(summary):
             self._kill_at = 0
-        elif summary.connecting and self._moving.idle_s() >= self._situation.stall_timeout_s:
+        elif self._has_stalled(summary):
             self._stalled, self._kill_at = True, 0
+
+    def _has_stalled(self, summary: LogSummary) -> bool:
+        if summary.connecting:
+            return self._moving.idle_s() >= self._situation.stall_timeout_s
+        if summary.tuning != self._tuning_steps:
+            self._tuning_steps, self._moving = summary.tuning, Activity(self._members)
+        return summary.tuning > 0 and self._moving.idle_s() >= self._situation.tuning_timeout_s
 
     def _has_given_up(self, summary: LogSummary) -> bool:
         """A fatal line alone ends nothing: it may be quoted, or of a part that vLLM can spare."""

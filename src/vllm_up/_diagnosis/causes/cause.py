@@ -33,8 +33,11 @@ class Cause:
     last_resorts: tuple[str, ...] = ()
     # The surest remedy is all of them together, not the last.
     adds_up: bool = False
-    # The command that failed may be run again.
+    # The command that failed may be run again, after this long at first and twice that each time.
     may_repeat: bool = False
+    pause_s: float = 0
+    # The packages and the model's files are looked at after it.
+    inspects: bool = False
     holds: Holds = Holds.LINE
     # A higher fraction helps, so a cap of the launcher's may have been the cause.
     wants_cache: bool = False
@@ -44,6 +47,8 @@ class Cause:
     not_only_vllm: bool = False
     # It can end a server that has begun to listen. Other errors then are those of single requests.
     ends_a_server: bool = False
+    # Once it serves, only a single request fails so, and the server goes on.
+    of_requests: bool = False
     # None keeps vLLM's own.
     exit_code: int | None = EXIT_NO_RETRY
     # Rows that share a signature are told apart by its traceback, in the order of the table: by the

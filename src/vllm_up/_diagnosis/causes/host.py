@@ -1,6 +1,6 @@
 """The machine is not as the line needs it, and every failure that has no other name."""
 
-from vllm_up._diagnosis import advice
+from vllm_up._diagnosis import advice, fixes
 from vllm_up._diagnosis.causes.cause import Holds, cause
 from vllm_up._diagnosis.signature import ECHO, GENERAL, HINT, count, from_vllm, only_in, signature
 
@@ -34,13 +34,14 @@ DRIVER = cause(
         r"unsatisfied condition: cuda>=",
         detail="old_driver",
         advice="update the host's driver and reboot, "
-        "or use a vLLM built for the CUDA version that `nvidia-smi` shows",
+        "or use a vLLM built for the CUDA version that the driver has",
     ),
     signature(
         "CUDA, ROCm",
         r"no kernel image is available",
         r"HIP error: invalid device function",
         r"hipErrorNoBinaryForGpu",
+        r"device kernel image is invalid",
         r"Torch not compiled with CUDA enabled",
         r"libcudart\.so[.\d]{0,6}: cannot open shared object",
         detail="build",
@@ -63,7 +64,9 @@ DRIVER = cause(
         weight=HINT,
         detail="no_gpu",
     ),
-    advice="see that `nvidia-smi` or `rocm-smi` works where vLLM runs, in the container too",
+    advice=fixes.check_the_driver,
+    remedies=("turn_off_component", "spawn_on_wsl"),
+    inspects=True,
     holds=Holds.NEVER,
     raised_in=(r"torch/cuda/__init__\.py, line \d+, in _lazy_init",),
 )
@@ -134,6 +137,9 @@ PORT_IN_USE = cause(
     ),
     signature("Docker", r"port is already allocated", r"bind: address already in use"),
     advice=advice.free_the_port,
+    remedies=("take_another_port",),
+    may_repeat=True,
+    pause_s=1,
     holds=Holds.NEVER,
     not_only_vllm=True,
     # Old releases bind their port last.
@@ -157,17 +163,33 @@ DISK_FULL = cause(
     not_only_vllm=True,
 )
 
+ENVIRONMENT = cause(
+    "environment",
+    "something around vLLM is not as it needs it",
+    from_vllm("0.14+", r"UVA is not available", detail="uva"),
+    signature(
+        "oneCCL",
+        r"ze_fd_manager\.cpp:\d+ \w{1,40}: (?:condition|EXCEPTION)",
+        r"opendir failed: could not open",
+        detail="ccl",
+    ),
+    signature(
+        "Docker, a shell",
+        r"exec: (?:vllm|python3?):? (?:executable file )?not found",
+        r"vllm: command not found",
+        detail="no_vllm",
+    ),
+    from_vllm("0.17+", r"Timed out waiting for engine core", weight=ECHO, detail="timeout"),
+    advice=fixes.mend_the_surroundings,
+    remedies=("adapt_to_the_host",),
+    holds=Holds.HOST,
+    not_only_vllm=True,
+)
+
 # Failures with known advice but no name of their own, and some that only look like a named one.
 OTHER = cause(
     "other",
     "vLLM failed for a reason that the launcher cannot name",
-    from_vllm(
-        "0.14+",
-        r"UVA is not available",
-        detail="uva",
-        advice="under WSL2 set VLLM_WSL2_ENABLE_PIN_MEMORY=1, "
-        "or use the older model runner by VLLM_USE_V2_MODEL_RUNNER=0",
-    ),
     signature(
         "Jetson",
         r"NVMLError_NotSupported",
@@ -183,22 +205,9 @@ OTHER = cause(
         advice="unset NCCL_BUFFSIZE if it is set: with it, NCCL can fail as if /dev/shm were full",
     ),
     signature("NCCL", r"Error while attaching to shared memory segment"),
-    from_vllm(
-        "0.11.1+",
-        r"No valid attention backend found",
-        r"is not valid for this configuration(?! \()",
-        detail="backend",
-        advice="leave the attention backend to vLLM, and pass --kv-cache-dtype=auto",
-    ),
-    from_vllm(
-        "0.17+",
-        r"Timed out waiting for engine core",
-        weight=ECHO,
-        detail="timeout",
-        advice="if the model is only slow to load, set VLLM_ENGINE_READY_TIMEOUT_S=3600",
-    ),
-    advice=advice.find_the_cause,
-    remedies=("try_eager",),
+    advice=fixes.find_the_cause,
+    remedies=("use_piecewise_graphs", "try_eager"),
+    inspects=True,
     holds=Holds.NEVER,
     may_be_our_flag=True,
     exit_code=None,

@@ -52,7 +52,13 @@ _OUT_OF_MEMORY = (
         advice=f"on a Jetson, first free the page cache by {advice.DROP_CACHES}",
     ),
     signature("torch", r"torch\.(?:cuda\.)?OutOfMemoryError", weight=GENERAL),
-    signature("WSL2", r"CUDA driver error: device not ready", weight=GENERAL),
+    signature(
+        "WSL2",
+        r"CUDA driver error: device not ready",
+        weight=GENERAL,
+        detail="wsl",
+        advice="under WSL2, first set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:False",
+    ),
 )
 
 

@@ -1,6 +1,6 @@
 """What was asked for cannot be had: the model, its format, or the arguments."""
 
-from vllm_up._diagnosis import advice
+from vllm_up._diagnosis import advice, fixes
 from vllm_up._diagnosis.causes.cause import Holds, cause
 from vllm_up._diagnosis.signature import GENERAL, count, from_vllm, only_in, signature
 
@@ -26,8 +26,6 @@ DTYPE = cause(
         r"Bfloat16 is only supported on GPUs",
         r"torch\.bfloat16 is not supported for quantization method",
         detail="bfloat16",
-        advice="pass --dtype=float16, or let the launcher do so by --up-allow float16; "
-        "its range is smaller, so answers may change",
     ),
     from_vllm(
         "all",
@@ -74,6 +72,7 @@ AUTH = cause(
     signature("the Hub", r"Client Error: (?:Unauthorized|Forbidden)", weight=GENERAL),
     advice="accept the model's licence on its page, and set HF_TOKEN to a token of that account"
     "\nin Docker: `-e HF_TOKEN`, before the image's name",
+    of_requests=True,
     holds=Holds.NEVER,
 )
 
@@ -119,6 +118,41 @@ MODEL_NOT_FOUND = cause(
     advice="check the model's name and --revision, or that its folder holds config.json and "
     "weights\na private model looks like a missing one until HF_TOKEN is set",
     holds=Holds.NEVER,
+    inspects=True,
+    of_requests=True,
+)
+
+HUB = cause(
+    "hub",
+    "the Hub did not answer",
+    advice=fixes.reach_the_hub,
+    remedies=("ask_the_hub_again", "go_offline"),
+    may_repeat=True,
+    pause_s=5,
+    holds=Holds.NEVER,
+    inspects=True,
+    of_requests=True,
+    not_only_vllm=True,
+    exit_code=None,
+)
+
+MODEL_FILES = cause(
+    "model_files",
+    "a file of the model is damaged or missing",
+    advice=fixes.fetch_the_files,
+    holds=Holds.NEVER,
+    inspects=True,
+    of_requests=True,
+)
+
+WEIGHTS_MISMATCH = cause(
+    "weights_mismatch",
+    "the weights do not fit the model that config.json describes",
+    advice=fixes.match_the_weights,
+    holds=Holds.NEVER,
+    inspects=True,
+    may_be_our_flag=True,
+    of_requests=True,
 )
 
 UNSUPPORTED_MODEL = cause(
@@ -146,16 +180,10 @@ UNSUPPORTED_MODEL = cause(
         detail="quantization",
         advice="this GPU cannot run that quantization: use a checkpoint in another format",
     ),
-    from_vllm(
-        "0.6.4+",
-        r"failed to be inspected",
-        weight=GENERAL,
-        detail="inspection",
-        advice="this is often a broken installation: read the first import error in the log",
-    ),
     signature("Transformers", r"Unrecognized model in", weight=GENERAL),
-    advice="use the vLLM and Transformers releases that the model's card names, or another model",
+    advice=fixes.use_another_release,
     holds=Holds.NEVER,
+    inspects=True,
     may_be_our_flag=True,
     raised_in=("raise_for_unsupported",),
 )
@@ -170,7 +198,7 @@ REMOTE_CODE = cause(
         r"Please pass the argument trust_remote_code=True",
     ),
     # vLLM also says this of a tokenizer that is merely missing.
-    from_vllm("all", r"--trust-remote-code flag in the CLI", weight=GENERAL),
+    from_vllm("all", r"--trust-remote-code flag in the CLI", weight=GENERAL, wraps=True),
     advice="pass --trust-remote-code if you trust its authors: their code then runs here",
     raised_in=("resolve_trust_remote_code",),
 )
@@ -221,8 +249,9 @@ BAD_ARGS = cause(
         advice="unset VLLM_PORT: Kubernetes sets it for a Service named vllm, "
         "unless the pod has `enableServiceLinks: false`",
     ),
-    signature("pydantic", r"validation errors? for", weight=GENERAL),
-    advice=advice.correct_the_line,
+    signature("pydantic", r"validation errors? for", weight=GENERAL, wraps=True),
+    advice=fixes.correct_the_line,
+    of_requests=True,
     may_be_our_flag=True,
     not_only_vllm=True,
 )

@@ -67,7 +67,14 @@ P2P = cause(
         detail="all_reduce",
         advice="if PYTORCH_CUDA_ALLOC_CONF has expandable_segments:True, take that out",
     ),
-    signature("NCCL", r"unhandled cuda error", weight=ECHO, detail="nccl_vague", advice=_ASK),
+    signature(
+        "NCCL",
+        r"unhandled cuda error",
+        r"NCCL error.{0,200}?(?:internal error|invalid usage)",
+        weight=ECHO,
+        detail="nccl_vague",
+        advice=_ASK,
+    ),
     advice=advice.do_without_p2p,
     holds=Holds.HOST,
     remedies=("drop_custom_all_reduce", "drop_p2p"),
@@ -84,8 +91,8 @@ COMPILE = cause(
         r"Command \[[\w/.-]{0,200}ptxas",
         r"Triton PTX codegen error",
         detail="ptxas",
-        advice="set TRITON_PTXAS_PATH=/usr/local/cuda/bin/ptxas: "
-        "Triton's own ptxas may be too old for this GPU",
+        advice="set TRITON_PTXAS_PATH=/usr/local/cuda/bin/ptxas, and TRITON_PTXAS_BLACKWELL_PATH "
+        "to the same: Triton's own ptxas may be too old for this GPU\nor upgrade torch and Triton",
     ),
     signature(
         "Triton, Inductor",
@@ -105,7 +112,7 @@ COMPILE = cause(
         r"No such file or directory: (?:[\w/.-]{0,80}nvcc|ninja)",
         r"CUDA_HOME environment variable is not set",
         detail="nvcc",
-        advice="install the CUDA toolkit and ninja, and set CUDA_HOME; or install "
+        advice="install a CUDA toolkit as new as torch's, and ninja, and set CUDA_HOME; or install "
         "flashinfer-jit-cache, which has the kernels built",
     ),
     signature(
@@ -144,7 +151,14 @@ COMPILE = cause(
         weight=GENERAL,
     ),
     advice=advice.do_without_compiling,
-    remedies=("skip_compile_cache", "skip_compiling"),
+    remedies=(
+        "use_toolkit_ptxas",
+        "turn_off_component",
+        "skip_compile_cache",
+        "use_piecewise_graphs",
+        "skip_compiling",
+    ),
+    inspects=True,
     holds=Holds.NEVER,
     raised_in=(
         r"triton/(?:backends/\w{1,20}/compiler|compiler/\w{1,40}|runtime/build)\.py",

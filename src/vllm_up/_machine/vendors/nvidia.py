@@ -30,6 +30,8 @@ def _read(env: Mapping[str, str], device_ids: str | None, root: Path) -> Visible
     except ProbeError as error:
         answer = {"nvml": [], "cuda": None, "problem": f"the driver probe {error}"}
     cards: list[Device] = answer["nvml"]
+    if all(cards):
+        cards = [{**card, "index": index} for index, card in enumerate(cards)]
     listed = env.get("CUDA_VISIBLE_DEVICES")
     warnings = []
     if answer["cuda"]:
@@ -54,7 +56,9 @@ def _read(env: Mapping[str, str], device_ids: str | None, root: Path) -> Visible
         warnings.append(f"no NVIDIA GPU was found ({why}), so no memory is measured")
     elif any(gpu.free_bytes is None and not gpu.integrated for gpu in gpus):
         warnings.append("the driver did not tell the free memory of every GPU")
-    return Visible(gpus, _peer_access(seen, cards), tuple(warnings))
+    # 12080 is 12.8.
+    version = divmod(number // 10, 100) if (number := answer.get("version")) else None
+    return Visible(gpus, _peer_access(seen, cards), tuple(warnings), version)
 
 
 def _with_slices(cards: list[Device]) -> list[Device]:
@@ -122,7 +126,13 @@ def _gpu(device: Device, *, wsl: bool) -> Gpu:
         )
     listed = device.get("holders")
     holders = None if listed is None else tuple(Holder(pid, used) for pid, used in listed)
-    gpu = Gpu(name, capability=capability, uuid=device.get("uuid"), holders=holders)
+    gpu = Gpu(
+        name,
+        capability=capability,
+        uuid=device.get("uuid"),
+        holders=holders,
+        index=device.get("index"),
+    )
     # Under WSL the guest's RAM says nothing about what CUDA can allocate.
     if integrated and not wsl:
         return replace(gpu, integrated=True)

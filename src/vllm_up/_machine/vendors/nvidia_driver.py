@@ -27,9 +27,10 @@ _NVML_ERRORS = (pynvml.NVMLError, pynvml.NVMLLibraryMismatchError)
 
 def main() -> None:
     devices: list[Device] = []
-    problem = None
+    problem = version = None
     try:
         pynvml.nvmlInit()
+        version = _ask(pynvml.nvmlSystemGetCudaDriverVersion)
         handles = [
             _ask(pynvml.nvmlDeviceGetHandleByIndex, index)
             for index in range(pynvml.nvmlDeviceGetCount())
@@ -42,7 +43,7 @@ def main() -> None:
     )
     cuda = None if plain else _cuda_devices()
     # A driver may have printed half a line of its own.
-    print("\n" + ascii({"nvml": devices, "cuda": cuda, "problem": problem}))
+    print("\n" + ascii({"nvml": devices, "cuda": cuda, "problem": problem, "version": version}))
 
 
 def _ask(call: Callable[..., Any], *args: Any) -> Any:

@@ -10,6 +10,7 @@ from vllm_up._situation import FailedAttempt, Plan, defaults
 
 _SMALL_GRAPH_BATCH = 64
 _SMALLEST_GRAPH_BATCH = 8
+_ALSO_IN_EAGER_MODE = ("sampler", "encoder_attention", "deep_gemm")
 
 
 def give_up_spare_cache(failed: FailedAttempt) -> Plan | None:
@@ -48,7 +49,7 @@ def shrink_graphs(failed: FailedAttempt) -> Plan | None:
         newer = situation.engine.has_flag(grammar.MAX_GRAPH_SIZE)
         flag = grammar.MAX_GRAPH_SIZE if newer else grammar.GRAPH_SIZES
         # vLLM refuses a largest size beside the user's own list of sizes.
-        own_sizes = ("--compilation-config", "--cudagraph-capture-sizes", grammar.GRAPH_SIZES)
+        own_sizes = (grammar.COMPILATION, "--cudagraph-capture-sizes", grammar.GRAPH_SIZES)
         if any(map(request.has, own_sizes)):
             return None
         size = failed.line.count(flag) or min(2 * seqs, 512)
@@ -72,8 +73,15 @@ def go_eager_for_cache(failed: FailedAttempt) -> Plan | None:
 
 
 def skip_compiling(failed: FailedAttempt) -> Plan | None:
-    """Eager mode."""
+    """Eager mode, unless a kernel failed that is built in eager mode too."""
+    if failed.shows("nvcc") or failed.failure.component in _ALSO_IN_EAGER_MODE:
+        return None
     return _eager(failed, "eager mode does not compile the model; decoding is slower")
+
+
+def leave_compiled_code(failed: FailedAttempt) -> Plan | None:
+    """Eager mode, if it failed in compiled code or a graph."""
+    return skip_compiling(failed) if failed.shows("compiled") else None
 
 
 def try_eager(failed: FailedAttempt) -> Plan | None:

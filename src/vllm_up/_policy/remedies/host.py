@@ -1,4 +1,4 @@
-"""Remedies for what surrounds the engine: host RAM, /dev/shm, links between GPUs, compilers."""
+"""Remedies for what surrounds the engine: RAM, /dev/shm, links between GPUs, the Hub."""
 
 from dataclasses import replace
 
@@ -13,11 +13,46 @@ from vllm_up._situation.shm_need import nccl_fits
 _MAX_REPEATS = 3
 # One nvcc job takes several GiB. Unset, ninja starts more jobs than there are cores.
 _FEW_JOBS = 4
+_SPAWN = ("VLLM_WORKER_MULTIPROC_METHOD", "spawn", "a forked process cannot use the GPU here")
+_FOR_SURROUNDINGS = {
+    "uva": ("VLLM_WSL2_ENABLE_PIN_MEMORY", "1", "vLLM needs pinned memory, which is off in WSL2"),
+    "fork": _SPAWN,
+    "ccl": ("CCL_ZE_IPC_EXCHANGE", "sockets", "oneCCL cannot open the GPU's device file"),
+    "timeout": ("VLLM_ENGINE_READY_TIMEOUT_S", "3600", "vLLM did not wait for its engine to load"),
+}
 
 
 def try_again(failed: FailedAttempt) -> Plan | None:
     """The same command once memory is steady, up to three times."""
     return failed.plan if failed.repeats < _MAX_REPEATS else None
+
+
+def take_another_port(failed: FailedAttempt) -> Plan | None:
+    """The same command, if a port between vLLM's own processes was lost in a race."""
+    return try_again(failed) if failed.shows("internal_port") else None
+
+
+def ask_the_hub_again(failed: FailedAttempt) -> Plan | None:
+    """After a 5xx or a 429, the same command in 5, 10 and 20 s."""
+    return try_again(failed) if failed.shows("busy") else None
+
+
+def go_offline(failed: FailedAttempt) -> Plan | None:
+    """`HF_HUB_OFFLINE=1`, if the model is whole in the cache."""
+    reason = "the Hub does not answer, and the model is whole in the cache"
+    return failed.with_default("HF_HUB_OFFLINE", "1", reason) if failed.shows("cached") else None
+
+
+def adapt_to_the_host(failed: FailedAttempt) -> Plan | None:
+    """WSL2's pinned memory, spawn, sockets for oneCCL, or a longer start limit."""
+    rows = (row for detail, row in _FOR_SURROUNDINGS.items() if failed.shows(detail))
+    return next((failed.with_default(*row) for row in rows), None)
+
+
+def spawn_on_wsl(failed: FailedAttempt) -> Plan | None:
+    """Spawn in place of fork, if NVML failed under WSL2."""
+    is_of_nvml = "nvml" in " ".join(failed.failure.evidence).lower()
+    return failed.with_default(*_SPAWN) if failed.situation.machine.wsl and is_of_nvml else None
 
 
 def use_less_ram(failed: FailedAttempt) -> Plan | None:
@@ -76,7 +111,7 @@ def drop_p2p(failed: FailedAttempt) -> Plan | None:
     # vLLM's own all-reduce would still use P2P.
     without = failed.with_plan(_without_all_reduce(failed))
     reason = "the GPUs then talk through /dev/shm, which is much slower than NVLink"
-    if (plan := _set(without, "NCCL_P2P_DISABLE", "1", reason)) is None:
+    if (plan := without.with_default("NCCL_P2P_DISABLE", "1", reason)) is None:
         return None
     apart = replace(situation, machine=replace(situation.machine, peer_access=False))
     return prepare_shm(apart, plan, situation.request.workers)
@@ -87,7 +122,7 @@ def skip_compile_cache(failed: FailedAttempt) -> Plan | None:
     if not failed.shows("damaged_cache"):
         return None
     reason = "the compile cache looks damaged, so the model is compiled afresh"
-    return _set(failed, "VLLM_DISABLE_COMPILE_CACHE", "1", reason)
+    return failed.with_default("VLLM_DISABLE_COMPILE_CACHE", "1", reason)
 
 
 def _without_all_reduce(failed: FailedAttempt) -> Plan | None:
@@ -104,12 +139,7 @@ def _without_all_reduce(failed: FailedAttempt) -> Plan | None:
 
 
 def _ask_nccl(failed: FailedAttempt) -> Plan | None:
-    return _set(failed, "NCCL_DEBUG", "WARN", "NCCL did not say why it failed")
-
-
-def _set(failed: FailedAttempt, name: str, value: str, reason: str) -> Plan | None:
-    plan = failed.plan.with_default(failed.situation.request.env, name, value, reason)
-    return None if plan is failed.plan else plan
+    return failed.with_default("NCCL_DEBUG", "WARN", "NCCL did not say why it failed")
 
 
 def _smaller(failed: FailedAttempt, flag: str, default_gib: int, size_gib: int) -> FailedAttempt:

@@ -1,0 +1,186 @@
+"""The optional parts of vLLM: how to tell that one has failed, and what turns it off."""
+
+import re
+from dataclasses import dataclass
+
+from vllm_up._engine import features
+from vllm_up._engine.release import Engine
+from vllm_up._engine.spans import Releases
+from vllm_up._request import grammar
+from vllm_up._request.command import Value
+from vllm_up._request.request import Request
+
+
+@dataclass(frozen=True)
+class Switch:
+    # A flag or a variable. With a `key`, one entry of the flag's JSON.
+    setting: str
+    value: Value
+    # Those that know the value. Whether they have the setting, the installation says.
+    releases: Releases = features.EVERY_RELEASE
+    key: str = ""
+
+    def is_in(self, engine: Engine) -> bool:
+        has_setting = engine.has_flag(self.setting) and engine.has_variable(self.setting)
+        return has_setting and engine.has(self.releases)
+
+
+@dataclass(frozen=True)
+class Component:
+    name: str
+    title: str
+    # The first that the release has is used.
+    switches: tuple[Switch, ...]
+    # Patterns, for a frame as `path:function` and for an error's text. Either tells it.
+    place: str = ""
+    error: str = ""
+    # Other settings by which a user chooses it.
+    also_chosen_by: tuple[str, ...] = ()
+
+    def switch(self, engine: Engine) -> Switch | None:
+        return next((switch for switch in self.switches if switch.is_in(engine)), None)
+
+    def chosen_by(self, request: Request) -> str | None:
+        names = (*(each.setting for each in self.switches if not each.key), *self.also_chosen_by)
+        return next((name for name in names if request.has(name) or name in request.env), None)
+
+
+def _off(variable: str) -> tuple[Switch]:
+    return (Switch(variable, "0"),)
+
+
+def _attention(backend: str, releases: Releases) -> tuple[Switch, ...]:
+    names = (grammar.ATTENTION, "VLLM_ATTENTION_BACKEND")
+    return tuple(Switch(name, backend, releases) for name in names)
+
+
+_QUANTIZED = r"(?:fp4|fp8|scaled_mm|cutlass|trtllm)"
+
+# The first that fits counts, so one that may run inside another comes before it.
+COMPONENTS = (
+    Component("nvls", "NCCL's NVLS", _off("NCCL_NVLS_ENABLE"), error=r"NVLS|nvls\.cc"),
+    Component(
+        "cumem_host",
+        "NCCL's cuMem host memory",
+        _off("NCCL_CUMEM_HOST_ENABLE"),
+        error=r"ncclCuMemHost",
+    ),
+    Component(
+        "all_reduce_fusion",
+        "the fusion of all-reduce and RMSNorm",
+        (
+            Switch(
+                grammar.COMPILATION,
+                False,
+                features.ALL_REDUCE_FUSION,
+                key="pass_config.fuse_allreduce_rms",
+            ),
+        ),
+        place=r"allreduce_rms_fusion\.py|collective_fusion\.py|^flashinfer/comm/",
+        error=r"SymmDeviceMemory|trtllm_allreduce_fusion",
+    ),
+    Component(
+        "symmetric_memory",
+        "the all-reduce in symmetric memory",
+        _off("VLLM_ALLREDUCE_USE_SYMM_MEM"),
+        place=r"/symm_mem\.py|/_symmetric_memory/",
+        error=r"CUDASymmetricMemory",
+    ),
+    Component(
+        "sampler",
+        "FlashInfer's sampler",
+        _off("VLLM_USE_FLASHINFER_SAMPLER"),
+        place=r"^flashinfer/(?:jit/)?sampling|:flashinfer_sample",
+        error=r"SamplingFromProbs|TopKMaskLogits|cached_ops/sampling",
+    ),
+    Component(
+        "deep_gemm",
+        "DeepGEMM",
+        _off("VLLM_USE_DEEP_GEMM"),
+        place=r"deep_gemm\w*(?:\.py|/)",
+        error=r"(?i)deep_?gemm",
+    ),
+    Component(
+        "autotuner",
+        "FlashInfer's autotuner",
+        (Switch(grammar.AUTOTUNE, False),),
+        place=r":flashinfer_autotune|^flashinfer/autotuner",
+    ),
+    Component(
+        "encoder_attention",
+        "the media encoder's attention",
+        (Switch(grammar.ENCODER_ATTENTION, "TORCH_SDPA"),),
+        place=r"vit_attn_wrappers\.py|mm_encoder_attention\.py|^xformers/"
+        r"|:(?:embed_multimodal|get_multimodal_embeddings|_process_(?:image|video|audio)_input)"
+        r"[\s\S]*flash_attn",
+        error=r"xformers",
+    ),
+    Component(
+        "aiter_mla",
+        "AITER's MLA",
+        _off("VLLM_ROCM_USE_AITER_MLA"),
+        place=r"aiter_(?:triton_)?mla|^aiter/mla",
+    ),
+    Component(
+        "aiter_moe",
+        "AITER's MoE kernels",
+        _off("VLLM_ROCM_USE_AITER_MOE"),
+        place=r"aiter_(?:fused_)?moe|^aiter/fused_moe",
+    ),
+    Component(
+        "aiter_attention",
+        "AITER's attention",
+        _off("VLLM_ROCM_USE_AITER_MHA"),
+        place=r"rocm_aiter_fa\.py|^aiter/ops/mha",
+    ),
+    Component("aiter", "AITER", _off("VLLM_ROCM_USE_AITER"), place=r"^aiter/|_aiter_ops\.py"),
+    Component(
+        "skinny_gemm",
+        "ROCm's skinny GEMM",
+        _off("VLLM_ROCM_USE_SKINNY_GEMM"),
+        place=r":(?:wvSplitK|LLMM1)",
+        error=r"skinny_gemms|wvSplitK",
+    ),
+    Component(
+        "latent_attention",
+        "the MLA attention backend",
+        _attention("TRITON_MLA", features.TRITON_LATENT_ATTENTION),
+        place=r"backends/mla/(?:flash|cutlass)(?!\w*sparse)|^flashinfer/mla",
+        also_chosen_by=("--attention-config",),
+    ),
+    Component(
+        "attention",
+        "the attention backend",
+        (
+            *_attention("TRITON_ATTN", features.TRITON_ATTENTION),
+            *_attention("TRITON_ATTN_VLLM_V1", features.TRITON_ATTENTION_FOR_V1),
+        ),
+        place=r"attention/backends/(?:flash|flex)\w*\.py|flash_attn_interface\.py:(?!<module)"
+        r"|^flashinfer/(?:jit/)?(?:prefill|decode|attention|xqa)",
+        error=r"flash-attention|flash_fwd|FlashAttention|Batch(?:Prefill|Decode)With|TllmGenFmha",
+        also_chosen_by=("--attention-config",),
+    ),
+    Component(
+        "quantized_moe",
+        "the FP8 or FP4 MoE kernel",
+        (Switch(grammar.MOE_BACKEND, "marlin"),),
+        place=rf"fused_moe/\S*{_QUANTIZED}|^flashinfer/fused_moe|:cutlass_\w*moe",
+        error=rf"(?i){_QUANTIZED}.{{0,40}}(?:moe|grouped.?(?:ge)?mm)",
+    ),
+    Component(
+        "quantized_linear",
+        "the FP8 or FP4 linear kernel",
+        (Switch(grammar.LINEAR_BACKEND, "marlin"),),
+        place=rf"(?:layers/quantization|kernels/linear)/\S*{_QUANTIZED}\S*:apply"
+        r"|:cutlass_scaled|^flashinfer/gemm",
+        error=r"(?i)cutlass.{0,40}(?:gemm|scaled.{0,5}mm)|fp[48] gemm",
+    ),
+)
+COMPONENT_NAMED = {component.name: component for component in COMPONENTS}
+
+
+def find_component(trace: str, errors: str) -> Component | None:
+    """By its frames where they tell, since an error may name what it only suggests."""
+    by_place = (each for each in COMPONENTS if each.place and re.search(each.place, trace, re.M))
+    by_error = (each for each in COMPONENTS if each.error and re.search(each.error, errors))
+    return next(by_place, None) or next(by_error, None)

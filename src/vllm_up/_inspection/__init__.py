@@ -1,0 +1,1 @@
+"""Looks at what is installed and downloaded, without importing any of it."""

@@ -1,0 +1,185 @@
+"""A part of the simulated engine fails until it is switched off, and nothing else is lost."""
+
+import json
+
+import pytest
+
+from rigs.paper import Paper
+from rigs.situations import read, situation
+from vllm_up._diagnosis.components import COMPONENTS
+from vllm_up._diagnosis.diagnose import diagnose
+from vllm_up._policy.actions import Pause
+from vllm_up._policy.decide import decide
+from vllm_up._policy.events import Inspected
+from vllm_up._situation import Plan, Problem
+
+FUSION = '--compilation-config={"pass_config":{"fuse_allreduce_rms":false}}'
+PIECEWISE = '--compilation-config={"cudagraph_mode":"PIECEWISE"}'
+PTXAS = "TRITON_PTXAS_PATH=/cuda/bin/ptxas TRITON_PTXAS_BLACKWELL_PATH=/cuda/bin/ptxas"
+CURES = {
+    "sampler": ("compile", "VLLM_USE_FLASHINFER_SAMPLER=0"),
+    "attention": ("kernel", "--attention-backend=TRITON_ATTN"),
+    "latent_attention": ("kernel", "--attention-backend=TRITON_MLA"),
+    "encoder_attention": ("kernel", "--mm-encoder-attn-backend=TORCH_SDPA"),
+    "deep_gemm": ("kernel", "VLLM_USE_DEEP_GEMM=0"),
+    "autotuner": ("hang", "--no-enable-flashinfer-autotune"),
+    "symmetric_memory": ("kernel", "VLLM_ALLREDUCE_USE_SYMM_MEM=0"),
+    "all_reduce_fusion": ("kernel", FUSION),
+    "aiter": ("kernel", "VLLM_ROCM_USE_AITER=0"),
+    "aiter_mla": ("kernel", "VLLM_ROCM_USE_AITER_MLA=0"),
+    "aiter_moe": ("kernel", "VLLM_ROCM_USE_AITER_MOE=0"),
+    "aiter_attention": ("kernel", "VLLM_ROCM_USE_AITER_MHA=0"),
+    "skinny_gemm": ("kernel", "VLLM_ROCM_USE_SKINNY_GEMM=0"),
+    "nvls": ("kernel", "NCCL_NVLS_ENABLE=0"),
+    "cumem_host": ("kernel", "NCCL_CUMEM_HOST_ENABLE=0"),
+    "quantized_linear": ("kernel", "--linear-backend=marlin"),
+    "quantized_moe": ("kernel", "--moe-backend=marlin"),
+    "ptxas": ("compile", PTXAS),
+    "pinned_memory": ("environment", "VLLM_WSL2_ENABLE_PIN_MEMORY=1"),
+    "fork": ("environment", "VLLM_WORKER_MULTIPROC_METHOD=spawn"),
+    "nvml_after_fork": ("environment", "VLLM_WORKER_MULTIPROC_METHOD=spawn"),
+    "oneccl": ("environment", "CCL_ZE_IPC_EXCHANGE=sockets"),
+    "slow_load": ("environment", "VLLM_ENGINE_READY_TIMEOUT_S=3600"),
+    "lost_port": ("port_in_use", ""),
+    "no_hub": ("hub", "HF_HUB_OFFLINE=1"),
+    "full_graphs": ("gpu_fault", PIECEWISE),
+}
+
+
+def paper(*broken, version="0.30.0", env=None):
+    made = Paper(version, env=env, broken=broken)
+    made.readings, made.inspected = {"ptxas": "/cuda/bin/ptxas"}, Inspected(is_cached=True)
+    return made
+
+
+def words(launch):
+    return [" ".join(plan.words) for plan in launch.plans]
+
+
+@pytest.mark.parametrize("part", CURES)
+def test_the_second_attempt_is_ready_with_its_graphs_and_context(part):
+    cause, cure = CURES[part]
+    sound = paper().start([]).served
+
+    launch = paper(part).launch("--up-allow other-kernels")
+
+    assert not paper(part).start([]).served
+    assert (launch.causes, words(launch)) == ([cause], ["", cure])
+    assert launch.served["graphs"] == sound["graphs"] > 0
+    assert launch.served["max_model_len"] == sound["max_model_len"]
+
+
+@pytest.mark.parametrize("part", [component.name for component in COMPONENTS])
+def test_keep_kernels_forbids_every_switch_and_the_advice_names_it(part):
+    launch = paper(part).launch("--up-keep kernels,graphs --up-allow other-kernels")
+
+    assert words(launch) == [""]
+    assert launch.verdict.failure.component == part
+    assert CURES[part][1].partition("=")[0] in launch.verdict.fix
+    assert "--up-keep kernels" in launch.verdict.fix
+
+
+def test_other_numerics_need_permission():
+    launch = paper("quantized_linear").launch()
+
+    assert words(launch) == [""]
+    assert "--linear-backend=marlin (--up-allow other-kernels)" in launch.verdict.fix
+
+
+@pytest.mark.parametrize(
+    ("part", "line", "env"),
+    [
+        ("attention", "--attention-backend FLASHINFER", {}),
+        ("attention", "", {"VLLM_ATTENTION_BACKEND": "FLASHINFER"}),
+        ("sampler", "", {"VLLM_USE_FLASHINFER_SAMPLER": "1"}),
+        ("autotuner", "--enable-flashinfer-autotune", {}),
+    ],
+)
+def test_the_users_own_choice_stands_and_no_eager_attempt_is_spent(part, line, env):
+    launch = paper(part, env=env).launch(line)
+
+    assert words(launch) == [""]
+    assert "in place of your" in launch.verdict.fix
+
+
+@pytest.mark.parametrize(
+    ("part", "version", "cure"),
+    [
+        ("attention", "0.11.2", ["VLLM_ATTENTION_BACKEND=TRITON_ATTN"]),
+        ("attention", "0.10.2", ["VLLM_ATTENTION_BACKEND=TRITON_ATTN_VLLM_V1"]),
+        ("attention", "0.7.3", []),
+        ("encoder_attention", "0.10.2", []),
+        ("pinned_memory", "0.22.0", []),
+    ],
+)
+def test_only_a_switch_that_the_release_has_is_used(part, version, cure):
+    assert words(paper(part, version=version).launch()) == ["", *cure]
+
+
+def test_the_users_compilation_config_is_kept():
+    own = {"cudagraph_mode": "FULL", "pass_config": {"eliminate_noops": True}}
+    line = "--compilation-config " + json.dumps(own, separators=(",", ":"))
+
+    served = paper("all_reduce_fusion").launch(line).served
+
+    own["pass_config"]["fuse_allreduce_rms"] = False
+    assert served["compilation"] == own
+
+
+def test_beside_dotted_entries_ours_is_dotted_in_the_same_spelling():
+    failure = diagnose(read(paper("all_reduce_fusion").start([]).log), 1)
+    line = situation("-cc.custom_ops+=all", "0.30.0")
+
+    plan = decide(line, Plan(), failure, attempts_left=5, exit_code=1)
+
+    assert plan.words == ["-cc.pass_config.fuse_allreduce_rms=false"]
+
+
+def test_graphs_go_in_two_steps():
+    assert words(paper("all_graphs").launch()) == ["", PIECEWISE, f"{PIECEWISE} --enforce-eager"]
+    assert words(paper("all_graphs").launch("--up-keep graphs")) == [""]
+
+
+def test_two_broken_parts_are_both_turned_off():
+    launch = paper("all_reduce_fusion", "full_graphs").launch()
+
+    config = {"pass_config": {"fuse_allreduce_rms": False}, "cudagraph_mode": "PIECEWISE"}
+    assert launch.served["compilation"] == config
+
+
+def test_a_part_that_works_again_is_used_again():
+    machine = paper("deep_gemm")
+    assert machine.launch().served
+
+    assert words(machine.change(broken=()).launch()) == [""]
+
+
+def test_a_busy_hub_is_asked_again_after_ever_longer_waits():
+    launch = paper("busy_hub").launch()
+
+    assert (words(launch), bool(launch.served)) == (["", "", ""], True)
+    assert [action.seconds for action in launch.actions if isinstance(action, Pause)] == [5, 10]
+
+
+def test_a_port_that_is_lost_every_time_is_tried_four_times():
+    launch = paper().change(error="code: -98, name: EADDRINUSE").launch()
+
+    assert (words(launch), launch.verdict.exit_code) == ([""] * 4, 78)
+    assert "VLLM_PORT" in launch.verdict.fix
+
+
+def test_without_the_whole_model_it_does_not_go_offline_and_leaves_vllms_code():
+    machine = paper("no_hub")
+    machine.inspected = Inspected()
+
+    launch = machine.launch()
+
+    assert (words(launch), launch.verdict.exit_code) == ([""], 1)
+
+
+def test_only_a_package_that_bears_on_the_failure_is_blamed():
+    machine = paper().change(error="No module named 'msgspec': undefined symbol: a")
+    names = ("numba", "msgspec")
+    machine.inspected = Inspected(tuple(Problem("requirement", n, "mend it", n) for n in names))
+
+    assert machine.launch().verdict.fix == "msgspec: mend it"
