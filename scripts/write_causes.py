@@ -9,6 +9,9 @@ from pathlib import Path
 
 from vllm_up._diagnosis.causes import CAUSES
 from vllm_up._diagnosis.causes.cause import Cause
+from vllm_up._diagnosis.components import COMPONENTS
+from vllm_up._diagnosis.fixes import spell
+from vllm_up._diagnosis.origins import BROAD_ORIGINS, SURE_ORIGINS
 from vllm_up._engine.spans import Releases
 from vllm_up._policy.remedies import REMEDIES
 
@@ -17,6 +20,7 @@ BEGIN, END = "<!-- scripts/write-causes writes from here -->", "<!-- to here -->
 
 # What the launcher sees for itself, and no signature in a log.
 _SEEN_BY_LAUNCHER = {
+    "hang": "[the watchdog](serving.md#the-watchdog), a [stalled autotuner](#hangs)",
     "host_oom": "the launcher's memory guard on unified memory, the cgroup's OOM counter, SIGKILL",
     "kv_too_small": "a length that `auto` chose below the minimum",
     "other": "any failure that nothing else names",
@@ -44,7 +48,16 @@ def rewrite(page: str, causes: Sequence[Cause] = CAUSES) -> str:
         ("Cause", "Remedy, in order", "Else exits with"),
         ((", ".join(f"`{cause.name}`" for cause in group), *cells) for cells, group in alike),
     )
-    return f"{head}{BEGIN}\n\n## Causes\n\n{signatures}\n\n## Remedies\n\n{remedies}\n\n{END}{tail}"
+    components = _table(
+        ("Component", "Is", "Turned off by"),
+        (
+            (f"`{c.name}`", _capital(c.title), ", else ".join(f"`{spell(s)}`" for s in c.switches))
+            for c in COMPONENTS
+        ),
+    )
+    tables = {"Causes": signatures, "Remedies": remedies, "Components": components}
+    sections = "".join(f"## {title}\n\n{table}\n\n" for title, table in tables.items())
+    return f"{head}{BEGIN}\n\n{sections}{END}{tail}"
 
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
@@ -61,7 +74,9 @@ def _releases(cause: Cause) -> str:
 def _sources(cause: Cause) -> str:
     sources = [source for signature in cause.signatures for source in signature.source.split(", ")]
     printers = ", ".join(dict.fromkeys(filter(None, sources)))
-    return "; ".join(filter(None, [printers, _SEEN_BY_LAUNCHER.get(cause.name)])) or "-"
+    has_origin = any(origin.cause == cause.name for origin in (*SURE_ORIGINS, *BROAD_ORIGINS))
+    place = "where it was raised" if has_origin or cause.raised_in else ""
+    return "; ".join(filter(None, [printers, place, _SEEN_BY_LAUNCHER.get(cause.name)])) or "-"
 
 
 def _remedies(cause: Cause) -> str:

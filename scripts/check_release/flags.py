@@ -100,7 +100,9 @@ def check_variables(subject: Subject) -> Findings:
 
 def launcher_variables() -> list[str]:
     texts = (node.value for _path, node in launcher_nodes() if isinstance(node, ast.Constant))
-    return sorted({t for t in texts if isinstance(t, str) and re.fullmatch(r"VLLM_[A-Z\d_]+", t)})
+    return sorted(
+        {t for t in texts if isinstance(t, str) and re.fullmatch(r"VLLM_[A-Z\d_]*[A-Z\d]", t)}
+    )
 
 
 def _is_expected(subject: Subject, name: str) -> bool:

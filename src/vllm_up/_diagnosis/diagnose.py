@@ -66,7 +66,8 @@ def _locate(failure: Failure, summary: LogSummary) -> Failure:
     raised = None if "by_signal" in failure.details else summary.raised
     trace = _trace(summary) if raised else ""
     errors = (*(raised.chain if raised else ()), *failure.evidence)
-    component = find_component(trace, "\n".join(errors))
+    # A library that lacks one kernel's symbol cannot be loaded at all, whichever kernel that is.
+    component = find_component(trace, re.sub(r"undefined symbol: \S+", "", "\n".join(errors)))
     origin = _origin(failure, raised and replace(raised, chain=errors), trace, bool(component))
     if origin and origin.cause != failure.cause:
         kept = failure.details & {"ran", "captured"}

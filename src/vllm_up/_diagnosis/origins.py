@@ -197,6 +197,7 @@ BROAD_ORIGINS = (
     Origin(
         "bad_args",
         error=_ON_PURPOSE,
+        unless=_SLIP_IN_WORDS,
         at=r"^vllm/(?:engine/arg_utils|config|entrypoints/|envs\.py|platforms/.*:(?:check|verify))",
     ),
     Origin("kernel", error=rf"{_KERNELS}|head.size", unless=_SURE_SLIP, at=r"^(?:vllm|torch)"),
