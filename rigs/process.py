@@ -7,6 +7,7 @@ import os
 import signal
 import socket
 import subprocess
+import threading
 import time
 from pathlib import Path
 
@@ -86,8 +87,8 @@ def with_mounts(mounts, command, *, may_mount=False):
     return (*unshare("-m"), "sh", "-c", script, "-", *drop, *command)
 
 
-def fetch(port, path, body=None):
-    connection = http.client.HTTPConnection("127.0.0.1", port, timeout=120)
+def fetch(port, path, body=None, timeout_s=120):
+    connection = http.client.HTTPConnection("127.0.0.1", port, timeout=timeout_s)
     try:
         headers = {"Content-Type": "application/json"}
         connection.request("POST" if body else "GET", path, body and json.dumps(body), headers)
@@ -96,6 +97,30 @@ def fetch(port, path, body=None):
             return json.load(response)
     finally:
         connection.close()
+
+
+def get(port, path, host="127.0.0.1", method="GET", timeout_s=20):
+    with contextlib.closing(
+        http.client.HTTPConnection(host, port, timeout=timeout_s)
+    ) as connection:
+        try:
+            connection.request(method, path)
+        except ConnectionRefusedError:
+            return None, ""
+        with connection.getresponse() as response:
+            return response.status, response.read().decode()
+
+
+def send_request(port, **body):
+    """Whose answer may never come."""
+
+    def send():
+        with contextlib.suppress(OSError, http.client.HTTPException):
+            fetch(port, "/v1/completions", body)
+
+    thread = threading.Thread(target=send, daemon=True)
+    thread.start()
+    return thread
 
 
 class Running:

@@ -1,7 +1,10 @@
 """Real vLLM on the CPU, as scripts/install-vllm leaves it."""
 
 import os
+import sys
+from pathlib import Path
 
+from rigs.docker import BASE, PREFIX
 from rigs.installs import ROOT
 from rigs.process import Running, fetch, free_port
 
@@ -19,6 +22,19 @@ ENV = {
     "PYTHONDONTWRITEBYTECODE": "",
     "VLLMUP_LOG_FORMAT": "json",
 }
+
+FLAGS = ("--host", "127.0.0.1", "--enforce-eager", "--dtype=float32")
+# vLLM and its interpreter are mounted, which saves copying some GB into an image.
+VOLUMES = [
+    f"{folder}:{folder}:ro" for folder in {VLLM.parent, Path(sys.base_prefix)} - {Path("/usr")}
+]
+HUB = {name: value for name, value in os.environ.items() if name.startswith("HF_HUB_")}
+HUB |= {"SSL_CERT_FILE": "/etc/ca.crt", "REQUESTS_CA_BUNDLE": "/etc/ca.crt"}
+
+
+def derive_real_base(docker):
+    lines = (f"ENV PATH={VLLM}:/usr/bin:/bin", 'ENTRYPOINT ["vllm", "serve"]')
+    return docker.derive(f"{PREFIX}/real", BASE, *lines)
 
 
 def answer(port):

@@ -1,34 +1,32 @@
 """Real vLLM on the CPU, in the image that the Dockerfile builds, on a real engine."""
 
-import os
-import sys
-from pathlib import Path
-
 import pytest
 
-from rigs.docker import BASE, PREFIX, run_options
+from rigs.docker import PREFIX, run_options
 from rigs.hardware import GIB, MIB
 from rigs.process import free_port, unavailable, wait_for
-from rigs.real import ENV, MODEL, START_TIMEOUT_S, VLLM, answer, context
+from rigs.real import (
+    ENV,
+    FLAGS,
+    HUB,
+    MODEL,
+    START_TIMEOUT_S,
+    VLLM,
+    VOLUMES,
+    answer,
+    context,
+    derive_real_base,
+)
+from scripts.soak import Soak
 
 pytestmark = [pytest.mark.real, pytest.mark.install, pytest.mark.docker]
-
-FLAGS = ("--host", "127.0.0.1", "--enforce-eager", "--dtype=float32")
-# vLLM and its interpreter are mounted, which saves copying some GB into an image.
-VOLUMES = [
-    f"{folder}:{folder}:ro" for folder in {VLLM.parent, Path(sys.base_prefix)} - {Path("/usr")}
-]
-HUB = {name: value for name, value in os.environ.items() if name.startswith("HF_HUB_")}
-HUB |= {"SSL_CERT_FILE": "/etc/ca.crt", "REQUESTS_CA_BUNDLE": "/etc/ca.crt"}
 
 
 @pytest.fixture(scope="module")
 def base(daemon):
     if not (VLLM / "vllm").exists():
         unavailable("real vLLM is not installed; scripts/test installs it")
-    return daemon.derive(
-        f"{PREFIX}/real", BASE, f"ENV PATH={VLLM}:/usr/bin:/bin", 'ENTRYPOINT ["vllm", "serve"]'
-    )
+    return derive_real_base(daemon)
 
 
 def test_the_image_rescues_a_start_in_a_small_container_and_stops_when_told(docker, base, tmp_path):
@@ -86,3 +84,10 @@ def test_compose_serves_and_a_new_container_needs_only_the_attempt_that_worked(
         assert second != first
         assert again == [1, length]
         assert docker.events(second, "recalled")[0]["outcome"] == "worked"
+
+
+def test_a_short_soak_raises_no_false_alarm(docker, base):
+    soak = Soak(docker, docker.build_product(f"{PREFIX}/real-built", base), hang_timeout_s=6)
+
+    assert soak.run(seconds=10) == []
+    assert soak.answered

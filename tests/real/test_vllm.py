@@ -13,6 +13,7 @@ from rigs.process import (
     descendants,
     fetch,
     is_running,
+    send_request,
     titled,
     wait_for,
     with_mounts,
@@ -128,3 +129,20 @@ def test_three_workers_on_64_mib_give_the_answers_of_a_large_shm(bench, installe
     # The rings are sparse. Even when full, all of them together have to fit.
     rings = Path(f"/proc/{run.pid}/root/dev/shm").glob("psm_*")
     assert 0 < sum(ring.stat().st_size for ring in rings) <= 32 * MIB
+
+
+def test_a_frozen_core_and_a_frozen_worker_are_ended_and_restarted(bench, installed):
+    flags = ("--kv-cache-memory-bytes=500M", "--up-hang-timeout=6", "--up-restarts=2")
+    run = bench.serve(installed("wheel"), flags=flags)
+    run.ready(START_TIMEOUT_S)
+
+    for count, title in enumerate((b"VLLM::EngineCore", b"VLLM::Worker"), 2):
+        pids = descendants(run.pid)
+        (frozen,) = titled(pids, title)
+        os.kill(frozen, signal.SIGSTOP)
+        send_request(bench.port, model=MODEL, prompt="CUDA error: out of memory")
+
+        wait_for(lambda count=count: len(run.events("ready")) == count, START_TIMEOUT_S)
+        assert not any(map(is_running, titled(pids, b"VLLM::")))
+        assert "Paris" in answer(bench.port)
+    assert [event["cause"] for event in run.events("engine_died")] == ["hang", "hang"]

@@ -44,7 +44,9 @@ EVENTS = {
         "fix": str,
         "exit_code": int,
     },
-    "engine_died": {"exit_code": int},
+    "engine_died": {**FAILURE, **ORIGIN, "fix": str, "exit_code": int, "restart_in_s": (int, NULL)},
+    "hang_suspected": {"sign": str},
+    "hang_cleared": {},
     "stopped": {"exit_code": int},
     "error": {"exit_code": int},
     "warning": {},
@@ -58,6 +60,11 @@ STATUS = {
     "downloaded_bytes": (int, NULL),
     "elapsed_s": float,
     "phase_elapsed_s": NUMBER,
+    **dict.fromkeys(("model", "address", "cause", "fix"), (str, NULL)),
+    "pid": int,
+    "evidence": [str],
+    "restarts": {str: int},
+    "hangs": {str: int},
 }
 LOAD = ("total", "free", "reserve", "usable", "weights", "kv", "overhead", "cache_room")
 PLAN = {
@@ -166,7 +173,11 @@ def test_every_event_and_the_status(sim):
     status = printed_json(sim.launch("status", "--json"))
     os.kill(sim.served["core"], signal.SIGKILL)
     first.wait()
-    sim.serve().ready()
+    last = sim.serve("--up-hang-timeout=6")
+    last.ready()
+    for number, name in ((signal.SIGSTOP, "hang_suspected"), (signal.SIGCONT, "hang_cleared")):
+        os.kill(sim.served["core"], number)
+        wait_for(lambda name=name: last.events(name))
 
     events = [event for run in sim.running for event in run.events()]
     assert {event["event"] for event in events} == set(EVENTS)

@@ -1,7 +1,6 @@
 """`--up-status-port`, and the heartbeat."""
 
 import contextlib
-import http.client
 import signal
 import socket
 
@@ -9,7 +8,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from rigs.hardware import LLAMA_8B, Card
-from rigs.process import fetch, free_port, wait_for
+from rigs.process import fetch, free_port, get, wait_for
 
 
 @pytest.fixture
@@ -19,16 +18,6 @@ def port():
 
 def serve(sim, port, *flags):
     return sim.serve("--host=127.0.0.1", f"--up-status-port={port}", *flags)
-
-
-def get(port, path, host="127.0.0.1"):
-    with contextlib.closing(http.client.HTTPConnection(host, port, timeout=20)) as connection:
-        try:
-            connection.request("GET", path)
-        except ConnectionRefusedError:
-            return None, ""
-        with connection.getresponse() as response:
-            return response.status, response.read().decode()
 
 
 def test_it_answers_before_anything_is_measured(sim, port):

@@ -49,6 +49,7 @@ def make_parser(release, serve, lacks=()):
     for flag in ("--enforce-eager", "--trust-remote-code", "--enable-auto-tool-choice"):
         add(flag, action="store_true")
     add("--disable-custom-all-reduce", action="store_true")
+    add("--disable-log-stats", action="store_true")
     for flag in ("--served-model-name", "--distributed-executor-backend", "--master-addr"):
         add(flag)
     add("--speculative-config", type=json.loads)

@@ -209,6 +209,11 @@ class Core:
             )
             self._take(self._graph_bytes())
 
+    def execute_model(self, scratch_bytes):
+        """A real batch can need more than the trial run did."""
+        if scratch_bytes > self.free:
+            raise OutOfMemoryError("CUDA error: out of memory")
+
     def _too_small(self, cache, tokens):
         if self.regime == "A":
             return (

@@ -1,5 +1,6 @@
 """The API server: binds first, listens only when its core is up, and exits 0 if the core dies."""
 
+import contextlib
 import json
 import os
 import signal
@@ -9,9 +10,10 @@ import sys
 import threading
 import time
 import traceback
-from http.server import BaseHTTPRequestHandler
 
 from .core import Core
+from .routes import Handler
+from .serving import Client, run_core
 from .world import real_world
 
 WORLD = real_world()
@@ -32,14 +34,15 @@ def serve(args):
     if WORLD["ignores_sigterm_while_loading"]:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
     # The oldest releases are one process.
-    core, facts = (None, engine.start()) if RELEASE < (0, 6) else _start_core(engine)
+    core, facts, channel = (None, engine.start(), None) if RELEASE < (0, 6) else _start_core(engine)
     record("ready", **facts, pid=os.getpid(), core=core)
     # Not an Event: a handler that took its lock could interrupt the holder.
     stops = []
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda number, _frame: stops.append(number))
     listener.listen()
-    threading.Thread(target=_accept, args=(listener, args, facts), daemon=True).start()
+    server = (args, facts, Client(channel, WORLD), WORLD)
+    threading.Thread(target=_accept, args=(listener, args, server), daemon=True).start()
     print("INFO:     Application startup complete.", file=sys.stderr, flush=True)
     while not stops:
         if core and os.waitpid(core, os.WNOHANG)[0]:
@@ -70,7 +73,9 @@ def _bind(args):
 def _start_core(engine):
     """Nothing ties the core to this process, as in vLLM."""
     read_fd, write_fd = os.pipe()
+    ours, theirs = socket.socketpair()
     if (core := os.fork()) == 0:
+        ours.close()
         record("cores", pid=os.getpid())
         try:
             os.write(write_fd, json.dumps(engine.start()).encode())
@@ -79,36 +84,25 @@ def _start_core(engine):
                 log(line, "ERROR")
             time.sleep(WORLD["wind_down_s"])
             os._exit(1)
-        while True:
-            time.sleep(60)
+        run_core(engine, theirs.makefile("rw"))
     os.close(write_fd)
+    theirs.close()
     if not (facts := os.read(read_fd, 4096)):
         code = os.waitstatus_to_exitcode(os.waitpid(core, 0)[1])
         failed = f"Failed core proc(s): {{'EngineCore': {code}}}"
         raise RuntimeError(f"Engine core initialization failed. See root cause above. {failed}")
-    return core, json.loads(facts)
+    return core, json.loads(facts), ours.makefile("rw")
 
 
-def _accept(listener, args, facts):
-    class Handler(BaseHTTPRequestHandler):
-        def do_GET(self):
-            time.sleep(WORLD["health_s"])
-            self.send_response(200)
-            self.end_headers()
-            if self.path == "/v1/models":
-                self.wfile.write(json.dumps({"data": [facts]}).encode())
-
-        def log_message(self, *_):
-            pass
+def _accept(listener, args, server):
+    def answer(connection):
+        with connection, contextlib.suppress(OSError):
+            Handler(connection, ("", 0), server)
 
     if args.ssl_certfile:
         tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         tls.load_cert_chain(args.ssl_certfile, args.ssl_keyfile)
         listener = tls.wrap_socket(listener, server_side=True)
     while True:
-        try:
-            connection, _ = listener.accept()
-            with connection:
-                Handler(connection, ("", 0), None)
-        except OSError:
-            continue
+        with contextlib.suppress(OSError):
+            threading.Thread(target=answer, args=listener.accept()[:1], daemon=True).start()

@@ -1,8 +1,9 @@
 """The launcher's own commands. A line to serve bypasses click, and is started sooner."""
 
-import json
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import click
 
@@ -10,12 +11,12 @@ from vllm_up import __version__
 from vllm_up._diagnosis import explanation
 from vllm_up._diagnosis.causes import RULES
 from vllm_up._diagnosis.saved import read_log
-from vllm_up._errors import EXIT_FAILURE, UsageError
+from vllm_up._errors import UsageError
 from vllm_up._launch.handover import hand_over
 from vllm_up._launch.observe import read_line
+from vllm_up._launch.status import Question, show_status
 from vllm_up._report.explanation import describe_log
 from vllm_up._report.reporter import Reporter
-from vllm_up._report.status import describe_status, is_healthy, status_as_json
 from vllm_up._request.grammar import asks_for_help
 from vllm_up._request.invocation import read_invocation
 from vllm_up._request.options import (
@@ -26,7 +27,6 @@ from vllm_up._request.options import (
     read_options,
 )
 from vllm_up._request.request import Request
-from vllm_up._state.status import Status, is_entrypoint, read_status
 
 
 @dataclass(frozen=True)
@@ -157,21 +157,22 @@ def doctor(context: Context, as_json: bool, model: str | None) -> None:
 @_JSON
 @click.option("--check", is_flag=True, help="Exit 0 only if the server answers now.")
 @click.option("--allow-absent", is_flag=True, help="Exit 0 also where no launcher is running.")
+@click.option(
+    "--wait",
+    "wait_s",
+    type=click.FloatRange(0),
+    is_flag=False,
+    flag_value=math.inf,
+    metavar="[SECONDS]",
+    help="Return when the server is ready (0), or has failed or is late (1).",
+)
+@click.option("--port", type=int, help="Of several servers, the one on this port.")
+@click.option("--model", help="Of several servers, the one with this model.")
+@click.option("--pid", type=int, help="Of several servers, the one with this launcher.")
 @click.pass_obj
-def status(context: Context, as_json: bool, check: bool, allow_absent: bool) -> int:
-    """Show the state, phase, attempt and changes of this container's launcher."""
-    found = read_status(context.env)
-    if as_json:
-        click.echo(json.dumps(status_as_json(found or Status(state="stopped", phase="none"))))
-    else:
-        click.echo(describe_status(found) if found else "no launcher has run here")
-    if allow_absent and not (found and found.alive) and not is_entrypoint():
-        return 0
-    if found and (not check or is_healthy(found)):
-        return 0
-    if found and found.state == "ready" and not as_json:
-        click.echo("the server does not answer")
-    return EXIT_FAILURE
+def status(context: Context, /, **given: Any) -> int:
+    """Show the state, phase, changes and last failure of this container's launcher."""
+    return show_status(Question(**given), context.env, context.reporter)
 
 
 def invoke(words: Sequence[str], context: Context) -> int:

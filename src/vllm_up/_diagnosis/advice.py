@@ -114,6 +114,14 @@ def make_room_somewhere(failed: FailedAttempt) -> str:
         for size, verb in zip(sizes, ("was wanted", "was free"), strict=True)
         if size is not None
     ]
+    if failed.failure.phase == "listening":
+        ways = [
+            "leave more room outside the cache: lower --gpu-memory-utilization, as the launcher's "
+            "next start does if cache is spare",
+            "lower --max-num-batched-tokens or --max-num-seqs",
+            "see that no other process takes GPU memory",
+        ]
+        return _after(facts, [either(ways)])
     return _after(facts, [make_room_beside_cache(failed)])
 
 

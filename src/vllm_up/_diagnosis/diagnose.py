@@ -154,7 +154,7 @@ def diagnose_attempt(summary: LogSummary, ending: Ending, least_tokens: int = 0)
 def diagnose_saved(summary: LogSummary) -> Failure | None:
     """A start of which only the log is known. None if that shows no failure."""
     sure = [seen for seen in summary.matches if seen.weight >= Weight.GENERAL]
-    if summary.served and not summary.fatal:
+    if summary.served and not summary.fatal and not summary.verdict:
         failure = diagnose(summary, None) if sure and not summary.stopped else None
         if failure and BY_NAME[failure.cause].ends_a_server:
             return failure
@@ -279,6 +279,9 @@ def _tightness(seen: Match) -> tuple[float, ...]:
 
 def _cause(match: Match, frames: frozenset[str], phase: str) -> Cause:
     rows = [cause for cause in CAUSES if match.signature in cause.signatures]
+    # The steps of a start are over, so these frames are those of a request.
+    if phase == "listening":
+        return rows[-1]
     by_frames = [cause for cause in rows if frames.intersection(cause.frames)]
     by_phase = [cause for cause in rows if phase in cause.phases]
     by_outer_frames = [cause for cause in rows if frames.intersection(cause.outer_frames)]

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 # A longer line is passed on in pieces.
 MAX_LINE_BYTES = 64 * 1024
@@ -39,6 +39,13 @@ _SPELLED = (
     (b"&nbsp;", b" "),
     (b"\xc2\xa0", b" "),
 )
+# These begin what a client wrote, or the model's answer.
+_REQUEST = (
+    rb"Received request|Request \S{1,200} (?:details|JSON body):|Generated response"
+    rb'|INFO: +\S{0,60} - "[A-Z]{3,7} '
+)
+_NEXT_RECORD = rb"\n|\\n(?:\([\w ]+ pid=\d+\) )?[A-Z]{4,7}(?: \d\d-\d\d |: )|\Z"
+_LONGEST_PREFIX = 200
 _RECORD = rb'\{ ?"[^\n]*'
 _TEXT_KEYS = ("message", "msg", "log", "text", "MESSAGE", "textPayload", "exc_info", "exception")
 _TIME_KEYS = ("asctime", "time", "timestamp", "@timestamp")
@@ -62,15 +69,30 @@ class Lines:
             # No escape and no colour code has a space in it.
             end = text.rfind(b" ", -_CUT_WITHIN_BYTES) + 1 or len(text)
         text, self._partial = text[:end], text[end:]
+        # The next piece of a long prompt has to be known for one too.
+        if re.search(_REQUEST, text[text.rfind(b"\n") + 1 :][: 2 * _LONGEST_PREFIX]):
+            self._partial = b"Received request " + self._partial
         return b"\n" + _plain(text, self._escaped).strip(b"\n") if text else b""
 
 
 def _plain(text: bytes, escaped: Mapping[bytes, bytes]) -> bytes:
     text = re.sub(_RECORD, _from_json, text.removeprefix(b"\xef\xbb\xbf"))
+    text = b"".join(_without_requests(text))
     text = re.sub(_ESCAPE, lambda found: escaped.get(found[0].lstrip(b"\\"), b""), text)
     for spelled, meant in _SPELLED:
         text = text.replace(spelled, meant)
     return re.sub(_COLOUR, b"", text).replace(b"\x1b", b"")
+
+
+def _without_requests(text: bytes) -> Iterator[bytes]:
+    """A request reaches to the end of its line, or of its record if all newlines are escaped."""
+    at = 0
+    while found := re.compile(_REQUEST).search(text, at):
+        yield text[at : found.end()]
+        prefix = text[max(0, found.start() - _LONGEST_PREFIX) : found.start()].rpartition(b"\n")[2]
+        end = re.compile(_NEXT_RECORD if b"\\n" in prefix else rb"\n|\Z").search(text, found.end())
+        at = end.start() if end else len(text)
+    yield text[at:]
 
 
 def _from_json(found: re.Match[bytes]) -> bytes:

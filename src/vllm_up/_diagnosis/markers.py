@@ -229,7 +229,10 @@ _MARKERS: dict[Marker, tuple[VllmMessage | str, ...]] = {
         only_in("0.6.2+", r"Shutting down FastAPI"),
         r"INFO: Shutting down",
     ),
-    Marker.VERDICT: (r"vllm-up: (?:attempt \d{1,3} failed|giving up): [^()]{1,120}\(\w{1,24}\)",),
+    Marker.VERDICT: (
+        r"vllm-up: (?:attempt \d{1,3} failed|giving up|vLLM ended while serving): "
+        r"[^()]{1,120}\(\w{1,24}\)",
+    ),
     Marker.SEGMENT: (r"/dev/shm/nccl-",),
     Marker.FORWARDS: (r"most recent call last\): File",),
 }

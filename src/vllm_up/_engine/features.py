@@ -83,6 +83,11 @@ ALL_REDUCE_FUSION = Releases("0.12+")
 FULL_GRAPHS = Releases("0.11+")
 REFUSES_GPU_UUIDS = Releases("0.5.5-0.23")
 
+# While serving. Some releases report on a step only if it gave a token, so their gauges stand still
+# through a long prefill, and stay above zero after an aborted request.
+ENGINE_HEALTH_ROUTE = Releases("0.35+")
+STALE_REQUEST_GAUGES = Releases("0.9.1-0.10.1")
+
 # Default batch sizes and lengths.
 FEW_CPU_SEQUENCES = Releases("0.9.2")
 BATCH_HOLDS_A_VIDEO = Releases("0.22+")
@@ -156,4 +161,5 @@ NEW_FLAGS: dict[Release, str] = {
     (0, 9, 2): "--media-io-kwargs",
     (0, 8, 4): "--disable-chunked-mm-input",
     (0, 7, 1): "--override-generation-config",
+    (0, 5, 5): "--limit-mm-per-prompt",
 }

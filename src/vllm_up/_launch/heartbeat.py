@@ -8,11 +8,13 @@ from pathlib import Path
 
 from vllm_up._report import events
 from vllm_up._report.reporter import Reporter
+from vllm_up._report.systemd import Notifier
 from vllm_up._state.lock import StartLock
 from vllm_up._state.status import StatusFile
 from vllm_up._supervisor.attempt import Attempt
 
 _TICK_S = 1.0
+_STALLED_S = 60.0
 # The first line comes after this much silence. Each later one waits twice as long, up to that.
 _FIRST_BEAT_S, _SLOWEST_BEAT_S = 10.0, 60.0
 
@@ -21,34 +23,42 @@ class Heartbeat:
     """It has a thread of its own, since the volume that it reads and writes may be slow."""
 
     def __init__(
-        self, model_folder: Path | None, lock: StartLock, reporter: Reporter, status: StatusFile
+        self,
+        model_folder: Path | None,
+        lock: StartLock,
+        reporter: Reporter,
+        status: StatusFile,
+        notifier: Notifier,
     ) -> None:
         # The attempt that is running, if one is.
         self.attempt: Attempt | None = None
         self._folder, self._lock = model_folder, lock
         self._reporter, self._status = reporter, status
-        self._stopped = threading.Event()
+        self._notifier, self._stopped = notifier, threading.Event()
 
     def start(self) -> None:
-        threading.Thread(target=self._beat, daemon=True).start()
+        self.stop()
+        self._stopped = threading.Event()
+        threading.Thread(target=self._beat, args=(self._stopped,), daemon=True).start()
 
     def stop(self) -> None:
         self._stopped.set()
 
-    def _beat(self) -> None:
+    def _beat(self, stopped: threading.Event) -> None:
         size, interval_s, last_beat = None, _FIRST_BEAT_S, 0.0
-        while not self._stopped.wait(_TICK_S):
+        while not stopped.wait(_TICK_S):
             attempt, before, size = self.attempt, size, _cached_bytes(self._folder)
             growth = size - before if size and before is not None else 0
             downloaded = size if growth > 0 else None
             idle_s = attempt.idle_s() if attempt else 0
+            self._notifier.is_stalled = idle_s > _STALLED_S and downloaded is None
             self._lock.tell(idle_s=idle_s, downloading=downloaded is not None)
             if downloaded != self._status.current.downloaded_bytes:
                 self._status.update(downloaded_bytes=downloaded)
             silent_s = attempt.silent_s if attempt else 0
             if silent_s < _FIRST_BEAT_S:
                 interval_s, last_beat = _FIRST_BEAT_S, 0
-            elif time.monotonic() - last_beat >= interval_s and not self._stopped.is_set():
+            elif time.monotonic() - last_beat >= interval_s and not stopped.is_set():
                 interval_s, last_beat = min(2 * interval_s, _SLOWEST_BEAT_S), time.monotonic()
                 phase = self._status.current.phase
                 self._reporter.emit(events.heartbeat(phase, silent_s, downloaded, growth / _TICK_S))

@@ -10,6 +10,7 @@ from dataclasses import replace
 from vllm_up._diagnosis.log import LogSummary
 from vllm_up._errors import LauncherError, StoppedError, UsageError
 from vllm_up._helper import drop_early
+from vllm_up._launch.announce import NO_FAILURE, announce
 from vllm_up._launch.heartbeat import Heartbeat
 from vllm_up._launch.observe import (
     inspect_install,
@@ -22,22 +23,21 @@ from vllm_up._launch.observe import (
 from vllm_up._launch.record_file import RecordFile
 from vllm_up._launch.start_queue import StartQueue
 from vllm_up._machine.readings import Machine
-from vllm_up._policy.actions import Action, Do, Exit, Pause, Remember, Warn
-from vllm_up._policy.decide import Verdict
+from vllm_up._policy.actions import Action, Died, Do, Exit, Pause, Remember, RememberDeaths
 from vllm_up._policy.events import Began, Ended, Event, Inspected, Logged, Measured
 from vllm_up._policy.launch import step
 from vllm_up._policy.lost import gained_bytes, missing_bytes
-from vllm_up._policy.recall import Recalled
 from vllm_up._policy.state import Launch, Stage
 from vllm_up._policy.warnings import budget_warnings
 from vllm_up._report import events
 from vllm_up._report.reporter import Reporter
+from vllm_up._report.systemd import Notifier
 from vllm_up._request.endpoint import Endpoint, read_endpoint
 from vllm_up._request.folders import model_folder
 from vllm_up._request.invocation import Invocation
 from vllm_up._request.options import Options
 from vllm_up._request.request import Request
-from vllm_up._situation import Change, Ending, Failure, Situation
+from vllm_up._situation import Situation
 from vllm_up._situation.budget import pools
 from vllm_up._state.status import StatusFile
 from vllm_up._supervisor.attempt import Attempt
@@ -49,24 +49,29 @@ from vllm_up._waiting import wait_while
 _WAIT_S = 30.0
 _POLL_S, _STEADY_S = 0.25, 2.0
 _ADDRESS_WAIT_S = 20.0
+# A volume that hangs must not keep a dead server from exiting.
+_SAVE_S = 3.0
 # Beside an attempt: each second during vLLM's imports, and then less often.
 _OFTEN_FOR_S, _OFTEN_S, _SELDOM_S = 30.0, 1.0, 5.0
 
 
 def serve(line: Invocation, options: Options, env: Mapping[str, str], reporter: Reporter) -> int:
     with contextlib.closing(Supervisor(reporter.warn)) as supervisor:
-        status = StatusFile(env)
+        notifier = Notifier(env)
+        status = StatusFile(env, notifier.tell)
         if not status.update():
             reporter.warn("the temporary directory is not writable, so `vllm-up status` will fail")
         try:
             request = supervisor.perform(lambda: read_line(line, options, env, reporter))
             reporter = reporter.hiding(request.secrets)
             supervisor.perform(lambda: _open_status_port(request, status))
-            if endpoint := read_endpoint(request):
+            endpoint = read_endpoint(request)
+            status.update(model=reporter.masked(request.model), endpoint=endpoint)
+            if endpoint:
                 _await_address(endpoint, supervisor, reporter, status)
             situation = supervisor.perform(lambda: observe_line(line.program, request, reporter))
             drop_early()
-            return _Runner(situation, supervisor, reporter, status).run()
+            return _Runner(situation, supervisor, reporter, status, notifier).run()
         except LauncherError as error:
             status.update(state="stopped" if isinstance(error, StoppedError) else "failed")
             raise
@@ -102,7 +107,12 @@ def _await_address(
 
 class _Runner:
     def __init__(
-        self, situation: Situation, supervisor: Supervisor, reporter: Reporter, status: StatusFile
+        self,
+        situation: Situation,
+        supervisor: Supervisor,
+        reporter: Reporter,
+        status: StatusFile,
+        notifier: Notifier,
     ) -> None:
         self._supervisor, self._reporter, self._status = supervisor, reporter, status
         self._began, self._endpoint = time.monotonic(), read_endpoint(situation.request)
@@ -113,7 +123,7 @@ class _Runner:
         self._started = self._began
         self._queue = StartQueue(situation, supervisor, reporter, status)
         folder = model_folder(situation.request)
-        self._heartbeat = Heartbeat(folder, self._queue.lock, reporter, status)
+        self._heartbeat = Heartbeat(folder, self._queue.lock, reporter, status, notifier)
 
     def run(self) -> int:
         event: Event = self._begin()
@@ -141,22 +151,19 @@ class _Runner:
         return perform(lambda: self._record.began(starts=True))
 
     def _carry_out(self, action: Action) -> None:
-        launch, emit = self._launch, self._reporter.emit
+        launch = self._launch
         match action:
-            case Warn(message):
-                self._reporter.warn(message)
             case Pause(seconds):
                 self._status.update(phase="retry")
                 self._reporter.warn(f"trying the same line again in {seconds:g} s")
                 self._supervisor.sleep(seconds)
-            case Recalled():
-                emit(events.recalled(action))
-            case Failure():
-                emit(events.attempt_failed(len(launch.tried), action))
-            case Change():
-                emit(events.changed(action))
-                changes = map(events.change_as_json, launch.plan.changes)
-                self._status.update(changes=self._reporter.masked(list(changes)))
+            case RememberDeaths(deaths):
+                self._supervisor.in_background(lambda: self._record.write_deaths(deaths), _SAVE_S)
+            case Died(_, pause_s):
+                announce(action, launch, self._reporter, self._status)
+                self._supervisor.sleep(pause_s or 0)
+                self._began = time.monotonic()
+                self._heartbeat.start()
             case Remember(record):
                 # A volume that hangs must not keep a server from its signals.
                 serves = launch.stage is Stage.SERVING
@@ -164,6 +171,8 @@ class _Runner:
                 do(lambda: self._record.write(record, launch.plan))
             case Do():
                 self._do(action)
+            case _:
+                announce(action, launch, self._reporter, self._status)
 
     def _do(self, what: Do) -> None:
         match what:
@@ -187,7 +196,7 @@ class _Runner:
         launch = self._launch
         situation, plan = launch.situation.as_run(launch.plan), launch.plan
         self._supervisor.sleep(0)
-        self._status.update(attempt=launch.attempt, phase=LogSummary.phase, endpoint=self._endpoint)
+        self._status.update(attempt=launch.attempt, phase=LogSummary.phase)
         limit = situation.request.options.attempts
         self._reporter.emit(events.attempt_began(launch.attempt, limit))
         attempt = Attempt(self._supervisor, self._reporter.outputs, situation, plan)
@@ -195,7 +204,7 @@ class _Runner:
         for event in attempt.run():
             if isinstance(event, Ended):
                 self._heartbeat.attempt = None
-            elif event.summary.phase != self._status.current.phase:
+            elif isinstance(event, Logged) and event.summary.phase != self._status.current.phase:
                 self._status.update(phase=event.summary.phase)
             if isinstance(event, Logged) and self._readings:
                 yield Measured(self._readings.pop())
@@ -216,7 +225,7 @@ class _Runner:
         """Until an ended attempt's memory is back, and steady if it has been seen to move."""
         launch, sleep = self._launch, self._supervisor.sleep
         plan, failure = (
-            (launch.plan, None) if launch.stage is Stage.REPLANNING else launch.tried[-1]
+            launch.tried[-1] if launch.stage is Stage.RECOVERING else (launch.plan, None)
         )
         before = launch.situation.as_run(plan)
         before = replace(before, machine=launch.freer or before.machine)
@@ -266,19 +275,12 @@ class _Runner:
 
         self._heartbeat.stop()
         self._supervisor.in_background(settle)
-        self._status.update(state="ready", phase="serving", downloaded_bytes=None)
+        self._status.update(state="ready", phase="serving", downloaded_bytes=None, **NO_FAILURE)
         address = str(self._endpoint) if self._endpoint else None
         elapsed_s = time.monotonic() - self._began
         self._reporter.emit(events.ready(launch.attempt, launch.plan, address, elapsed_s))
 
     def _exit(self, action: Exit) -> int:
         self._heartbeat.stop()
-        self._status.update(state=action.state)
-        match action.why:
-            case Verdict() as verdict:
-                self._reporter.emit(events.gave_up(verdict, self._launch.tried))
-            case Ending() as ending:
-                self._reporter.emit(events.engine_died(action.code, ending.lack_of_ram))
-            case StoppedError() as stop:
-                self._reporter.emit(events.error(stop, action.code))
+        announce(action, self._launch, self._reporter, self._status)
         return action.code

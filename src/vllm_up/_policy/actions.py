@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 from vllm_up._errors import StoppedError
 from vllm_up._policy.decide import Verdict
+from vllm_up._policy.events import Suspected
 from vllm_up._policy.recall import Recalled, Record
-from vllm_up._situation import Change, Ending, Failure
+from vllm_up._situation import Change, Death, Failure
 
 
 @dataclass(frozen=True)
@@ -26,11 +27,23 @@ class Remember:
 
 
 @dataclass(frozen=True)
+class RememberDeaths:
+    deaths: tuple[Death, ...]
+
+
+@dataclass(frozen=True)
+class Died:
+    verdict: Verdict
+    # None where it is not restarted.
+    restart_in_s: float | None = None
+
+
+@dataclass(frozen=True)
 class Exit:
     code: int
     # The launcher's state from now on, and why, if there is more to say than the code.
     state: str
-    why: Verdict | Ending | StoppedError | None = None
+    why: Verdict | Died | StoppedError | None = None
 
 
 class Do(enum.Enum):
@@ -48,5 +61,5 @@ class Do(enum.Enum):
     SERVE = enum.auto()
 
 
-# A change, an earlier launch or a failure is there to be reported.
-Action = Do | Warn | Pause | Remember | Exit | Change | Recalled | Failure
+Report = Warn | Change | Recalled | Failure | Suspected | Died
+Action = Do | Pause | Remember | RememberDeaths | Exit | Report

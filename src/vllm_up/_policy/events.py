@@ -6,7 +6,7 @@ from vllm_up._diagnosis.log import LogSummary
 from vllm_up._forecast.checkpoint import Checkpoint
 from vllm_up._machine.readings import Machine
 from vllm_up._policy.recall import Present, Record
-from vllm_up._situation import Ending, Problem
+from vllm_up._situation import Death, Ending, Problem
 
 
 @dataclass(frozen=True)
@@ -18,6 +18,8 @@ class Began:
     checkpoint: Checkpoint | None = None
     # Its last attempt never ended, where the kernel kills a whole container for lack of RAM.
     was_killed: bool = False
+    # How earlier servers of the same thing died on these GPUs.
+    deaths: tuple[Death, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -38,12 +40,25 @@ class Ready:
 
 
 @dataclass(frozen=True)
+class Suspected:
+    """The watchdog has begun to suspect a hang. Without a sign, it has ceased to."""
+
+    sign: str | None = None
+    seen: str = ""
+    left_s: float = 0
+
+
+@dataclass(frozen=True)
 class Ended:
     summary: LogSummary
     ending: Ending
     # The server had answered, or its log shows that it came and went between two probes.
     was_ready: bool = False
     stopped_by: int | None = None
+    # Of a server: its last output, the Unix time, and whether a stop came just after its death.
+    tail: bytes = field(default=b"", repr=False)
+    at: float = 0
+    is_unwanted: bool = False
 
 
 @dataclass(frozen=True)
@@ -53,4 +68,4 @@ class Inspected:
     is_cached: bool = False
 
 
-Event = Began | Inspected | Measured | Logged | Ready | Ended
+Event = Began | Inspected | Measured | Logged | Ready | Suspected | Ended

@@ -1,6 +1,6 @@
 """A launch as one pure state machine: `step(state, event)` gives the next state and its actions.
 
-    Began -> STARTING -> SERVING -> exit
+    Began -> STARTING -> SERVING -> exit, or RESTARTING and then as from the beginning
               ^    |
               |    +--> [INSPECTING ->] RECOVERING, after a failure -> exit, if no remedy is left
               |    +--> REPLANNING, once more memory is free or a remembered cut is disproved
@@ -16,13 +16,24 @@ from vllm_up._diagnosis.advice import DROP_CACHES
 from vllm_up._diagnosis.causes import BY_NAME
 from vllm_up._diagnosis.diagnose import chose_too_little, diagnose_attempt
 from vllm_up._diagnosis.log import LogSummary
-from vllm_up._errors import EXIT_FAILURE, EXIT_NO_FIT, StoppedError
+from vllm_up._errors import StoppedError
 from vllm_up._machine.readings import Machine
-from vllm_up._policy.actions import Action, Do, Exit, Pause, Remember, Warn
+from vllm_up._policy.actions import Action, Do, Exit, Pause, Remember, RememberDeaths, Warn
+from vllm_up._policy.death import after_death, restarted
 from vllm_up._policy.decide import Verdict, decide
-from vllm_up._policy.events import Began, Ended, Event, Inspected, Logged, Measured, Ready
+from vllm_up._policy.events import (
+    Began,
+    Ended,
+    Event,
+    Inspected,
+    Logged,
+    Measured,
+    Ready,
+    Suspected,
+)
 from vllm_up._policy.first import opening_plan
 from vllm_up._policy.inspected import with_findings
+from vllm_up._policy.lessons import with_lessons
 from vllm_up._policy.lost import gained_bytes, make_way, missing_bytes
 from vllm_up._policy.recall import (
     HOPELESS,
@@ -57,6 +68,10 @@ def step(launch: Launch, event: Event) -> Transition:
     match launch.stage, event:
         case Stage.NEW, Began():
             return _begin(replace(launch, began=event))
+        case Stage.SERVING, Suspected():
+            return launch, [event]
+        case Stage.RESTARTING, Measured(machine):
+            return _begin(restarted(launch, replace(launch.situation, machine=machine)))
         case Stage.STARTING, Logged(summary):
             return _watch(replace(launch, log=summary))
         case Stage.STARTING, Measured(machine):
@@ -77,7 +92,11 @@ def step(launch: Launch, event: Event) -> Transition:
 
 
 def _begin(launch: Launch) -> Transition:
+    forgets = bool(launch.situation.request.options.fresh and launch.began.deaths)
+    if forgets:
+        launch = replace(launch, began=replace(launch.began, deaths=()))
     launch, said = _planned(launch, launch.situation)
+    said += [RememberDeaths(())] * forgets
     if launch.began.was_killed:
         plan, used = replay(launch.situation, launch.plan, [Step(_KILLED, guessed=True)])
         launch = replace(launch, plan=plan, steps=(*launch.steps, *used))
@@ -87,6 +106,13 @@ def _begin(launch: Launch) -> Transition:
 
 
 def _planned(launch: Launch, situation: Situation) -> Transition:
+    new, actions = _planned_to_start(launch, situation)
+    plan = with_lessons(situation, new.plan, launch.began.deaths)
+    has_learned = not plan.runs_like(new.plan)
+    return replace(new, plan=plan, has_learned=has_learned, restarts=launch.restarts), actions
+
+
+def _planned_to_start(launch: Launch, situation: Situation) -> Transition:
     """From the beginning, but for what has failed for other reasons than free memory."""
     began, first = launch.began, functools.partial(opening_plan, checkpoint=launch.began.checkpoint)
     kept = [
@@ -155,12 +181,15 @@ def _end(launch: Launch, ended: Ended) -> Transition:
     if launch.stage is Stage.REPLANNING:
         return launch, [Do.AWAIT_MEMORY]
     if ended.was_ready and not (launch.situation.seems_ready_early and ended.summary.named):
-        # vLLM exits with 0 when its engine has died, and no restart policy would act on that.
-        code = EXIT_NO_FIT if ending.guard else code or EXIT_FAILURE
-        return launch, [Exit(code, "failed", ending)]
+        return after_death(launch, ended)
     failure = diagnose_attempt(ended.summary, ending, launch.least_tokens)
     failure = failure.quoted(launch.situation.request.secrets)
-    if BY_NAME[failure.cause].inspects:
+    cause = BY_NAME[failure.cause]
+    if launch.has_learned and (cause.wants_cache or cause.may_be_our_flag):
+        launch = replace(launch, stage=Stage.REPLANNING, began=replace(launch.began, deaths=()))
+        why = "the start failed with what earlier deaths had taught, so that is forgotten"
+        return launch, [Warn(why), RememberDeaths(()), Do.AWAIT_MEMORY]
+    if cause.inspects:
         return replace(launch, stage=Stage.INSPECTING, inspecting=(failure, code)), [Do.INSPECT]
     return _retry(launch, failure, code)
 

@@ -28,6 +28,7 @@ class Stage(enum.Enum):
     INSPECTING = enum.auto()
     RECOVERING = enum.auto()
     SERVING = enum.auto()
+    RESTARTING = enum.auto()
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,9 @@ class Launch:
     inspecting: tuple[Failure, int | None] | None = None
     # It stands unless a last reading shows more memory free.
     verdict: Verdict | None = None
+    # The plan has changes that rest on earlier deaths, and the Unix time of each restart.
+    has_learned: bool = False
+    restarts: tuple[float, ...] = ()
 
     @property
     def attempt(self) -> int:

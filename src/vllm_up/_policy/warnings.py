@@ -1,5 +1,6 @@
 """What a user should know of a start, although it changes nothing."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
@@ -10,6 +11,7 @@ from vllm_up._request.grammar import UTILIZATION
 from vllm_up._situation import Situation
 from vllm_up._situation.budget import noise_bytes, pools
 from vllm_up._situation.floor import unowned_bytes
+from vllm_up._situation.watch import read_watch
 from vllm_up._units import show_bytes
 
 
@@ -32,6 +34,17 @@ def start_warnings(situation: Situation) -> Iterator[str]:
     ):
         if size and any(obstacles.values()):
             yield f"{flag} is not applied, because {next(filter(obstacles.get, obstacles))}"
+    if options.restarts and situation.one_of_several_nodes:
+        yield "--up-restarts is not applied, because all nodes have to start again together"
+    yield from _watch_warnings(situation)
+
+
+def _watch_warnings(situation: Situation) -> Iterator[str]:
+    watch, given = read_watch(situation), situation.request.options.hang_timeout_s
+    if watch is None and given and given < math.inf:
+        yield "--up-hang-timeout is not applied, because this vLLM has no HTTP address to ask"
+    if watch and watch.no_gauges and not watch.asks_engine:
+        yield f"{watch.no_gauges}, so only a stopped process or a silent API server shows a hang"
 
 
 def budget_warnings(before: Situation, measure: Callable[[], Machine]) -> Iterator[str]:

@@ -7,7 +7,9 @@ from typing import Any
 
 from vllm_up._diagnosis.causes import BY_NAME
 from vllm_up._errors import LauncherError, StoppedError
+from vllm_up._policy.actions import Died
 from vllm_up._policy.decide import Verdict
+from vllm_up._policy.events import Suspected
 from vllm_up._policy.recall import HOPELESS, TRYING, WORKED, Recalled
 from vllm_up._report.reporter import Notice
 from vllm_up._request.command import Value, flag_words
@@ -94,11 +96,36 @@ def gave_up(verdict: Verdict, tried: Sequence[tuple[Plan, Failure]]) -> Notice:
         f"  tried {number}: {shlex.join(plan.words) or 'your line'} -> {failure.cause}"
         for number, (plan, failure) in enumerate(tried, 1)
     ]
+    message = _last_words(f"giving up: {describe_cause(verdict.failure.cause)}", verdict, tries)
+    fields = {"tried": attempts, "fix": verdict.fix, "exit_code": verdict.exit_code}
+    return Notice("gave_up", message, {**_facts(verdict.failure), **fields}, "error")
+
+
+def engine_died(died: Died) -> Notice:
+    verdict, pause_s = died.verdict, died.restart_in_s
+    then = f"exiting with {verdict.exit_code}" if pause_s is None else f"restarting in {pause_s} s"
+    head = f"vLLM ended while serving: {describe_cause(verdict.failure.cause)}; {then}"
+    fields = {"fix": verdict.fix, "exit_code": verdict.exit_code, "restart_in_s": pause_s}
+    message = _last_words(head, verdict, ())
+    return Notice("engine_died", message, {**_facts(verdict.failure), **fields}, "error")
+
+
+def suspected(suspicion: Suspected) -> Notice:
+    if suspicion.sign is None:
+        return Notice("hang_cleared", "the engine is making progress again")
+    message = (
+        f"the engine seems hung: {suspicion.seen}; "
+        f"it is ended in {max(0, suspicion.left_s):.0f} s unless it goes on (--up-hang-timeout)"
+    )
+    return Notice("hang_suspected", message, {"sign": suspicion.sign}, "warning")
+
+
+def _last_words(head: str, verdict: Verdict, tries: Sequence[str]) -> str:
     first, *more = verdict.fix.split("\n")
     evidence = verdict.failure.evidence[:_MAX_EVIDENCE_LINES]
     origin = describe_origin(verdict.failure)
     lines = [
-        f"giving up: {describe_cause(verdict.failure.cause)}",
+        head,
         *(f"  evidence: {line}" for line in evidence),
         *(f"  raised: {line}" for line in origin),
         # The earliest attempts make way: each later one includes their changes.
@@ -106,14 +133,7 @@ def gave_up(verdict: Verdict, tried: Sequence[tuple[Plan, Failure]]) -> Notice:
         f"  fix: {first}",
         *(f"       {line}" for line in more),
     ]
-    fields = {"tried": attempts, "fix": verdict.fix, "exit_code": verdict.exit_code}
-    return Notice("gave_up", "\n".join(lines), {**_facts(verdict.failure), **fields}, "error")
-
-
-def engine_died(exit_code: int, why: str | None) -> Notice:
-    what = why or "vLLM ended while serving, without being asked to"
-    message = f"{what}; exiting with {exit_code}"
-    return Notice("engine_died", message, {"exit_code": exit_code}, "error")
+    return "\n".join(lines)
 
 
 def waiting(holder: str, skip_reason: str | None) -> Notice:

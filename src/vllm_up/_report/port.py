@@ -91,7 +91,7 @@ def _answer(path: str, status: Status) -> tuple[HTTPStatus, str, str]:
 
 def _metrics(status: Status) -> str:
     shown = status_as_json(status)
-    gauges: dict[tuple[str, str], dict[str, object]] = {
+    metrics: dict[tuple[str, str], dict[str, object]] = {
         ("state", "1 for the launcher's state."): {
             f'{{state="{state}"}}': int(state == status.state) for state in _STATES
         },
@@ -102,8 +102,15 @@ def _metrics(status: Status) -> str:
         ("phase_seconds", "Time in the present phase."): {"": shown["phase_elapsed_s"]},
         ("downloaded_bytes", "Of the model, while it downloads."): {"": status.downloaded_bytes},
     }
+    counters = {
+        ("restarts_total", "Restarts in place."): status.restarts,
+        ("hangs_total", "Suspected hangs."): status.hangs,
+    }
+    for key, counts in counters.items():
+        metrics[key] = {f'{{cause="{cause}"}}': count for cause, count in counts.items()}
     lines = []
-    for (name, meaning), samples in gauges.items():
-        lines += [f"# HELP vllm_up_{name} {meaning}", f"# TYPE vllm_up_{name} gauge"]
+    for (name, meaning), samples in metrics.items():
+        kind = "counter" if (name, meaning) in counters else "gauge"
+        lines += [f"# HELP vllm_up_{name} {meaning}", f"# TYPE vllm_up_{name} {kind}"]
         lines += [f"vllm_up_{name}{labels} {value or 0}" for labels, value in samples.items()]
     return "\n".join(lines) + "\n"

@@ -3,9 +3,10 @@
 import time
 from typing import Any
 
-from vllm_up._report.events import describe_change
+from vllm_up._diagnosis.causes import BY_NAME
+from vllm_up._report.events import describe_cause, describe_change
 from vllm_up._report.reporter import printable
-from vllm_up._state.status import HANDED_OVER, Status
+from vllm_up._state.status import HANDED_OVER, HUNG, Status
 from vllm_up._state.stored import pick
 from vllm_up._supervisor.endpoint import answers
 from vllm_up._units import show_bytes
@@ -16,7 +17,14 @@ def status_as_json(status: Status) -> dict[str, Any]:
     times = {"elapsed_s": status.began, "phase_elapsed_s": status.phase_began}
     running, now = status.state in ("starting", "ready"), time.time()
     elapsed = {name: round(max(0, now - at), 1) if running else None for name, at in times.items()}
-    return {**pick(status, *names), **elapsed}
+    which = {"address": status.endpoint and str(status.endpoint), "pid": status.pid or None}
+    more = pick(status, "model", "cause", "evidence", "fix", "restarts", "hangs")
+    return {**pick(status, *names), **elapsed, **which, **more}
+
+
+def describe_server(status: Status) -> str:
+    where = f" on {status.endpoint}" if status.endpoint else ""
+    return printable(f"{status.model or 'vLLM'}{where}, pid {status.pid}")
 
 
 def describe_status(status: Status) -> str:
@@ -29,10 +37,16 @@ def describe_status(status: Status) -> str:
         parts.append(f"waiting for {status.waiting_for}")
     if status.downloaded_bytes is not None:
         parts.append(f"{show_bytes(status.downloaded_bytes)} downloaded")
-    changes = (f"\n  {describe_change(change)}" for change in status.changes)
-    return printable(f"{status.state}: {', '.join(parts)}{''.join(changes)}")
+    if count := sum(status.restarts.values()):
+        parts.append(f"{count} restart{'s' * (count > 1)}")
+    lines = [f"{status.state}: {', '.join(parts)}", f"server: {describe_server(status)}"]
+    lines += [f"cause: {describe_cause(status.cause)}"] if status.cause in BY_NAME else []
+    lines += [f"evidence: {line}" for line in status.evidence]
+    lines += [f"fix: {status.fix}".replace("\n", "\n       ")] if status.fix else []
+    return printable("\n  ".join([*lines, *map(describe_change, status.changes)]))
 
 
 def is_healthy(status: Status) -> bool:
-    """Whether the server answers now, where there is one to ask."""
-    return status.state == "ready" and (status.endpoint is None or answers(status.endpoint))
+    """Whether the server answers now, where there is one to ask, and no hang is suspected."""
+    is_up = status.state == "ready" and status.phase != HUNG
+    return is_up and (status.endpoint is None or answers(status.endpoint))

@@ -14,6 +14,7 @@ _SWITCHES = [
     "--async-scheduling",
     "--disable-hybrid-kv-cache-manager",
     "--disable-sliding-window",
+    "--disable-log-stats",
     "--enable-elastic-ep",
     "--enable-extensible-kv-cache",
     "--enable-prefix-caching",

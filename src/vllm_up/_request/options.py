@@ -13,7 +13,9 @@ from vllm_up._request.levers import KEEPABLE, PERMISSIONS
 DEFAULT_ATTEMPTS = 6
 # Eight GPUs on NVLink can take a minute or more to connect.
 DEFAULT_STALL_TIMEOUT_S = 180
+DEFAULT_HANG_TIMEOUT_S = 300
 MAX_ATTEMPTS = 100
+MAX_RESTARTS = 1000
 # Only for `docker run`.
 PRINT = "--up-print"
 _SWITCHES = (PRINT, "--up-fresh")
@@ -133,6 +135,20 @@ class Options:
         _seconds,
         "a number of seconds above 0, or off",
         f"How long the ranks may take to connect. Default {DEFAULT_STALL_TIMEOUT_S}.",
+    )
+    hang_timeout_s: float | None = _option(
+        "--up-hang-timeout SECONDS|off",
+        _seconds,
+        "a number of seconds above 0, or off",
+        "End a server whose engine makes no progress for this long while work waits. "
+        f"Default {DEFAULT_HANG_TIMEOUT_S}.",
+    )
+    restarts: int = _option(
+        "--up-restarts N",
+        _checked(int, lambda count: 0 <= count <= MAX_RESTARTS),
+        f"a whole number from 0 to {MAX_RESTARTS}",
+        "Restart a server that died or hung, at most N times an hour. Default 0.",
+        default=0,
     )
     state_dir: str | None = _option(
         "--up-state-dir DIR",

@@ -67,6 +67,10 @@ class Request:
         return find_secrets(self.uses, self.env)
 
     @property
+    def api_key(self) -> str | None:
+        return self.text("--api-key") or self.env.get("VLLM_API_KEY")
+
+    @property
     def utilization(self) -> float | None:
         fraction = self._parsed(grammar.UTILIZATION, float)
         return fraction if fraction is not None and 0 < fraction <= 1 else None

@@ -43,6 +43,15 @@ class Failure:
 
 
 @dataclass(frozen=True)
+class Death:
+    """How a server ended while serving, for later starts to learn from. It quotes no log."""
+
+    failure: Failure
+    # The Unix time.
+    at: float
+
+
+@dataclass(frozen=True)
 class Ending:
     """How an attempt's processes ended, which its log does not show."""
 
@@ -55,6 +64,8 @@ class Ending:
     building: bool = False
     # The cgroup's count of processes that the kernel has killed for memory went up.
     oom_killed: bool = False
+    # What the watchdog saw, if it ended a server that had hung.
+    hang: str | None = None
 
     @property
     def lack_of_ram(self) -> str | None:

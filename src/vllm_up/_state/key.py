@@ -57,8 +57,12 @@ def launch_key(situation: Situation) -> str:
 def gpu_places(situation: Situation) -> list[str]:
     """A name for each GPU in use, which no other GPU, host or boot has."""
     boot = read_text(Path("/proc/sys/kernel/random/boot_id"))
-    names = (gpu.uuid or f"{gpu.name} {index}" for index, gpu in enumerate(situation.gpus))
-    return [_digest(boot + name) for name in list(names) or [""]]
+    return [_digest(boot + name) for name in _gpu_names(situation) or [""]]
+
+
+def gpus_digest(situation: Situation) -> str:
+    """The same after a reboot."""
+    return _digest(" ".join(_gpu_names(situation)))
 
 
 def model_digest(request: Request) -> str | None:
@@ -66,6 +70,10 @@ def model_digest(request: Request) -> str | None:
     folder = config_folder(request)
     text = _config_text(str(folder)) if folder else ""
     return _digest(f"{folder.resolve().name} {text}") if folder and text else None
+
+
+def _gpu_names(situation: Situation) -> list[str]:
+    return [gpu.uuid or f"{gpu.name} {index}" for index, gpu in enumerate(situation.gpus)]
 
 
 def _flags(args: Sequence[str], model: str | None) -> list[tuple[str, list[str]]]:

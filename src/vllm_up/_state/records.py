@@ -27,12 +27,13 @@ def _make_step(*, surest: bool, guessed: bool, **failure: Any) -> Step:
 
 _WORD = v.Match(r"[a-z0-9_-]{1,40}\Z")
 # As large, and as small, as a figure in a log can be.
-_NUMBER = v.All(v.Any(int, float), v.truth(lambda n: n == 0 or 1e-18 <= abs(n) < 1e19))
+NUMBER = v.All(v.Any(int, float), v.truth(lambda n: n == 0 or 1e-18 <= abs(n) < 1e19))
+CAUSE, FIGURES = v.In(BY_NAME), {_WORD: NUMBER}
 _LINE = v.All(str, lambda line: line.replace("\n", " ")[:1000])
 _STEP = {
-    "cause": v.In(BY_NAME),
+    "cause": CAUSE,
     "evidence": v.All(stored.items(_LINE), lambda lines: lines[:8]),
-    "figures": {_WORD: _NUMBER},
+    "figures": FIGURES,
     "details": v.All([_WORD], v.Coerce(frozenset)),
     "phase": _WORD,
     **dict.fromkeys(("core_began", "after_sizing", "surest", "guessed"), bool),
@@ -40,9 +41,9 @@ _STEP = {
 _RECORD = {
     "outcome": v.In((TRYING, WORKED, HOPELESS)),
     "steps": stored.items(stored.fields(_make_step, _STEP), 1, MAX_STEPS),
-    "memory": stored.items(stored.items(v.All(_NUMBER, v.Coerce(int)), 2, 2)),
+    "memory": stored.items(stored.items(v.All(NUMBER, v.Coerce(int)), 2, 2)),
     "place": str,
-    "saved_at": _NUMBER,
+    "saved_at": NUMBER,
 }
 
 
@@ -50,19 +51,24 @@ _WHOLE = stored.fields(Record, _RECORD, model=v.Maybe(str), shm_free_bytes=v.May
 
 
 def load(path: Path) -> Record | None:
+    record: Record | None = read_versioned(path, _WHOLE, FORMAT)
+    return record
+
+
+def read_versioned(path: Path, schema: Any, newest: int) -> Any:
+    """None if there is no such file."""
     try:
         data = stored.read_json(path)
         version = stored.read_as({v.Required("format"): v.All(int, v.Range(1))}, data)["format"]
-        if version > FORMAT:
+        if version > newest:
             raise NewerFormatError(f"{path} is of a newer format, {version}")
-        record: Record = stored.read_as(_WHOLE, data)
+        return stored.read_as(schema, data)
     except (FileNotFoundError, NotADirectoryError):
         return None
     except OSError as error:
         raise StateError(f"{path} cannot be read ({error.strerror})") from None
     except ValueError:
         raise StateError(f"{path} is damaged, or not vllm-up's") from None
-    return record
 
 
 def save(path: Path, record: Record, flags: list[str]) -> None:

@@ -5,7 +5,7 @@ import json
 import os
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,7 @@ from vllm_up._request.endpoint import Endpoint
 from vllm_up._state import stored
 from vllm_up._supervisor.tree import stat_fields
 
-HANDED_OVER = "handed-over"
+HANDED_OVER, HUNG = "handed-over", "hung"
 # Taken at the import, which comes before any probe.
 _BEGAN = time.time()
 
@@ -37,6 +37,14 @@ class Status:
     phase_began: float = 0.0
     waiting_for: str | None = None
     downloaded_bytes: int | None = None
+    model: str | None = None
+    # Why it has failed, or is restarting.
+    cause: str | None = None
+    evidence: list[str] = field(default_factory=list)
+    fix: str | None = None
+    # Counts: restarts by their cause, and suspected hangs by their sign.
+    restarts: dict[str, int] = field(default_factory=dict)
+    hangs: dict[str, int] = field(default_factory=dict)
 
     @property
     def alive(self) -> bool:
@@ -55,7 +63,9 @@ _STATUS = stored.fields(
     endpoint=v.Maybe(_ENDPOINT),
     began=float,
     phase_began=float,
-    waiting_for=v.Maybe(str),
+    **dict.fromkeys(("waiting_for", "model", "cause", "fix"), v.Maybe(str)),
+    evidence=[str],
+    **{name: {str: int} for name in ("restarts", "hangs")},
     downloaded_bytes=v.Maybe(int),
 )
 
@@ -63,8 +73,10 @@ _STATUS = stored.fields(
 class StatusFile:
     """This launcher's status. With nowhere to write it, the launch goes on."""
 
-    def __init__(self, env: Mapping[str, str]) -> None:
-        pid = os.getpid()
+    def __init__(
+        self, env: Mapping[str, str], tell: Callable[[Status], None] = lambda _status: None
+    ) -> None:
+        pid, self._tell = os.getpid(), tell
         first, spare = _folders(env)
         self._path = (first if os.access(first, os.W_OK) else spare) / f"{_prefix()}{pid}.json"
         self.current = Status(pid=pid, born=_born(pid) or "", began=_BEGAN, phase_began=_BEGAN)
@@ -80,6 +92,7 @@ class StatusFile:
             if changes.get("phase", self.current.phase) != self.current.phase:
                 changes["phase_began"] = time.time()
             self.current = replace(self.current, **changes)
+            self._tell(self.current)
             try:
                 write_atomically(self._path, json.dumps(asdict(self.current)))
             except OSError:
@@ -87,16 +100,15 @@ class StatusFile:
         return True
 
 
-def read_status(env: Mapping[str, str]) -> Status | None:
-    """The launcher that matters most: a living one, then a server, then the newest."""
-    status = max(
-        (status for _path, status in _read_all(env)),
-        key=lambda status: (status.alive, status.phase != HANDED_OVER, status.began),
-        default=None,
-    )
-    if status and not status.alive and status.state in ("starting", "ready"):
-        return replace(status, state="stopped")
-    return status
+def read_statuses(env: Mapping[str, str]) -> list[Status]:
+    """Those that matter most come first: the living, then servers, then the newest."""
+    found = [
+        replace(status, state="stopped")
+        if status.state in ("starting", "ready") and not status.alive
+        else status
+        for _path, status in _read_all(env)
+    ]
+    return sorted(found, key=lambda s: (s.alive, s.phase != HANDED_OVER, s.began), reverse=True)
 
 
 def is_supervised(env: Mapping[str, str]) -> bool:

@@ -1,5 +1,6 @@
 """One run of the engine, from its spawn until nothing of it is left."""
 
+import itertools
 import math
 import os
 import signal
@@ -13,18 +14,21 @@ from vllm_up._diagnosis.log import LogReader, LogSummary
 from vllm_up._diagnosis.scan import Scanner
 from vllm_up._machine.cgroup import read_oom_kills
 from vllm_up._output import Outputs
-from vllm_up._policy.events import Ended, Logged, Ready
+from vllm_up._policy.events import Ended, Logged, Ready, Suspected
 from vllm_up._request.endpoint import read_endpoint
 from vllm_up._situation import Ending, Plan, Situation
 from vllm_up._situation.floor import memory_limits
+from vllm_up._situation.watch import read_watch
 from vllm_up._supervisor import tree
 from vllm_up._supervisor.guard import Guard
 from vllm_up._supervisor.leftovers import Leftovers
 from vllm_up._supervisor.readiness import Readiness
 from vllm_up._supervisor.sequencer import Watcher
-from vllm_up._supervisor.stall import Activity
+from vllm_up._supervisor.stall import COMPILERS, Activity
 from vllm_up._supervisor.streams import Streams
 from vllm_up._supervisor.supervisor import STOP_SIGNALS, Supervisor
+from vllm_up._supervisor.tail import Tail
+from vllm_up._supervisor.watchdog import Watchdog
 from vllm_up._waiting import wait_while
 
 # A loading engine may ignore SIGTERM. With the three waits after it, and a last report, a stop
@@ -42,7 +46,6 @@ _TIDY_S = 1.0
 _TICK_S = 0.1
 # A node with no address, whose log leaves a doubt, counts as ready once it has lasted this long.
 _SETTLE_S = 5.0
-_COMPILERS = frozenset([b"ninja", b"nvcc", b"cicc", b"ptxas", b"cc1plus", b"hipcc"])
 
 
 class Attempt:
@@ -56,6 +59,7 @@ class Attempt:
         self._endpoint = read_endpoint(situation.request)
         self._reader, self._reader_lock = LogReader(), threading.Lock()
         self._leftovers = Leftovers(self._endpoint)
+        self._tail, self._stream_numbers = Tail(), itertools.count()
         self._streams = Streams(outputs, self._watch)
         self._readiness = Readiness(self._endpoint, self._members, supervisor.signals.wake)
         # The first is for another thread.
@@ -63,7 +67,11 @@ class Attempt:
         self._computing = Activity(self._members, counts_cpu=True)
         limits = memory_limits(situation, plan)
         self._guard = limits and Guard(limits, self._end_for_memory, supervisor.warn)
-        self._stalled = self._building = False
+        watch, key = read_watch(situation), situation.request.api_key
+        self._watchdog = watch and Watchdog(watch, key, self._members, supervisor.signals.wake)
+        self._suspicion = Suspected()
+        self._stalled = self._building = self._is_unwanted = False
+        self._hang: str | None = None
         self._last_output = time.monotonic()
         self._pid = self._tuning_steps = 0
         self._ready = False
@@ -72,7 +80,7 @@ class Attempt:
         self._stopped_by: int | None = None
         self._forwarded: set[int] = set()
 
-    def run(self) -> Iterator[Logged | Ready | Ended]:
+    def run(self) -> Iterator[Logged | Ready | Suspected | Ended]:
         """It goes on only while its events are being taken. The last is `Ended`."""
         streams, situation, plan, guard = self._streams, self._situation, self._plan, self._guard
         oom_kills = read_oom_kills(Path("/"))
@@ -111,8 +119,9 @@ class Attempt:
         was_ready = self._ready or (came_up and exit_code is not None and not self._stopped_by)
         was_ready |= self._readiness.listening and self._stopped_by is not None
         oom_killed = read_oom_kills(Path("/")) != oom_kills
-        ending = Ending(exit_code, self._stalled, guarded, self._building, oom_killed)
-        yield Ended(summary, ending, was_ready, self._stopped_by)
+        ending = Ending(exit_code, self._stalled, guarded, self._building, oom_killed, self._hang)
+        last = (self._tail.read(), time.time(), self._is_unwanted)
+        yield Ended(summary, ending, was_ready, self._stopped_by, *last)
 
     def abort(self) -> None:
         self._kill_at = 0
@@ -129,7 +138,7 @@ class Attempt:
         # Stopped, they take no more while we look who they are.
         tree.send(-self._pid, signal.SIGSTOP)
         members = self._members()
-        self._building = tree.runs_any(members, _COMPILERS)
+        self._building = tree.runs_any(members, COMPILERS)
         for pid in (-self._pid, *members):
             tree.send(pid, signal.SIGKILL)
 
@@ -137,7 +146,7 @@ class Attempt:
     def _starting(self) -> bool:
         return self._is_server and not self._ready
 
-    def _wait(self) -> Generator[Logged | Ready, None, int | None]:
+    def _wait(self) -> Generator[Logged | Ready | Suspected, None, int | None]:
         while time.monotonic() < self._kill_at:
             for number in self._supervisor.signals.wait(_TICK_S if self._starting else None):
                 if self._starting and number in STOP_SIGNALS and not self._stopped_by:
@@ -150,7 +159,16 @@ class Attempt:
                 yield from self._follow_start()
             if self._pid in ended:
                 return ended[self._pid]
+            if self._watchdog and not self._stopped_by:
+                yield from self._follow_server(self._watchdog)
         return None
+
+    def _follow_server(self, watchdog: Watchdog) -> Iterator[Suspected]:
+        if watchdog.suspicion.sign != self._suspicion.sign:
+            self._suspicion = watchdog.suspicion
+            yield self._suspicion
+        if watchdog.verdict:
+            self._hang, self._kill_at = watchdog.verdict, 0
 
     def _follow_start(self) -> Iterator[Logged | Ready]:
         yield Logged(summary := self._summary())
@@ -160,6 +178,8 @@ class Attempt:
         if self._readiness.answered or self._log_shows_ready(summary):
             if not self._guard or self._guard.admit():
                 self._ready, self._kill_at = True, math.inf
+                if self._watchdog:
+                    self._watchdog.start(self._pid)
                 yield Ready(summary)
         elif self._may_serve(summary):
             return
@@ -223,12 +243,13 @@ class Attempt:
             tree.send(-self._pid if everyone else self._pid, number)
 
     def _watch(self) -> Watcher:
-        scanner = Scanner(RULES, live=True)
+        scanner, stream = Scanner(RULES, live=True), next(self._stream_numbers)
 
         def see(data: bytes) -> None:
             self._last_output = time.monotonic()
-            # A server that answers is never diagnosed, so its log costs only the copy. One that
-            # only seems ready by its log may yet fail.
+            if self._ready or self._readiness.listening:
+                self._tail.add(stream, data)
+            # One that only seems ready by its log may yet fail to start.
             if not self._ready or self._endpoint is None:
                 hits = list(scanner.feed(data))
                 with self._reader_lock:
@@ -245,9 +266,9 @@ class Attempt:
         return tree.members(self._pid, self._streams.names)
 
     def _clear(self) -> None:
-        self._readiness.cancel()
-        if self._guard:
-            self._guard.cancel()
+        for watcher in (self._readiness, self._guard, self._watchdog):
+            if watcher:
+                watcher.cancel()
         self._leftovers.look(self._members)
         tree.kill_but_trackers(self._members(), _TRACKER_TIMEOUT_S)
         if stuck := tree.kill_all(self._pid, self._streams.names, _KILL_TIMEOUT_S):
@@ -267,7 +288,8 @@ class Attempt:
         while True:
             drained = self._streams.drained(_TICK_S)
             for number in self._supervisor.signals.wait(0):
-                hurried |= number in STOP_SIGNALS
+                self._is_unwanted |= number in STOP_SIGNALS
+                hurried |= self._is_unwanted
                 # A stop that comes after a serving engine has died does not make its death wanted.
                 if number in STOP_SIGNALS and not self._ready:
                     self._stopped_by = self._stopped_by or number

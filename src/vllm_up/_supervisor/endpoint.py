@@ -16,6 +16,7 @@ _TIMEOUT_S = 3.0
 # Within the 10 s that the image's health check has.
 _HEALTH_TIMEOUT_S = 8.0
 _TCP_LISTEN = "0A"
+_MAX_BODY_BYTES = 4 << 20
 
 
 def is_taken(endpoint: Endpoint) -> bool:
@@ -68,10 +69,21 @@ def is_held_by(endpoint: Endpoint, members: Collection[int]) -> bool | None:
 
 def answers(endpoint: Endpoint, timeout_s: float = _HEALTH_TIMEOUT_S) -> bool:
     """Whether /health is well. A refusal by the user's own middleware still shows a server."""
-    import http.client
-
     if endpoint.protocol == "opaque":
         return accepts(endpoint)
+    try:
+        return get(endpoint, "/health", timeout_s)[0] < 500
+    except OSError:
+        return False
+
+
+def get(
+    endpoint: Endpoint, path: str, timeout_s: float, key: str | None = None
+) -> tuple[int, bytes]:
+    """The status and the body. Raises TimeoutError, or another OSError for any other trouble."""
+    import http.client
+
+    headers = {"Connection": "close", **({"Authorization": f"Bearer {key}"} if key else {})}
     connection = http.client.HTTPConnection(
         "localhost" if endpoint.uds else _peer(endpoint), endpoint.port or None
     )
@@ -80,11 +92,11 @@ def answers(endpoint: Endpoint, timeout_s: float = _HEALTH_TIMEOUT_S) -> bool:
         connection.sock.settimeout(timeout_s)
         if endpoint.protocol == "https":
             connection.sock = _with_tls(connection.sock)
-        connection.request("GET", "/health", headers={"Connection": "close"})
+        connection.request("GET", path, headers=headers)
         with connection.getresponse() as response:
-            return response.status < 500
-    except (OSError, UnicodeError, http.client.HTTPException):
-        return False
+            return response.status, response.read(_MAX_BODY_BYTES)
+    except (ValueError, http.client.HTTPException):
+        raise OSError("the exchange was not valid HTTP") from None
     finally:
         connection.close()
 
@@ -92,7 +104,7 @@ def answers(endpoint: Endpoint, timeout_s: float = _HEALTH_TIMEOUT_S) -> bool:
 def _with_tls(sock: socket.socket) -> socket.socket:
     import ssl
 
-    # The certificate is for the server's public name. Nothing secret is sent.
+    # The certificate is for the server's public name, and the peer is our own child.
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
     return context.wrap_socket(sock)

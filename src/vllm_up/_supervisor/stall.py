@@ -8,6 +8,7 @@ from collections.abc import Callable
 from vllm_up._supervisor.tree import read_proc, stat_fields
 from vllm_up._units import MIB
 
+COMPILERS = frozenset(b"ninja nvcc cicc ptxas cc1 cc1plus gcc g++ hipcc clang clang++".split())
 _LOOK_EVERY_S = 0.25
 # Callers look at least once a second, so in a longer gap the launcher itself was suspended.
 _LONGEST_GAP_S = 1.5
@@ -30,8 +31,7 @@ class Activity:
         """Time in which the engine or the launcher was suspended does not count."""
         if (gap_s := time.monotonic() - self._looked_at) < _LOOK_EVERY_S:
             return self._idle_s
-        stats = {pid: fields for pid in self._members() if len(fields := stat_fields(pid)) > 21}
-        work = {pid: _work(pid, fields) for pid, fields in stats.items()}
+        work = read_work(self._members())
         moved, ticks = (
             sum(max(0, now[at] - self._work.get(pid, now)[at]) for pid, now in work.items())
             for at in (0, 1)
@@ -39,13 +39,17 @@ class Activity:
         computes = self._counts_cpu and ticks > _WORK_TICKS
         if work.keys() - self._work.keys() or moved > _WORK_BYTES or computes:
             self._idle_s, self._work = 0, work
-        elif gap_s < _LONGEST_GAP_S and all(fields[0] != b"T" for fields in stats.values()):
+        elif gap_s < _LONGEST_GAP_S and all(stat_fields(pid)[:1] != [b"T"] for pid in work):
             self._idle_s += gap_s
         self._looked_at = time.monotonic()
         return self._idle_s
 
 
+def read_work(pids: set[int]) -> dict[int, tuple[int, int]]:
+    """What each process has read, written and holds in RAM, and its CPU time."""
+    return {pid: _work(pid, fields) for pid in pids if len(fields := stat_fields(pid)) > 21}
+
+
 def _work(pid: int, fields: list[bytes]) -> tuple[int, int]:
-    """What a process has read, written and holds in RAM, and its CPU time."""
     traffic = sum(map(int, _TRAFFIC.findall(read_proc(pid, "io"))))
     return int(fields[21]) * _PAGE_BYTES + traffic, int(fields[11]) + int(fields[12])

@@ -65,11 +65,11 @@ class Supervisor:
             raise errors[0]
         return results[0]
 
-    def in_background(self, work: Callable[[], None]) -> None:
+    def in_background(self, work: Callable[[], None], wait_s: float = _BACKGROUND_WAIT_S) -> None:
         """Do something that may block while an engine runs. It is usually done on return."""
         thread = threading.Thread(target=work, daemon=True)
         thread.start()
-        thread.join(_BACKGROUND_WAIT_S)
+        thread.join(wait_s)
 
     def sleep(self, duration_s: float) -> None:
         """Wait while no engine runs. A stop that has already arrived is obeyed even at zero."""

@@ -74,15 +74,18 @@ def kill_all(session: int, outputs: frozenset[str], timeout_s: float) -> set[int
     return living
 
 
+def trackers(among: set[int]) -> set[int]:
+    return {pid for pid in among if b"multiprocessing.resource_tracker" in read_proc(pid)}
+
+
 def kill_but_trackers(among: set[int], timeout_s: float) -> None:
     """Python's resource tracker removes the segments of its process tree once that has died."""
-    trackers = {pid for pid in among if b"multiprocessing.resource_tracker" in read_proc(pid)}
-    if not trackers:
+    if not (spared := trackers(among)):
         return
-    for pid in among - trackers:
+    for pid in among - spared:
         send(pid, _SIGKILL)
     deadline = time.monotonic() + timeout_s
-    while any(map(read_proc, trackers)) and time.monotonic() < deadline:
+    while any(map(read_proc, spared)) and time.monotonic() < deadline:
         time.sleep(_POLL_S)
 
 

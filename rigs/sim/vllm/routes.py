@@ -1,0 +1,43 @@
+"""The API server's routes, by release."""
+
+import json
+import time
+from http.server import BaseHTTPRequestHandler
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        args, facts, client, world = self.server
+        path, _, query = self.path.partition("?")
+        world.record("asked", path=path, key=self.headers["Authorization"])
+        if path == "/health":
+            time.sleep(world["health_s"])
+            self._send(200, "")
+        elif path == "/v1/models":
+            self._send(200, json.dumps({"data": [facts]}))
+        elif path == "/metrics":
+            self._send(200, "" if args.disable_log_stats else client.metrics())
+        elif path == "/is_paused" and world.release >= (0, 12):
+            self._send(200, json.dumps({"is_paused": not client.awake.is_set()}))
+        elif path == "/health_generate" and world.release >= (0, 35):
+            reason = client.health(float(query.removeprefix("timeout_s=") or 20))
+            self._send(*((503, json.dumps({"reason": reason})) if reason else (200, "")))
+        else:
+            self._send(404, "")
+
+    def do_POST(self):
+        client = self.server[2]
+        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        if self.path == "/pause":
+            (client.awake.clear if body["paused"] else client.awake.set)()
+        else:
+            client.generate(**body)
+        self._send(200, "{}")
+
+    def _send(self, status, text):
+        self.send_response(status)
+        self.end_headers()
+        self.wfile.write(text.encode())
+
+    def log_message(self, *_):
+        pass
