@@ -8,7 +8,6 @@ services:
         required: false
     environment:
       HF_HOME: /cache/huggingface
-      VLLM_CACHE_ROOT: /cache/vllm
       HF_TOKEN:
     volumes:
       - cache:/cache

@@ -9,7 +9,7 @@ from rigs.installs import ROOT
 from rigs.process import Running, fetch, free_port
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-VLLM = ROOT / ".venv-vllm/cpu/bin"
+VLLM = ROOT / f".venv-vllm/cpu{os.environ.get('TEST_VLLM_RELEASE', '')}/bin"
 START_TIMEOUT_S = 600
 ENV = {
     "VLLM_TARGET_DEVICE": "cpu",
@@ -41,6 +41,14 @@ def answer(port):
     question = [{"role": "user", "content": "What is the capital of France?"}]
     body = {"model": MODEL, "messages": question, "temperature": 0, "max_tokens": 16}
     return fetch(port, "/v1/chat/completions", body)["choices"][0]["message"]["content"]
+
+
+def logprobs(port):
+    """Texts and their logprobs, greedy and sampled with a seed."""
+    asked = {"prompt": "The three largest cities of Europe are", "max_tokens": 12, "logprobs": 3}
+    ways = ({"temperature": 0}, {"temperature": 0.9, "seed": 7})
+    choices = (fetch(port, "/v1/completions", asked | way)["choices"][0] for way in ways)
+    return [(choice["text"], choice["logprobs"]) for choice in choices]
 
 
 def context(port):

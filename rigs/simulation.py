@@ -22,6 +22,12 @@ from vllm.arguments import parse
 from vllm.server import serve
 serve(parse(sys.argv[2:], serve=True))
 """
+SPAWNING = """\
+import sys
+from vllm.entrypoints.cli.main import main
+if __name__ == "__main__":
+    sys.exit(main())
+"""
 BEHAVIOUR = {
     # Bytes, or None for all at once.
     "allocates_per_s": None,
@@ -31,6 +37,11 @@ BEHAVIOUR = {
     # Or "broken" or "damaged".
     "compiler": "sound",
     "compile_s": 0,
+    # These four are for the entry point that spawns: see `sim/vllm/entrypoints/cli/`.
+    "child": "sound",
+    "imports_leave": (),
+    "numactl": None,
+    "sets_for_children": {},
     "connect_s": 0,
     "error": None,
     "lacks_flags": (),
@@ -202,6 +213,11 @@ class Simulation:
         if not version.startswith("0.3."):
             self.script("vllm", SERVE)
 
+    def copy_without_bytecode(self):
+        (self.folder / "site/vllm").unlink()
+        ignore = shutil.ignore_patterns("__pycache__")
+        shutil.copytree(SIM / "vllm", self.folder / "site/vllm", ignore=ignore)
+
     @contextlib.contextmanager
     def paused(self):
         """No engine finishes its load meanwhile, however long the test takes to look at it."""
@@ -211,9 +227,9 @@ class Simulation:
         finally:
             (self.folder / "paused").unlink()
 
-    def script(self, name, code):
+    def script(self, name, code, python=sys.executable):
         path = self.folder / "bin" / name
-        path.write_text(f"#!{sys.executable}\n{code}")
+        path.write_text(f"#!{python}\n{code}")
         path.chmod(0o755)
         return str(path)
 

@@ -20,6 +20,8 @@ BEGIN, END = "<!-- scripts/write-causes writes from here -->", "<!-- to here -->
 
 # What the launcher sees for itself, and no signature in a log.
 _SEEN_BY_LAUNCHER = {
+    "forking": "[a failure after a fork](speed.md#import-once-and-fork)",
+    "kept_code": "[a failure with kept code](speed.md#compiled-code-is-kept)",
     "hang": "[the watchdog](serving.md#the-watchdog), a [stalled autotuner](#hangs)",
     "host_oom": "the launcher's memory guard on unified memory, the cgroup's OOM counter, SIGKILL",
     "kv_too_small": "a length that `auto` chose below the minimum",

@@ -151,7 +151,9 @@ int nvmlDeviceGetP2PStatus(void *a, void *b, unsigned index, unsigned *status) {
 /* Fastest first, which here means the highest capability, then filtered by the variable. */
 static int visible[MAX], visible_count;
 
+static int is_initialised;
 int cuInit(unsigned flags) {
+    is_initialised = 1;
     int order[MAX], n = 0;
     load();
     for (int i = 0; i < count; i++) {
@@ -176,7 +178,7 @@ int cuInit(unsigned flags) {
         }
     return visible_count ? OK : 100;
 }
-int cuDeviceGetCount(int *n) { return *n = visible_count, OK; }
+int cuDeviceGetCount(int *n) { return *n = visible_count, is_initialised ? OK : 3; }
 int cuDeviceGet(int *d, int ordinal) { return *d = visible[ordinal], OK; }
 int cuDeviceGetName(char *out, int n, int d) { return snprintf(out, n, "%s", devices[d].name) < 0; }
 int cuDeviceGetUuid_v2(unsigned char *out, int d) {

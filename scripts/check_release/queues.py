@@ -3,8 +3,10 @@
 import ast
 import configparser
 import re
+from pathlib import Path
 
 from vllm_up._engine.features import CHECKS_QUEUE_SPACE, QUEUE_SIZE_VARIABLE
+from vllm_up._helper import HOOK_FOLDER
 from vllm_up._hook import vllm_up_queues as hook
 from vllm_up._policy import shm
 from vllm_up._situation.shm_need import BROADCAST_BYTES, GROUP_BYTES, RESPONSE_BYTES
@@ -63,7 +65,7 @@ def _check_hook(wheel: Wheel, ring: ast.FunctionDef | None) -> Findings:
         tells = handle and "self.max_chunk_bytes" in ast.unparse(handle)
         yield unless(tells, "readers no longer learn the chunk size from the ring")
     entry_points = configparser.ConfigParser()
-    entry_points.read(shm.HOOK_FOLDER.glob("*.dist-info/entry_points.txt"))
+    entry_points.read(Path(HOOK_FOLDER).glob("*.dist-info/entry_points.txt"))
     (group,) = entry_points.sections()
     loads = wheel.paths(r"plugins/__init__\.py", f'"{group}"')
     yield unless(loads, f"the plugin group {group} is no longer loaded")

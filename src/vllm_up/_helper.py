@@ -12,6 +12,8 @@ from vllm_up._errors import ProbeError
 
 # The single file, if that is what this process runs from.
 ARCHIVE: str | None = getattr(__spec__.loader, "archive", None)
+# What runs inside vLLM is imported from here.
+HOOK_FOLDER = ARCHIVE or f"{__file__.rpartition('/')[0]}/_hook"
 
 _early: dict[tuple[str, ...], "subprocess.Popen[bytes]"] = {}
 

@@ -59,9 +59,7 @@ def test_the_image_rescues_a_start_in_a_small_container_and_stops_when_told(dock
     assert stop(starting) == 143
 
 
-def test_compose_serves_and_a_new_container_needs_only_the_attempt_that_worked(
-    docker, base, tmp_path
-):
+def test_compose_serves_and_a_new_container_begins_with_what_worked(docker, base, tmp_path):
     port = free_port()
     local = {"environment": {**ENV, **HUB}, "volumes": VOLUMES, "network_mode": "host"}
     local |= {"ports": None, "build": {"network": "host"}}
@@ -74,15 +72,15 @@ def test_compose_serves_and_a_new_container_needs_only_the_attempt_that_worked(
         def up():
             compose("up", "--wait", "--force-recreate", f"--wait-timeout={START_TIMEOUT_S}")
             container = compose("ps", "--quiet")
-            return container, len(docker.events(container, "attempt")), context(port)
+            return container, docker.events(container, "ready")[0]["saved"], context(port)
 
-        first, attempts, length = up()
-        assert attempts == 2
+        first, saved, length = up()
+        assert (saved["fitted_in_place"], saved["compiled_code"]) == (True, False)
         assert "Paris" in answer(port)
 
-        second, *again = up()
-        assert second != first
-        assert again == [1, length]
+        second, saved, again = up()
+        assert (second != first, again) == (True, length)
+        assert (saved["fitted_in_place"], saved["compiled_code"]) == (False, True)
         assert docker.events(second, "recalled")[0]["outcome"] == "worked"
 
 

@@ -12,18 +12,21 @@ from rigs.hardware import GIB, MIB
 from rigs.process import (
     descendants,
     fetch,
+    get,
     is_running,
     send_request,
     titled,
     wait_for,
     with_mounts,
 )
-from rigs.real import MODEL, START_TIMEOUT_S, VLLM, answer, context
+from rigs.real import MODEL, START_TIMEOUT_S, VLLM, answer, context, logprobs
 
 pytestmark = [pytest.mark.real, pytest.mark.install]
 
 # With no length given, the forecast would save the failed attempt.
 SMALL_CACHE = ("--kv-cache-memory-bytes", "250M", "--max-model-len", "8192")
+# So the context is not fitted in place.
+NO_PLUGINS = {"VLLM_PLUGINS": ""}
 
 
 def segments():
@@ -53,10 +56,10 @@ def test_with_8_gib_held_by_a_neighbour_the_first_attempt_serves(bench, installe
 def test_with_too_small_a_cache_the_second_attempt_serves_a_shorter_context(bench, installed):
     before = segments()
 
-    run = bench.serve(installed("git"), "vllm", "serve", flags=SMALL_CACHE)
+    run = bench.serve(installed("git"), "vllm", "serve", flags=SMALL_CACHE, env=NO_PLUGINS)
 
     ready = run.ready(START_TIMEOUT_S)
-    assert ready["attempt"] == 2
+    assert (ready["attempt"], ready["saved"]["forks"]) == (2, 3)
     longest = run.events("attempt_failed")[0]["figures"]["estimated_max_len"]
     assert 0.95 * longest < context(bench.port) <= longest < 8192
     assert ready["flags"] == [f"--max-model-len={context(bench.port)}"]
@@ -146,3 +149,20 @@ def test_a_frozen_core_and_a_frozen_worker_are_ended_and_restarted(bench, instal
         assert not any(map(is_running, titled(pids, b"VLLM::")))
         assert "Paris" in answer(bench.port)
     assert [event["cause"] for event in run.events("engine_died")] == ["hang", "hang"]
+
+
+def test_forked_and_fitted_in_place_it_answers_as_plain_vllm_does(bench, installed):
+    run = bench.serve(installed("wheel"), flags=SMALL_CACHE)
+    ready = run.ready(START_TIMEOUT_S)
+    assert (ready["attempt"], ready["saved"]["fitted_in_place"]) == (1, True)
+    assert ready["saved"]["forks"] >= 2
+    assert ready["flags"] == [f"--max-model-len={context(bench.port)}"]
+    with pytest.raises(AssertionError, match="maximum context length"):
+        fetch(bench.port, "/v1/completions", {"prompt": [11] * 6000})
+    ours = logprobs(bench.port)
+    run.end()
+
+    bench.serve(VLLM / "vllm", "serve", flags=(*SMALL_CACHE, *ready["flags"]))
+
+    wait_for(lambda: get(bench.port, "/health")[0] == 200, START_TIMEOUT_S, every_s=0.5)
+    assert logprobs(bench.port) == ours

@@ -18,7 +18,11 @@ CHANGE = {"setting": str, "from": VALUE, "to": VALUE, "reason": str}
 FAILURE = {"cause": str, "evidence": [str], "figures": {str: NUMBER}}
 ORIGIN = dict.fromkeys(("exception", "raised_in", "phase", "component"), (str, NULL))
 EVENT = {"event": str, "level": str, "message": str, "timestamp": str}
+SAVED = {"forks": int, "imports_s": NUMBER, "note": (str, NULL)}
+SAVED |= dict.fromkeys(("fitted_in_place", "compiled_code"), bool)
+TIMES = {"phases_s": {str: float}, "saved": SAVED}
 EVENTS = {
+    "caches": {"folder": str, "env": {str: str}, "warm": bool},
     "measured": {
         "vllm_version": str,
         "memory": [{"name": str, "free_bytes": int, "total_bytes": int}],
@@ -36,6 +40,7 @@ EVENTS = {
         "elapsed_s": float,
         "flags": [str],
         "env": {str: str},
+        **TIMES,
     },
     "gave_up": {
         **FAILURE,
@@ -65,6 +70,7 @@ STATUS = {
     "evidence": [str],
     "restarts": {str: int},
     "hangs": {str: int},
+    **TIMES,
 }
 LOAD = ("total", "free", "reserve", "usable", "weights", "kv", "overhead", "cache_room")
 PLAN = {
@@ -173,7 +179,7 @@ def test_every_event_and_the_status(sim):
     status = printed_json(sim.launch("status", "--json"))
     os.kill(sim.served["core"], signal.SIGKILL)
     first.wait()
-    last = sim.serve("--up-hang-timeout=6")
+    last = sim.serve("--up-hang-timeout=6", "--up-cache-dir=kept")
     last.ready()
     for number, name in ((signal.SIGSTOP, "hang_suspected"), (signal.SIGCONT, "hang_cleared")):
         os.kill(sim.served["core"], number)

@@ -1,7 +1,7 @@
 """The launcher as one file: a zip of itself and its libraries, which any Python 3.10+ runs.
 
-The libraries lie under `lib/`. The top holds only the shm plugin, so that the file can stand on
-vLLM's PYTHONPATH without shadowing any of the image's packages.
+The libraries lie under `lib/`. The top holds only what runs inside vLLM, so that the file can stand
+on vLLM's PYTHONPATH without shadowing any of the image's packages.
 """
 
 import hashlib

@@ -51,7 +51,8 @@ class DockerDaemon:
             raise LauncherError(f"there is no image {line.image} here, and {why}")
         config = found.get("Config") or {}
         env = dict(entry.partition("=")[::2] for entry in config.get("Env") or ())
-        return Image(tuple(config.get("Entrypoint") or ()), tuple(config.get("Cmd") or ()), env)
+        entrypoint, command = (tuple(config.get(name) or ()) for name in ("Entrypoint", "Cmd"))
+        return Image(entrypoint, command, env, config.get("User") or "")
 
     def refusal_of(self, options: Sequence[str]) -> str | None:
         """Why no container can be started with these options, if none can."""

@@ -1,5 +1,7 @@
 """Adds the launcher to a `docker run` line, with what only the outside can set. Pure."""
 
+import hashlib
+import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -7,6 +9,7 @@ from pathlib import PurePath
 
 from vllm_up._containers.line import RunLine
 from vllm_up._machine.vendors import VENDORS
+from vllm_up._request.folders import SPARE_VOLUME
 from vllm_up._request.grammar import scan
 from vllm_up._request.invocation import names_server
 from vllm_up._situation import Change
@@ -24,6 +27,7 @@ class Image:
     entrypoint: tuple[str, ...] = ()
     command: tuple[str, ...] = ()
     env: Mapping[str, str] = field(default_factory=dict)
+    user: str = ""
 
 
 @dataclass(frozen=True)
@@ -60,6 +64,13 @@ def rewrite(
     if not _chooses_shm(line):
         added.append(f"--shm-size={_SHM_SIZE}")
         changes.append(Change("--shm-size", None, _SHM_SIZE, "several workers need over 64 MiB"))
+    if _loses_compiled_code(line, image, {**env, **ours}):
+        # One for each image, so that none runs what another has written.
+        volume = f"vllm-up-{hashlib.sha256(os.fsencode(line.image)).hexdigest()[:12]}"
+        added.append(f"--mount=type=volume,src={volume},dst={SPARE_VOLUME}")
+        changes.append(
+            Change("--mount", None, volume, "compiled code outlasts --rm in this volume")
+        )
     gpu_options = () if _is_for_cpu(line, env) or _chooses_gpus(line) else host.gpu_options
     if gpu_options:
         added += gpu_options
@@ -95,6 +106,21 @@ def _chooses_shm(line: RunLine) -> bool:
         or line.last("--ipc") not in (None, "private", "shareable")
         or any(re.search(r"(?:^|[:=])/dev/shm/?(?:$|[:,])", mount) for mount in mounts)
     )
+
+
+def _loses_compiled_code(line: RunLine, image: Image, env: Mapping[str, str]) -> bool:
+    """Where the models are on a volume, the launcher inside uses that. A new volume is root's."""
+    is_root = (line.last("-u", "--user") or image.user).partition(":")[0] in ("", "0", "root")
+    is_chosen = env.get("VLLMUP_CACHE_DIR") or any(
+        w.startswith("--up-cache-dir") for w in line.args
+    )
+    mounts = " ".join(line.values("-v", "--volume", "--mount"))
+    targets = re.findall(r"(?::|(?:dst|destination|target)=)(/[^:, ]*)", mounts)
+    models = PurePath(
+        env.get("HF_HUB_CACHE") or f"{env.get('HF_HOME', '/root/.cache/huggingface')}/hub"
+    )
+    has_volume = any(map(models.is_relative_to, targets))
+    return line.last("--rm") in ("", "true") and is_root and not is_chosen and not has_volume
 
 
 def _is_for_cpu(line: RunLine, env: Mapping[str, str]) -> bool:

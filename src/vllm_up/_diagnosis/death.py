@@ -6,9 +6,9 @@ from dataclasses import replace
 from vllm_up._diagnosis.causes import BY_NAME, RULES
 from vllm_up._diagnosis.diagnose import diagnose_attempt
 from vllm_up._diagnosis.lines import Lines
-from vllm_up._diagnosis.log import LogReader, LogSummary, Meaning
+from vllm_up._diagnosis.log import LogSummary, read_on
 from vllm_up._diagnosis.markers import Marker
-from vllm_up._diagnosis.scan import Hit, Scanner
+from vllm_up._diagnosis.scan import Scanner
 from vllm_up._situation import Ending, Failure
 
 # Requests are logged, refused and quoted by the API server, or at a low level. Its errors only
@@ -31,19 +31,11 @@ def diagnose_death(start: LogSummary, tail: bytes, ending: Ending) -> Failure:
     hits = list(Scanner(RULES, live=True).feed(text + b"\n"))
     fatal = next((hit.number for hit in hits if hit.meaning is Marker.FATAL), None)
     # An earlier error may be one that the engine went on from.
-    summary = _read(start, [hit for hit in hits if fatal is not None and hit.number >= fatal])
+    summary = read_on(start, [hit for hit in hits if fatal is not None and hit.number >= fatal])
     if not (summary.raised or summary.matches):
-        summary = _read(start, hits)
+        summary = read_on(start, hits)
     failure = diagnose_attempt(summary, ending)
     is_sure = summary.fatal or BY_NAME[failure.cause].ends_a_server or summary.crashed
     if ending.hang and not (summary.fatal and failure.cause != "other"):
         return Failure("hang", (ending.hang,), start.figures, phase=served.phase)
     return failure if is_sure else diagnose_attempt(served, ending)
-
-
-def _read(start: LogSummary, hits: list[Hit[Meaning]]) -> LogSummary:
-    reader = LogReader()
-    reader.summary = start
-    for hit in hits:
-        reader.take(hit)
-    return reader.summary

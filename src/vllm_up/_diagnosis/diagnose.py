@@ -139,12 +139,7 @@ def diagnose_attempt(summary: LogSummary, ending: Ending, least_tokens: int = 0)
     if ending.lack_of_ram and (ending.guard or not summary.named):
         details = ["guard"] * bool(ending.guard) + ["build"] * ending.building
         return _unnamed(summary, "host_oom", ending.lack_of_ram, *details)
-    if (
-        ending.stalled
-        and not summary.named
-        and not summary.connecting
-        and (summary.tuning or summary.stalled)
-    ):
+    if ending.stalled and not summary.named and not summary.connecting:
         return _hang(summary)
     if ending.stalled and not summary.named:
         return _unnamed(summary, "p2p", f"nothing followed: {summary.connecting}", "hang")
@@ -200,7 +195,8 @@ def _by_traceback(summary: LogSummary, exit_code: int | None) -> Failure:
 
 
 def _hang(summary: LogSummary) -> Failure:
-    line = summary.stall_line or "FlashInfer's autotuner began, and nothing followed"
+    what = "FlashInfer's autotuner" if summary.tuning else f"the {summary.phase} phase"
+    line = summary.stall_line or f"{what} began, and nothing followed"
     component = "autotuner" if summary.tuning else None
     return replace(_unnamed(summary, "hang", line), component=component)
 

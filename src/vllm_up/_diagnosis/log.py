@@ -375,3 +375,11 @@ class LogReader:
         seen = Match(signature, weight, hit.lines, hit.figures, frames, summary.phase, hit.process)
         fatal = summary.fatal or (hit.lines[0] if signature.fatal and not second_hand else None)
         self._note(matches=(*summary.matches, seen), fatal=fatal)
+
+
+def read_on(summary: LogSummary, hits: Iterable[Hit[Meaning]]) -> LogSummary:
+    reader = LogReader()
+    reader.summary = summary
+    for hit in hits:
+        reader.take(hit)
+    return reader.summary

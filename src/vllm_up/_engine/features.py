@@ -88,6 +88,10 @@ REFUSES_GPU_UUIDS = Releases("0.5.5-0.23")
 ENGINE_HEALTH_ROUTE = Releases("0.35+")
 STALE_REQUEST_GAUGES = Releases("0.9.1-0.10.1")
 
+# The engine core tells the API server too of a length that it has fitted to the cache.
+FITS_IN_PLACE = Releases("0.20+")
+FORKS = Releases("0.11+")
+
 # Default batch sizes and lengths.
 FEW_CPU_SEQUENCES = Releases("0.9.2")
 BATCH_HOLDS_A_VIDEO = Releases("0.22+")

@@ -10,10 +10,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path, PurePath
 
+from vllm_up._engine.features import FITS_IN_PLACE
 from vllm_up._engine.release import Engine, describe_engine
 from vllm_up._errors import EngineMissingError, ProbeError
 from vllm_up._files import read_head
 from vllm_up._helper import ask
+from vllm_up._hook.vllm_up_fit import FUNCTION
 from vllm_up._request.invocation import SERVER_MODULE, is_python
 
 INTERPRETER_TIMEOUT_S = 15.0
@@ -28,10 +30,12 @@ if sys.path[:1] == [""]:
 finders = (getattr(finder, "find_spec", None) for finder in sys.meta_path)
 spec = next(filter(None, (find("vllm", None) for find in finders if find)), None)
 print()
-print(ascii({"folder": spec and spec.origin and spec.origin.rpartition("/")[0], "path": sys.path}))
+folder = spec and spec.origin and spec.origin.rpartition("/")[0]
+print(ascii({"folder": folder, "path": sys.path, "python": sys.version}))
 """
 # "vllm-0.35.0.dist-info", or from an old editable install "vllm.egg-info"
 _RECORD = re.compile(r"(\w+)(?:-.*)?\.(dist|egg)-info")
+_ENTRY_POINT = "from vllm.entrypoints.cli.main import main"
 _NCCL = ("nvidia_nccl_cu13", "nvidia_nccl_cu12", "nvidia_nccl_cu11")
 
 
@@ -59,6 +63,20 @@ def likeliest_question(command: Sequence[str], env: Mapping[str, str]) -> list[s
     """The first process that `read_engine` will start. `command` may be empty."""
     python, path_head = _candidates(command or [_find_script(env) or "python3"], env)[0]
     return [python, "-c", _QUESTION, path_head]
+
+
+def python_words(command: Sequence[str], engine: Engine) -> tuple[str, ...] | None:
+    """What `engine.python` would be given for `command`, if that is all that it does."""
+    program = shutil.which(command[0]) or command[0]
+    if is_python(program):
+        return tuple(command[1:]) if command[1] == "-m" and program == engine.python else None
+    # A script of pip's or uv's does nothing but call vLLM, with no option for Python.
+    head = _head(program)
+    lines = [line for line in head.splitlines()[1:] if line.startswith(("from ", "import "))]
+    others = set(lines) - {"import re", "import sys", _ENTRY_POINT}
+    is_plain = _ENTRY_POINT in lines and not others and "environ" not in head
+    is_ours = head.startswith((f"#!{engine.python}\n", "#!/bin/sh\n'''exec'"))
+    return (program, *command[1:]) if is_plain and is_ours else None
 
 
 def past_shim(command: Sequence[str], env: Mapping[str, str]) -> tuple[str, ...]:
@@ -137,7 +155,11 @@ def _inspect(python: str, path_head: str) -> Engine | None:
     version = version or (stamped[1] if stamped else "of unknown version")
     engine = describe_engine(version, _version(records, *_NCCL), read_source)
     torch = _version(records, "torch")
-    return replace(engine, torch=torch, python=python, path=tuple(found["path"]))
+    engine = replace(engine, torch=torch, python=python, path=tuple(found["path"]))
+    fits = engine.has(FITS_IN_PLACE) and f"{FUNCTION}(" in (read_source("v1/engine/core.py") or "")
+    return replace(
+        engine, python_version=found.get("python", ""), folder=found["folder"], may_be_fitted=fits
+    )
 
 
 def _records(path: Sequence[str]) -> dict[str, str]:

@@ -46,6 +46,10 @@ class Engine:
     declared: frozenset[str] = field(default=frozenset(), repr=False, compare=False)
     python: str | None = field(default=None, compare=False)
     path: tuple[str, ...] = field(default=(), repr=False, compare=False)
+    python_version: str = field(default="", compare=False)
+    # The folder of the package, and whether its engine core sizes the cache where the hook looks.
+    folder: str | None = field(default=None, compare=False)
+    may_be_fitted: bool = field(default=False, compare=False)
 
     def has(self, feature: Releases) -> bool:
         return self.release in feature

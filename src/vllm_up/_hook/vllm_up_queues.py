@@ -18,6 +18,9 @@ _PARAMETERS = ["self", "n_reader", "max_chunk_bytes", "max_chunks", "name"]
 
 
 def shrink() -> None:
+    # This folder may be on the path for another plugin's sake.
+    if "VLLMUP_QUEUE_CHUNK_BYTES" not in os.environ:
+        return
     try:
         _patch(int(os.environ["VLLMUP_QUEUE_CHUNK_BYTES"]))
     # vLLM does not catch what a plugin raises.

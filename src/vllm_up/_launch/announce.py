@@ -36,7 +36,7 @@ def announce(what: Report | Exit, launch: Launch, reporter: Reporter, status: St
         case Died(verdict):
             restarts = _counted(status.current.restarts, verdict.failure.cause)
             anew = {"state": "starting", "phase": "retry", "changes": [], "restarts": restarts}
-            status.update(**anew, **_failure(verdict, reporter))
+            status.update(**anew, phases_s={}, saved=None, **_failure(verdict, reporter))
             reporter.emit(events.engine_died(what))
         case Exit():
             _announce_exit(what, launch, reporter, status)

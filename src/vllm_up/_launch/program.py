@@ -11,6 +11,7 @@ from vllm_up._report.reporter import Reporter
 from vllm_up._request.request import Request
 from vllm_up._state.status import HANDED_OVER, StatusFile
 from vllm_up._supervisor.attempt import Attempt
+from vllm_up._supervisor.shortcuts import Shortcuts
 from vllm_up._supervisor.supervisor import Supervisor
 
 
@@ -24,7 +25,7 @@ def run_program(request: Request, reporter: Reporter) -> int:
             reporter.emit(events.changed(change))
         status, changes = StatusFile(request.env), list(map(events.change_as_json, plan.changes))
         status.update(state="ready", phase=HANDED_OVER, attempt=1, changes=changes)
-        (ended,) = Attempt(supervisor, reporter.outputs, situation, plan).run()
+        (ended,) = Attempt(supervisor, reporter.outputs, situation, plan, Shortcuts()).run()
     assert isinstance(ended, Ended)
     failed = ended.ending.exit_code and not ended.stopped_by
     status.update(state="failed" if failed else "stopped")

@@ -21,9 +21,10 @@ from vllm_up._launch.observe import (
     report_situation,
 )
 from vllm_up._launch.record_file import RecordFile
+from vllm_up._launch.speed import Speed
 from vllm_up._launch.start_queue import StartQueue
 from vllm_up._machine.readings import Machine
-from vllm_up._policy.actions import Action, Died, Do, Exit, Pause, Remember, RememberDeaths
+from vllm_up._policy.actions import Action, Died, Do, Exit, Fit, Pause, Remember, RememberDeaths
 from vllm_up._policy.events import Began, Ended, Event, Inspected, Logged, Measured
 from vllm_up._policy.launch import step
 from vllm_up._policy.lost import gained_bytes, missing_bytes
@@ -115,7 +116,7 @@ class _Runner:
         notifier: Notifier,
     ) -> None:
         self._supervisor, self._reporter, self._status = supervisor, reporter, status
-        self._began, self._endpoint = time.monotonic(), read_endpoint(situation.request)
+        self._began = time.monotonic()
         self._launch = Launch(situation)
         self._events: Iterator[Event] = iter(())
         # What has been measured beside the present attempt, and when that was started.
@@ -146,6 +147,7 @@ class _Runner:
             situation = perform(functools.partial(observe, situation.request, situation.engine))
             self._launch = Launch(situation)
         report_situation(situation, self._reporter)
+        self._speed = perform(lambda: Speed(situation, self._supervisor, self._reporter))
         self._record = perform(lambda: RecordFile(situation, self._reporter))
         self._record.can_write = self._queue.can_write
         return perform(lambda: self._record.began(starts=True))
@@ -157,6 +159,9 @@ class _Runner:
                 self._status.update(phase="retry")
                 self._reporter.warn(f"trying the same line again in {seconds:g} s")
                 self._supervisor.sleep(seconds)
+            case Fit(length):
+                if fitting := self._speed.current.fitting:
+                    fitting.answer(length)
             case RememberDeaths(deaths):
                 self._supervisor.in_background(lambda: self._record.write_deaths(deaths), _SAVE_S)
             case Died(_, pause_s):
@@ -199,11 +204,13 @@ class _Runner:
         self._status.update(attempt=launch.attempt, phase=LogSummary.phase)
         limit = situation.request.options.attempts
         self._reporter.emit(events.attempt_began(launch.attempt, limit))
-        attempt = Attempt(self._supervisor, self._reporter.outputs, situation, plan)
+        shortcuts = self._speed.prepare(plan)
+        attempt = Attempt(self._supervisor, self._reporter.outputs, situation, plan, shortcuts)
         self._heartbeat.attempt = attempt
         for event in attempt.run():
             if isinstance(event, Ended):
                 self._heartbeat.attempt = None
+                self._speed.after_failure()
             elif isinstance(event, Logged) and event.summary.phase != self._status.current.phase:
                 self._status.update(phase=event.summary.phase)
             if isinstance(event, Logged) and self._readings:
@@ -274,11 +281,15 @@ class _Runner:
             trim_heap()
 
         self._heartbeat.stop()
+        saved = self._speed.finish(was_fitted=launch.was_fitted)
         self._supervisor.in_background(settle)
-        self._status.update(state="ready", phase="serving", downloaded_bytes=None, **NO_FAILURE)
-        address = str(self._endpoint) if self._endpoint else None
+        self._status.update(
+            state="ready", phase="serving", downloaded_bytes=None, saved=saved, **NO_FAILURE
+        )
         elapsed_s = time.monotonic() - self._began
-        self._reporter.emit(events.ready(launch.attempt, launch.plan, address, elapsed_s))
+        self._reporter.emit(
+            events.ready(launch.attempt, launch.plan, self._status.current, elapsed_s)
+        )
 
     def _exit(self, action: Exit) -> int:
         self._heartbeat.stop()

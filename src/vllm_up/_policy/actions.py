@@ -7,6 +7,7 @@ from vllm_up._errors import StoppedError
 from vllm_up._policy.decide import Verdict
 from vllm_up._policy.events import Suspected
 from vllm_up._policy.recall import Recalled, Record
+from vllm_up._request.command import Value
 from vllm_up._situation import Change, Death, Failure
 
 
@@ -29,6 +30,13 @@ class Remember:
 @dataclass(frozen=True)
 class RememberDeaths:
     deaths: tuple[Death, ...]
+
+
+@dataclass(frozen=True)
+class Fit:
+    """The answer to `TooSmall`: the context to go on with, or None to let the attempt fail."""
+
+    length: Value | None
 
 
 @dataclass(frozen=True)
@@ -62,4 +70,4 @@ class Do(enum.Enum):
 
 
 Report = Warn | Change | Recalled | Failure | Suspected | Died
-Action = Do | Pause | Remember | RememberDeaths | Exit | Report
+Action = Do | Fit | Pause | Remember | RememberDeaths | Exit | Report

@@ -35,6 +35,13 @@ class Logged:
 
 
 @dataclass(frozen=True)
+class TooSmall:
+    """The engine core could not size its cache, and waits before it raises this error."""
+
+    error: bytes
+
+
+@dataclass(frozen=True)
 class Ready:
     summary: LogSummary
 
@@ -68,4 +75,4 @@ class Inspected:
     is_cached: bool = False
 
 
-Event = Began | Inspected | Measured | Logged | Ready | Suspected | Ended
+Event = Began | Inspected | Measured | Logged | TooSmall | Ready | Suspected | Ended

@@ -30,6 +30,7 @@ from vllm_up._policy.events import (
     Measured,
     Ready,
     Suspected,
+    TooSmall,
 )
 from vllm_up._policy.first import opening_plan
 from vllm_up._policy.inspected import with_findings
@@ -47,9 +48,10 @@ from vllm_up._policy.recall import (
     replay,
 )
 from vllm_up._policy.remedies.context import context_warning
+from vllm_up._policy.shortcuts import blame_shortcut, fit_in_place, without_cleared
 from vllm_up._policy.state import Launch, Stage
 from vllm_up._request.grammar import MAX_MODEL_LEN
-from vllm_up._situation import Change, Failure, Situation
+from vllm_up._situation import Change, Ending, Failure, Situation
 from vllm_up._situation.budget import pools
 from vllm_up._units import show_bytes
 
@@ -68,26 +70,35 @@ def step(launch: Launch, event: Event) -> Transition:
     match launch.stage, event:
         case Stage.NEW, Began():
             return _begin(replace(launch, began=event))
+        case Stage.STARTING | Stage.SERVING | Stage.REPLANNING, Ended():
+            return _end(launch, event)
+        case Stage.STARTING, _:
+            return _follow(launch, event)
         case Stage.SERVING, Suspected():
             return launch, [event]
         case Stage.RESTARTING, Measured(machine):
             return _begin(restarted(launch, replace(launch.situation, machine=machine)))
-        case Stage.STARTING, Logged(summary):
-            return _watch(replace(launch, log=summary))
-        case Stage.STARTING, Measured(machine):
-            is_freer = gained_bytes(launch.situation.as_run(launch.plan), machine)
-            launch, actions = _watch(replace(launch, freer=machine if is_freer else launch.freer))
-            return launch, actions or [Do.MEASURE]
-        case Stage.STARTING, Ready(summary):
-            return _serve(replace(launch, log=summary))
-        case Stage.STARTING | Stage.SERVING | Stage.REPLANNING, Ended():
-            return _end(launch, event)
         case Stage.INSPECTING, Inspected() if launch.inspecting:
-            failure, exit_code = launch.inspecting
-            return _retry(launch, with_findings(failure, event), exit_code)
+            failure, ending = launch.inspecting
+            return _retry(launch, with_findings(failure, event), ending)
         case Stage.RECOVERING | Stage.REPLANNING, Measured(machine, waited_s):
             was_visited = launch.disturbed or waited_s > _OWN_MEMORY_S
             return _recover(replace(launch, disturbed=was_visited), machine)
+    return launch, []
+
+
+def _follow(launch: Launch, event: Event) -> Transition:
+    match event:
+        case Logged(summary):
+            return _watch(replace(launch, log=summary))
+        case Measured(machine):
+            is_freer = gained_bytes(launch.situation.as_run(launch.plan), machine)
+            launch, actions = _watch(replace(launch, freer=machine if is_freer else launch.freer))
+            return launch, actions or [Do.MEASURE]
+        case TooSmall(error):
+            return fit_in_place(launch, error)
+        case Ready(summary):
+            return _serve(replace(launch, log=summary))
     return launch, []
 
 
@@ -137,7 +148,7 @@ def _planned_to_start(launch: Launch, situation: Situation) -> Transition:
 
 def _start(launch: Launch, before: list[Action]) -> Transition:
     """A line that runs as it is has nothing to gain from more memory, so nothing is measured."""
-    launch = replace(launch, stage=Stage.STARTING, log=LogSummary(), freer=None)
+    launch = replace(launch, stage=Stage.STARTING, log=LogSummary(), freer=None, was_fitted=False)
     is_held_back = launch.plan.flags or "VLLM_CPU_KVCACHE_SPACE" in launch.plan.env
     watches = is_held_back and pools(launch.situation) and launch.replans < _MAX_REPLANS
     return launch, [*before, Do.START, *[Do.MEASURE] * bool(watches)]
@@ -190,11 +201,11 @@ def _end(launch: Launch, ended: Ended) -> Transition:
         why = "the start failed with what earlier deaths had taught, so that is forgotten"
         return launch, [Warn(why), RememberDeaths(()), Do.AWAIT_MEMORY]
     if cause.inspects:
-        return replace(launch, stage=Stage.INSPECTING, inspecting=(failure, code)), [Do.INSPECT]
-    return _retry(launch, failure, code)
+        return replace(launch, stage=Stage.INSPECTING, inspecting=(failure, ending)), [Do.INSPECT]
+    return _retry(launch, failure, ending)
 
 
-def _retry(launch: Launch, failure: Failure, exit_code: int | None) -> Transition:
+def _retry(launch: Launch, failure: Failure, ending: Ending) -> Transition:
     situation, plan, earlier = launch.situation, launch.plan, launch.recalled
     limit = situation.request.options.attempts
     # A launch that gave up has had its other attempts, if it fails in the same way again.
@@ -205,7 +216,14 @@ def _retry(launch: Launch, failure: Failure, exit_code: int | None) -> Transitio
             return replace(ended, verdict=earlier.verdict), [Do.MEASURE]
         launch = replace(launch, tried=plan.history[: limit - 1])
     left = limit - launch.attempt
-    decision = decide(situation, plan, failure, attempts_left=left, exit_code=exit_code)
+    answer = functools.partial(
+        decide, situation, plan, attempts_left=left, exit_code=ending.exit_code
+    )
+    decision = answer(failure)
+    launch = replace(launch, steps=without_cleared(launch.steps, failure))
+    blamed = blame_shortcut(failure, ending, has_remedy=not isinstance(decision, Verdict))
+    if blamed and left and not situation.one_of_several_nodes:
+        failure, decision = blamed, answer(blamed)
     decision = launch.lost.review(decision, failure)
     tried = (*launch.tried, (plan, failure))
     launch = replace(launch, stage=Stage.RECOVERING, tried=tried, recalled=None)

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from vllm_up._engine.release import Regime
 from vllm_up._policy.remedies import apply
-from vllm_up._request.grammar import ENFORCE_EAGER, KV_CACHE_BYTES, UTILIZATION
+from vllm_up._request.grammar import KV_CACHE_BYTES, UTILIZATION
 from vllm_up._situation import Death, Ending, FailedAttempt, Failure, Plan, Situation
 from vllm_up._situation.budget import ENGINE_MARGIN_BYTES, pools, round_down
 from vllm_up._units import show_bytes
@@ -22,8 +22,10 @@ def worth_learning(failed: FailedAttempt, ending: Ending, at: float) -> Death | 
     # A bare SIGKILL may be anyone's, and only a cache in RAM can have been at fault.
     of_ram = ending.lack_of_ram and (situation.unified or situation.on_cpu)
     of_graph = cause == "gpu_fault" and failed.shows("graphs") and not failed.shows("hardware")
-    if situation.one_of_several_nodes or not (cause == "oom_unknown" or of_ram or of_graph):
+    if situation.one_of_several_nodes:
         return None
+    if not (cause == "oom_unknown" or of_ram or of_graph):
+        return Death(Failure("forking"), at) if cause == "hang" and ending.forked else None
     figures = {**failed.failure.figures, "utilization": _fraction_taken(failed)}
     figures["fixed_bytes"] = failed.line.count(KV_CACHE_BYTES) or 0
     return Death(Failure(cause, figures=figures), at)
@@ -34,6 +36,11 @@ def with_lessons(situation: Situation, plan: Plan, deaths: Sequence[Death]) -> P
     for death in deaths:
         if death.failure.cause in _OF_MEMORY:
             plan = _leave_more_room(situation, plan, death.failure)
+        elif death.failure.cause == "forking":
+            reason = "a server that had been forked hung"
+            plan = _retold(
+                plan, apply("spawn_as_usual", FailedAttempt(situation, plan, death.failure)), reason
+            )
     faults = [death for death in deaths if death.failure.cause == "gpu_fault"]
     for earlier, later in itertools.pairwise(faults):
         if later.at - earlier.at <= _REPEAT_S:
@@ -73,9 +80,14 @@ def _leave_more_room(situation: Situation, plan: Plan, death: Failure) -> Plan:
 
 def _step_down(situation: Situation, plan: Plan, fault: Failure) -> Plan:
     failed = FailedAttempt(situation, plan, replace(fault, details=frozenset(["graphs"])))
-    if (fewer := apply("use_piecewise_graphs", failed) or apply("go_eager", failed)) is None:
+    fewer = apply("use_piecewise_graphs", failed) or apply("go_eager", failed)
+    return _retold(
+        plan, fewer, "CUDA graphs faulted again while serving; fewer of them decode more slowly"
+    )
+
+
+def _retold(plan: Plan, new: Plan | None, reason: str) -> Plan:
+    if new is None:
         return plan
-    cost = "decoding is slower without them" if ENFORCE_EAGER in fewer.flags else "fewer are used"
-    reason = f"CUDA graphs faulted again while serving; {cost}"
-    changes = [replace(each, reason=reason) for each in fewer.changes_since(plan)]
-    return replace(fewer, changes=plan.changes).noting(*changes)
+    changes = (replace(each, reason=reason) for each in new.changes_since(plan))
+    return replace(new, changes=plan.changes).noting(*changes)

@@ -2,10 +2,9 @@
 
 import math
 from dataclasses import replace
-from pathlib import Path
 
 from vllm_up._engine.features import CHECKS_QUEUE_SPACE, QUEUE_SIZE_VARIABLE
-from vllm_up._helper import ARCHIVE
+from vllm_up._helper import HOOK_FOLDER
 from vllm_up._request import grammar
 from vllm_up._situation import Change, Plan, Situation
 from vllm_up._situation.shm_need import (
@@ -21,7 +20,6 @@ from vllm_up._situation.shm_need import (
 )
 from vllm_up._units import GIB, KIB, MIB, show_bytes
 
-HOOK_FOLDER = Path(ARCHIVE) if ARCHIVE else Path(__file__).parents[1] / "_hook"
 _PLUGIN = "vllm_up_queues"
 _CHUNK_VARIABLE = "VLLMUP_QUEUE_CHUNK_BYTES"
 _QUEUE_VARIABLE = "VLLM_MQ_MAX_CHUNK_BYTES_MB"
@@ -129,7 +127,7 @@ def _add_hook(situation: Situation, plan: Plan, ranks: int) -> Plan:
         )
         plan = plan.with_variable(_CHUNK_VARIABLE, size, reason)
     reason = "a plugin of the launcher's applies that size inside vLLM"
-    plan = _extend(situation, plan, "PYTHONPATH", ":", str(HOOK_FOLDER), reason)
+    plan = _extend(situation, plan, "PYTHONPATH", ":", HOOK_FOLDER, reason)
     # Unset, this variable lets every plugin load.
     if "VLLM_PLUGINS" in env:
         plan = _extend(situation, plan, "VLLM_PLUGINS", ",", _PLUGIN, "so that the plugin loads")

@@ -14,7 +14,7 @@ from vllm_up._policy.lost import LostMemory
 from vllm_up._policy.recall import HOPELESS, MAX_STEPS, WORKED, Recalled, Record, Step, is_of_memory
 from vllm_up._request.grammar import MAX_MODEL_LEN, UTILIZATION
 from vllm_up._request.levers import LEVER_OF
-from vllm_up._situation import FailedAttempt, Failure, Plan, Situation
+from vllm_up._situation import Ending, FailedAttempt, Failure, Plan, Situation
 
 # A cut leaves a cache for 1.01 requests, and a little more once margins are spent.
 _SPARE_REQUESTS = 1.15
@@ -51,10 +51,12 @@ class Launch:
     # Others took memory during an attempt, so its failure says nothing of a later launch.
     disturbed: bool = False
     lost: LostMemory = field(default_factory=LostMemory)
-    # The failure that is being looked into, and vLLM's exit code.
-    inspecting: tuple[Failure, int | None] | None = None
+    # The failure that is being looked into, and how its attempt ended.
+    inspecting: tuple[Failure, Ending] | None = None
     # It stands unless a last reading shows more memory free.
     verdict: Verdict | None = None
+    # An attempt's context was shortened while it ran.
+    was_fitted: bool = False
     # The plan has changes that rest on earlier deaths, and the Unix time of each restart.
     has_learned: bool = False
     restarts: tuple[float, ...] = ()

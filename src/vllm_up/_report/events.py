@@ -16,6 +16,7 @@ from vllm_up._request.command import Value, flag_words
 from vllm_up._request.secrets import quote
 from vllm_up._situation import Change, Failure, Plan, Situation
 from vllm_up._situation.budget import pools
+from vllm_up._state.status import Saved, Status
 from vllm_up._state.stored import pick
 from vllm_up._units import GIB, show_bytes
 
@@ -64,9 +65,11 @@ def attempt_failed(number: int, failure: Failure) -> Notice:
     return Notice("attempt_failed", message, {"attempt": number, **_facts(failure)}, "warning")
 
 
-def ready(number: int, plan: Plan, address: str | None, elapsed_s: float) -> Notice:
+def ready(number: int, plan: Plan, status: Status, elapsed_s: float) -> Notice:
+    address = str(status.endpoint) if status.endpoint else None
     where = f" on {address}" if address else ""
     lines = [f"ready{where} after {elapsed_s:.0f} s, on attempt {number}"]
+    lines += describe_times(status)
     if plan.flags:
         lines.append(
             f"flags that worked, to add to your line: {shlex.join(flag_words(plan.flags))}"
@@ -84,7 +87,30 @@ def ready(number: int, plan: Plan, address: str | None, elapsed_s: float) -> Not
         "flags": flag_words(plan.flags),
         "env": dict(plan.env),
     }
-    return Notice("ready", "\n".join(lines), fields)
+    return Notice("ready", "\n".join(lines), {**fields, **times_as_json(status)})
+
+
+def times_as_json(status: Status) -> dict[str, Any]:
+    saved = pick(status.saved, "forks", "imports_s", "fitted_in_place", "compiled_code", "note")
+    return {"phases_s": status.phases_s, "saved": saved}
+
+
+def describe_times(status: Status) -> list[str]:
+    saved = status.saved or Saved()
+    phases = [f"{name} {s:.0f} s" for name, s in status.phases_s.items() if round(s)]
+    gains = {
+        f"{saved.forks} repeats of {saved.imports_s:.0f} s of imports, by forking": saved.forks,
+        "a retry, by fitting the context in place": saved.fitted_in_place,
+        "compiling, by the code that was kept": saved.compiled_code,
+    }
+    lists = {"time": ", ".join(phases), "saved": "; ".join(filter(gains.get, gains))}
+    lines = [f"{title}: {text}" for title, text in lists.items() if text]
+    return [*lines, saved.note] if saved.note else lines
+
+
+def caches(folder: str, env: Mapping[str, str], is_warm: bool) -> Notice:
+    message = f"{'using the' if is_warm else 'keeping'} compiled code in {folder} (--up-cache-dir)"
+    return Notice("caches", message, {"folder": folder, "env": dict(env), "warm": is_warm})
 
 
 def gave_up(verdict: Verdict, tried: Sequence[tuple[Plan, Failure]]) -> Notice:

@@ -4,7 +4,7 @@ import time
 from typing import Any
 
 from vllm_up._diagnosis.causes import BY_NAME
-from vllm_up._report.events import describe_cause, describe_change
+from vllm_up._report.events import describe_cause, describe_change, describe_times, times_as_json
 from vllm_up._report.reporter import printable
 from vllm_up._state.status import HANDED_OVER, HUNG, Status
 from vllm_up._state.stored import pick
@@ -19,7 +19,7 @@ def status_as_json(status: Status) -> dict[str, Any]:
     elapsed = {name: round(max(0, now - at), 1) if running else None for name, at in times.items()}
     which = {"address": status.endpoint and str(status.endpoint), "pid": status.pid or None}
     more = pick(status, "model", "cause", "evidence", "fix", "restarts", "hangs")
-    return {**pick(status, *names), **elapsed, **which, **more}
+    return {**pick(status, *names), **elapsed, **which, **more, **times_as_json(status)}
 
 
 def describe_server(status: Status) -> str:
@@ -40,6 +40,7 @@ def describe_status(status: Status) -> str:
     if count := sum(status.restarts.values()):
         parts.append(f"{count} restart{'s' * (count > 1)}")
     lines = [f"{status.state}: {', '.join(parts)}", f"server: {describe_server(status)}"]
+    lines += describe_times(status)
     lines += [f"cause: {describe_cause(status.cause)}"] if status.cause in BY_NAME else []
     lines += [f"evidence: {line}" for line in status.evidence]
     lines += [f"fix: {status.fix}".replace("\n", "\n       ")] if status.fix else []

@@ -9,7 +9,13 @@ from pathlib import Path
 from vllm_up._files import read_head
 from vllm_up._request.request import Request
 
+# Where `vllm-up docker run --rm` mounts a volume, if the line has none for its models.
+SPARE_VOLUME = "/var/cache/vllm-up"
 _REPOSITORY = r"(?a)(?:\w[\w.-]{0,95}/)?\w[\w.-]{0,95}"
+
+
+def home(env: Mapping[str, str]) -> Path:
+    return _expanded("~", env)
 
 
 def user_cache(env: Mapping[str, str]) -> Path:
@@ -24,6 +30,12 @@ def hf_home(env: Mapping[str, str]) -> Path:
 def hub_cache(env: Mapping[str, str]) -> Path:
     given = env.get("HF_HUB_CACHE") or env.get("HUGGINGFACE_HUB_CACHE")
     return _expanded(given, env) if given else hf_home(env) / "hub"
+
+
+def cache_folder(request: Request) -> Path | None:
+    """The one that the user named."""
+    given = request.options.cache_dir
+    return _expanded(given, request.env).absolute() if given and given != "off" else None
 
 
 def state_folder(request: Request) -> Path:

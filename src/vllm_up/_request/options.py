@@ -150,6 +150,19 @@ class Options:
         "Restart a server that died or hung, at most N times an hour. Default 0.",
         default=0,
     )
+    fast: str = _option(
+        "--up-fast auto|on|off",
+        _checked(str.lower, lambda name: name in ("auto", "on", "off")),
+        "auto, on or off",
+        "Import vLLM once, and fork its processes. Default auto: on for the CPU backend.",
+        default="auto",
+    )
+    cache_dir: str | None = _option(
+        "--up-cache-dir DIR|off",
+        _checked(lambda text: "off" if text.lower() == "off" else text, bool),
+        "a folder, or off",
+        "Where compiled code is kept. Default: in a container, on the volume of the models.",
+    )
     state_dir: str | None = _option(
         "--up-state-dir DIR",
         _checked(str, bool),
@@ -242,9 +255,13 @@ def as_variables(given: GivenOptions, env: Mapping[str, str]) -> dict[str, str]:
         texts = [text or "" for flag, text in given if flag == option.flag]
         if texts:
             variables[option.variable] = ",".join(texts) if "," in option.metavar else texts[-1]
-        elif env.get(option.variable) and option.metavar != "DIR":
+        elif env.get(option.variable) and not _is_folder(option, env[option.variable]):
             variables[option.variable] = env[option.variable]
     return {**variables, "VLLMUP_DISABLE": "1"} if is_disabled(env) else variables
+
+
+def _is_folder(option: Option, text: str) -> bool:
+    return option.metavar.startswith("DIR") and text.strip().lower() != "off"
 
 
 def is_disabled(env: Mapping[str, str]) -> bool:

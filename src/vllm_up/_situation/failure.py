@@ -57,7 +57,7 @@ class Ending:
 
     # As a shell gives it, or None if the launcher had to kill them.
     exit_code: int | None = None
-    # They hung while the ranks were connecting, or while kernels were being tuned.
+    # They hung while the ranks were connecting, while kernels were being tuned, or after a fork.
     stalled: bool = False
     # Why the memory guard ended them, and whether compilers were running then.
     guard: str | None = None
@@ -66,6 +66,10 @@ class Ending:
     oom_killed: bool = False
     # What the watchdog saw, if it ended a server that had hung.
     hang: str | None = None
+    # They were forked, the folder for their compiled code, and whether that held any before.
+    forked: bool = False
+    caches: str | None = None
+    had_kept_code: bool = False
 
     @property
     def lack_of_ram(self) -> str | None:

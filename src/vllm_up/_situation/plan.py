@@ -25,6 +25,9 @@ class Plan:
     dropped: frozenset[str] = frozenset()
     # The size of a tmpfs that the engine gets in place of /dev/shm.
     shm_bytes: int | None = None
+    # It may be forked from one import, and may use the compiled code that the launcher keeps.
+    may_fork: bool = True
+    may_use_caches: bool = True
     # Every change so far, oldest first, including those that a later one replaced.
     changes: tuple[Change, ...] = ()
     # The attempts before this one, and the one among them whose failure this plan answers.
@@ -57,7 +60,8 @@ class Plan:
         return sum(failure.cause == cause for _plan, failure in self.history)
 
     def runs_like(self, other: "Plan") -> bool:
-        return (self.flags, self.env, self.shm_bytes) == (other.flags, other.env, other.shm_bytes)
+        names = ("flags", "env", "shm_bytes", "may_fork", "may_use_caches")
+        return all(getattr(self, name) == getattr(other, name) for name in names)
 
     def changes_since(self, earlier: "Plan") -> tuple[Change, ...]:
         return self.changes[len(earlier.changes) :]

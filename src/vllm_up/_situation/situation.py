@@ -205,6 +205,21 @@ class Situation:
         return request.options.stall_timeout_s or _TUNING_TIMEOUT_S
 
     @property
+    def wants_forking(self) -> bool:
+        """`auto` needs room to repeat a start the ordinary way, and to try a remedy after that."""
+        options = self.request.options
+        may_repeat = options.attempts > 2 and not self.one_of_several_nodes
+        return options.fast == "on" or (options.fast == "auto" and self.on_cpu and may_repeat)
+
+    @property
+    def may_fit_in_place(self) -> bool:
+        """Several engines could each come to another length. A list of plugins is the user's."""
+        request = self.request
+        is_alone = (request.count("--data-parallel-size") or 1) == 1 and not request.names_ray
+        is_ours = not request.keeps("context") and "VLLM_PLUGINS" not in request.env
+        return self.engine.may_be_fitted and is_alone and is_ours and not self.one_of_several_nodes
+
+    @property
     def may_check_after_all(self) -> bool:
         """vLLM turns its extensible cache off for some embedding models and KV connectors."""
         request = self.request

@@ -2,10 +2,12 @@
 
 import hashlib
 import json
+import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
 
+from vllm_up._engine.release import Engine
 from vllm_up._files import read_head
 from vllm_up._machine.host import read_text
 from vllm_up._request.config_file import config_settings
@@ -63,6 +65,11 @@ def gpu_places(situation: Situation) -> list[str]:
 def gpus_digest(situation: Situation) -> str:
     """The same after a reboot."""
     return _digest(" ".join(_gpu_names(situation)))
+
+
+def build_digest(engine: Engine) -> str:
+    parts = (engine.version, engine.torch, engine.python_version, engine.folder, os.uname().machine)
+    return _digest(repr(parts))[:16]
 
 
 def model_digest(request: Request) -> str | None:

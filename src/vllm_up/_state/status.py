@@ -24,6 +24,19 @@ _BEGAN = time.time()
 
 
 @dataclass(frozen=True)
+class Saved:
+    """What made a start shorter."""
+
+    # Processes that did not have to repeat the imports, and how long those had taken.
+    forks: int = 0
+    imports_s: float = 0.0
+    fitted_in_place: bool = False
+    compiled_code: bool = False
+    # Why there was no more.
+    note: str | None = None
+
+
+@dataclass(frozen=True)
 class Status:
     state: str = "starting"
     phase: str = "measure"
@@ -45,6 +58,9 @@ class Status:
     # Counts: restarts by their cause, and suspected hangs by their sign.
     restarts: dict[str, int] = field(default_factory=dict)
     hangs: dict[str, int] = field(default_factory=dict)
+    # Of the last start: the seconds in each phase that is over, and once it is ready what it saved.
+    phases_s: dict[str, float] = field(default_factory=dict)
+    saved: Saved | None = None
 
     @property
     def alive(self) -> bool:
@@ -54,6 +70,11 @@ class Status:
 _VALUE = v.Any(None, str, int, float)
 _CHANGE = {"setting": str, "from": _VALUE, "to": _VALUE, "reason": str}
 _ENDPOINT = stored.fields(Endpoint, {}, host=str, port=int, uds=v.Maybe(str), protocol=str)
+_SAVED = stored.fields(
+    Saved,
+    {"forks": int, "imports_s": v.Coerce(float), "fitted_in_place": bool, "compiled_code": bool},
+    note=v.Maybe(str),
+)
 _STATUS = stored.fields(
     Status,
     {"pid": int},
@@ -65,6 +86,8 @@ _STATUS = stored.fields(
     phase_began=float,
     **dict.fromkeys(("waiting_for", "model", "cause", "fix"), v.Maybe(str)),
     evidence=[str],
+    phases_s={str: float},
+    saved=v.Maybe(_SAVED),
     **{name: {str: int} for name in ("restarts", "hangs")},
     downloaded_bytes=v.Maybe(int),
 )
@@ -89,8 +112,12 @@ class StatusFile:
     def update(self, **changes: Any) -> bool:
         """False if the file could not be written."""
         with self._mutex:
-            if changes.get("phase", self.current.phase) != self.current.phase:
-                changes["phase_began"] = time.time()
+            old = self.current
+            if changes.get("phase", old.phase) != old.phase:
+                changes["phase_began"] = now = time.time()
+                if old.state == "starting":
+                    spent_s = old.phases_s.get(old.phase, 0) + max(0.0, now - old.phase_began)
+                    changes["phases_s"] = {**old.phases_s, old.phase: round(spent_s, 2)}
             self.current = replace(self.current, **changes)
             self._tell(self.current)
             try:

@@ -14,7 +14,7 @@ from vllm_up._diagnosis.log import LogReader, LogSummary
 from vllm_up._diagnosis.scan import Scanner
 from vllm_up._machine.cgroup import read_oom_kills
 from vllm_up._output import Outputs
-from vllm_up._policy.events import Ended, Logged, Ready, Suspected
+from vllm_up._policy.events import Ended, Event, Logged, Ready, Suspected, TooSmall
 from vllm_up._request.endpoint import read_endpoint
 from vllm_up._situation import Ending, Plan, Situation
 from vllm_up._situation.floor import memory_limits
@@ -24,6 +24,7 @@ from vllm_up._supervisor.guard import Guard
 from vllm_up._supervisor.leftovers import Leftovers
 from vllm_up._supervisor.readiness import Readiness
 from vllm_up._supervisor.sequencer import Watcher
+from vllm_up._supervisor.shortcuts import Shortcuts
 from vllm_up._supervisor.stall import COMPILERS, Activity
 from vllm_up._supervisor.streams import Streams
 from vllm_up._supervisor.supervisor import STOP_SIGNALS, Supervisor
@@ -50,8 +51,14 @@ _SETTLE_S = 5.0
 
 class Attempt:
     def __init__(
-        self, supervisor: Supervisor, outputs: Outputs, situation: Situation, plan: Plan
+        self,
+        supervisor: Supervisor,
+        outputs: Outputs,
+        situation: Situation,
+        plan: Plan,
+        shortcuts: Shortcuts,
     ) -> None:
+        self._shortcuts = shortcuts
         self._supervisor, self._situation, self._plan = supervisor, situation, plan
         # The user's own program has no readiness, and is stopped only by itself.
         self._is_server = situation.request.is_server
@@ -80,25 +87,15 @@ class Attempt:
         self._stopped_by: int | None = None
         self._forwarded: set[int] = set()
 
-    def run(self) -> Iterator[Logged | Ready | Suspected | Ended]:
+    def run(self) -> Iterator[Event]:
         """It goes on only while its events are being taken. The last is `Ended`."""
         streams, situation, plan, guard = self._streams, self._situation, self._plan, self._guard
         oom_kills = read_oom_kills(Path("/"))
         try:
-            process = self._supervisor.spawn(
-                situation.command(plan),
-                plan.environment(situation.request.env),
-                streams.stdout,
-                streams.stderr,
-                shm_bytes=plan.shm_bytes,
-                # The kernel does not see GPU memory, so it might take sshd instead.
-                dies_first=situation.unified,
-            )
+            outputs = (streams.stdout, streams.stderr)
+            self._pid = self._shortcuts.start(self._supervisor, situation, plan, *outputs)
         finally:
             streams.close_child_ends()
-        self._pid = process.pid
-        # The supervisor reaps it, with every other child.
-        process.returncode = 0
         self._readiness.start()
         if guard:
             guard.start()
@@ -120,6 +117,7 @@ class Attempt:
         was_ready |= self._readiness.listening and self._stopped_by is not None
         oom_killed = read_oom_kills(Path("/")) != oom_kills
         ending = Ending(exit_code, self._stalled, guarded, self._building, oom_killed, self._hang)
+        ending = self._shortcuts.noted_in(ending)
         last = (self._tail.read(), time.time(), self._is_unwanted)
         yield Ended(summary, ending, was_ready, self._stopped_by, *last)
 
@@ -146,7 +144,7 @@ class Attempt:
     def _starting(self) -> bool:
         return self._is_server and not self._ready
 
-    def _wait(self) -> Generator[Logged | Ready | Suspected, None, int | None]:
+    def _wait(self) -> Generator[Event, None, int | None]:
         while time.monotonic() < self._kill_at:
             for number in self._supervisor.signals.wait(_TICK_S if self._starting else None):
                 if self._starting and number in STOP_SIGNALS and not self._stopped_by:
@@ -170,11 +168,13 @@ class Attempt:
         if watchdog.verdict:
             self._hang, self._kill_at = watchdog.verdict, 0
 
-    def _follow_start(self) -> Iterator[Logged | Ready]:
+    def _follow_start(self) -> Iterator[Event]:
         yield Logged(summary := self._summary())
         self._leftovers.look(self._members, only_fresh=not self._readiness.answered)
         if self._kill_at == 0:
             return
+        if (fitting := self._shortcuts.fitting) and (error := fitting.question(self._members)):
+            yield TooSmall(error)
         if self._readiness.answered or self._log_shows_ready(summary):
             if not self._guard or self._guard.admit():
                 self._ready, self._kill_at = True, math.inf
@@ -191,6 +191,10 @@ class Attempt:
     def _has_stalled(self, summary: LogSummary) -> bool:
         if summary.connecting:
             return self._moving.idle_s() >= self._situation.stall_timeout_s
+        # A process that a fork has left with a held lock does nothing, or only spins.
+        if self._shortcuts.has_forked() and not summary.tuning:
+            timeout_s = self._situation.stall_timeout_s
+            return self._computing.idle_s() >= timeout_s or self._moving.idle_s() >= 5 * timeout_s
         if summary.tuning != self._tuning_steps:
             self._tuning_steps, self._moving = summary.tuning, Activity(self._members)
         return summary.tuning > 0 and self._moving.idle_s() >= self._situation.tuning_timeout_s

@@ -56,15 +56,18 @@ def is_held_by(endpoint: Endpoint, members: Collection[int]) -> bool | None:
     if endpoint.uds:
         try:
             with _connect(endpoint) as sock:
-                peer = sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+                return peer_pid(sock) in members
         except OSError:
             return False
-        return struct.unpack("3i", peer)[0] in members
     listeners = {name for state, name in _sockets_on(endpoint.port) if state == _TCP_LISTEN}
     held = [open_files(pid) for pid in members]
     if any(files and files & listeners for files in held):
         return True
     return None if not listeners or None in held else False
+
+
+def peer_pid(sock: socket.socket) -> int:
+    return int(struct.unpack("3i", sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[0])
 
 
 def answers(endpoint: Endpoint, timeout_s: float = _HEALTH_TIMEOUT_S) -> bool:

@@ -34,6 +34,7 @@ class Supervisor:
         self.signals = Signals()
         self.warn = warn
         self._keeper: subprocess.Popen[bytes] | None = None
+        self.adopts_orphans = True
         # The kernel gives PID 1 every orphan, and ends every process when it dies.
         if os.getpid() != 1:
             self._adopt_orphans()
@@ -88,7 +89,7 @@ class Supervisor:
         *,
         shm_bytes: int | None,
         dies_first: bool,
-    ) -> "subprocess.Popen[bytes]":
+    ) -> int:
         """Start a session, so that the terminal's Ctrl-C reaches vLLM once, through us."""
         mount_shm = mounter(shm_bytes) if shm_bytes else None
 
@@ -102,7 +103,7 @@ class Supervisor:
                 os.write(2, b"vllm-up: warning: a larger /dev/shm could not be mounted\n")
 
         try:
-            return subprocess.Popen(
+            process = subprocess.Popen(
                 command,
                 env=env,
                 stdout=stdout,
@@ -115,6 +116,9 @@ class Supervisor:
         except OSError as error:
             self.tell_keeper(0)
             raise SpawnError(command[0], error) from None
+        # `reap` collects it, with every other child.
+        process.returncode = 0
+        return process.pid
 
     def reap(self) -> dict[int, int]:
         """Collect every child that has ended, with its exit code as a shell would give it."""
@@ -147,6 +151,7 @@ class Supervisor:
     def _adopt_orphans(self) -> None:
         libc = ctypes.CDLL(None, use_errno=True)
         if libc.prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0))):
+            self.adopts_orphans = False
             self.warn(f"orphans will not be reaped (prctl: {os.strerror(ctypes.get_errno())})")
 
     def _start_keeper(self) -> None:

@@ -43,6 +43,8 @@ class Cause:
     wants_cache: bool = False
     # It is also how vLLM refuses a flag that the launcher added.
     may_be_our_flag: bool = False
+    # A fork, or damage in compiled code that was kept, can fail so too.
+    may_be_our_shortcut: bool = False
     # Any program can fail so, with no vLLM involved.
     not_only_vllm: bool = False
     # It can end a server that has begun to listen. Other errors then are those of single requests.

@@ -69,6 +69,7 @@ DRIVER = cause(
     inspects=True,
     holds=Holds.NEVER,
     raised_in=(r"torch/cuda/__init__\.py, line \d+, in _lazy_init",),
+    may_be_our_shortcut=True,
 )
 
 PARALLEL_LAYOUT = cause(
@@ -184,9 +185,27 @@ ENVIRONMENT = cause(
     remedies=("adapt_to_the_host",),
     holds=Holds.HOST,
     not_only_vllm=True,
+    may_be_our_shortcut=True,
 )
 
 # Failures with known advice but no name of their own, and some that only look like a named one.
+FORKING = cause(
+    "forking",
+    "the start failed in a way that forking could explain",
+    advice="pass --up-fast off",
+    remedies=("spawn_as_usual",),
+    exit_code=None,
+)
+
+KEPT_CODE = cause(
+    "kept_code",
+    "compiled code that the launcher had kept may be damaged",
+    advice="pass --up-cache-dir off",
+    remedies=("drop_kept_code",),
+    holds=Holds.NEVER,
+    exit_code=None,
+)
+
 OTHER = cause(
     "other",
     "vLLM failed for a reason that the launcher cannot name",
@@ -211,4 +230,5 @@ OTHER = cause(
     holds=Holds.NEVER,
     may_be_our_flag=True,
     exit_code=None,
+    may_be_our_shortcut=True,
 )

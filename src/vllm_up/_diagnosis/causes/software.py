@@ -32,6 +32,7 @@ KERNEL = cause(
     holds=Holds.NEVER,
     inspects=True,
     may_be_our_flag=True,
+    may_be_our_shortcut=True,
 )
 
 GPU_FAULT = cause(
@@ -64,6 +65,7 @@ GPU_FAULT = cause(
     holds=Holds.NEVER,
     ends_a_server=True,
     exit_code=None,
+    may_be_our_shortcut=True,
 )
 
 HANG = cause(
@@ -88,6 +90,7 @@ HANG = cause(
     holds=Holds.NEVER,
     ends_a_server=True,
     exit_code=None,
+    may_be_our_shortcut=True,
 )
 
 BROKEN_INSTALL = cause(
@@ -119,4 +122,5 @@ ENGINE_BUG = cause(
     may_be_our_flag=True,
     not_only_vllm=True,
     exit_code=None,
+    may_be_our_shortcut=True,
 )

@@ -6,7 +6,7 @@ from vllm_up._policy.remedies.batches import shrink_failed_batch
 from vllm_up._policy.remedies.cache import shrink_cache
 from vllm_up._policy.shm import prepare_shm, relieve_shm
 from vllm_up._request import grammar
-from vllm_up._situation import FailedAttempt, Plan, defaults
+from vllm_up._situation import Change, FailedAttempt, Plan, defaults
 from vllm_up._situation.shm_need import nccl_fits
 
 # A neighbour that never settles, or a release whose check is at fault, is not waited out.
@@ -53,6 +53,18 @@ def spawn_on_wsl(failed: FailedAttempt) -> Plan | None:
     """Spawn in place of fork, if NVML failed under WSL2."""
     is_of_nvml = "nvml" in " ".join(failed.failure.evidence).lower()
     return failed.with_default(*_SPAWN) if failed.situation.machine.wsl and is_of_nvml else None
+
+
+def spawn_as_usual(failed: FailedAttempt) -> Plan | None:
+    """The same command, without forking."""
+    change = Change("--up-fast", "on", "off", "vLLM starts its processes in the ordinary way")
+    return replace(failed.plan.noting(change), may_fork=False) if failed.plan.may_fork else None
+
+
+def drop_kept_code(failed: FailedAttempt) -> Plan | None:
+    """The same command, without that code."""
+    change = Change("--up-cache-dir", "on", "off", "what was kept is discarded, and compiled anew")
+    return replace(failed.plan.noting(change), may_use_caches=False)
 
 
 def use_less_ram(failed: FailedAttempt) -> Plan | None:
