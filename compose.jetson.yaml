@@ -1,4 +1,6 @@
 # One model on a Jetson: `docker compose -f compose.jetson.yaml up`.
+# The default image is for CUDA 13, and so for JetPack 7. JetPack 6 has CUDA 12.6: set BASE_IMAGE to
+# an image that was built for it, such as the one for Orin on your model's card.
 services:
   vllm:
     extends: {file: docker/service.yaml, service: vllm}

@@ -8,9 +8,6 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 from vllm.platforms.cpu import CpuArchEnum, CpuPlatform
 
-# vLLM runs without Triton only on CPUs other than x86.
-CpuPlatform.get_cpu_architecture = classmethod(lambda cls: CpuArchEnum.OTHER)
-
 
 def op(fn):
     setattr(torch.ops._C, fn.__name__, fn)
@@ -87,6 +84,16 @@ def slot_mapping(n, max_n, starts, positions, table, stride, slots, block, *args
     slots[:n] = table[req, pos // block].long() * block + pos % block
 
 
+try:
+    # 0.32's own wrapper for a CPU without Triton passes its arguments in the wrong order.
+    from vllm.utils.cpu_triton_utils import _compute_slot_mapping_kernel_impl
+
+    _compute_slot_mapping_kernel_impl.__code__ = slot_mapping.__code__
+except ImportError:
+    # Later releases run without Triton only on CPUs other than x86.
+    CpuPlatform.get_cpu_architecture = classmethod(lambda cls: CpuArchEnum.OTHER)
+
+
 # The rest serves the model runner. `reqs` maps batch rows to request slots.
 def spans(reqs, starts):
     return enumerate(zip(reqs.tolist(), starts.tolist(), starts[1:].tolist(), strict=False))
@@ -129,7 +136,11 @@ def combine_sampled_and_draft_tokens_cpu(ids, reqs, last, starts, lens, prefill,
 
 @op
 def post_update_cpu(reqs, done, last, counts, sampled, n, rejected, starts, tokens, total):
+    # An early stage of a pipeline is only told what the last has sampled, for some of its rows.
+    starts = torch.zeros(len(reqs) + 1, dtype=torch.long) if starts is None else starts
     for i, (r, a, b) in spans(reqs, starts):
+        if r < 0:
+            continue
         done[r] += b - a
         if n[i]:
             last[r] = tokens[r, total[r]] = int(sampled[i, 0])

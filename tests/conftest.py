@@ -2,6 +2,7 @@ import functools
 import signal
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -54,6 +55,14 @@ def daemon(tmp_path_factory):
         yield found
     finally:
         found.close()
+
+
+@pytest.fixture
+def open_folder():
+    """One that other users can reach, as pytest's own is not."""
+    with tempfile.TemporaryDirectory(prefix="vllm-up-", dir="/tmp") as name:
+        Path(name).chmod(0o755)
+        yield Path(name)
 
 
 @pytest.fixture

@@ -3,9 +3,10 @@
 import ast
 import atexit
 import contextlib
+import os
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from vllm_up._errors import ProbeError
@@ -22,6 +23,19 @@ def module_command(module: str) -> list[str]:
     """A command that runs `main()` of one of our modules, on this process's import path."""
     code = f"import sys; sys.path[:] = sys.argv[1:]; from {module} import main; main()"
     return [sys.executable, "-S", "-c", code, *sys.path]
+
+
+def own_command() -> tuple[str, ...]:
+    """What starts this launcher again, from any folder and with any PATH."""
+    script = ARCHIVE or os.path.abspath(sys.argv[0])  # noqa: PTH100 (a link's name has to stay)
+    is_module = script.endswith("/__main__.py")
+    return (sys.executable, "-m", "vllm_up") if is_module else (sys.executable, script)
+
+
+def with_hooks(env: Mapping[str, str]) -> dict[str, str]:
+    """The variables with which vLLM finds the launcher's plugins, after all of the user's."""
+    path = env["PYTHONPATH"].split(":") if env.get("PYTHONPATH") else []
+    return {**env, "PYTHONPATH": ":".join(path + [HOOK_FOLDER] * (HOOK_FOLDER not in path))}
 
 
 def ask_early(command: Sequence[str]) -> None:

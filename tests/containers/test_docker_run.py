@@ -1,5 +1,6 @@
 """`vllm-up docker run` on a real engine, with the simulated vLLM in images without the launcher."""
 
+import json
 import shlex
 import signal
 from pathlib import Path
@@ -9,6 +10,7 @@ import pytest
 from rigs.docker import BARE, BASE, PREFIX, STOCK, run_options, sim_settings
 from rigs.hardware import GIB, L4, LLAMA_8B
 from rigs.process import fetch, wait_for
+from rigs.runtimes import podman_env
 
 pytestmark = [pytest.mark.docker, pytest.mark.install, pytest.mark.xdist_group("docker")]
 
@@ -28,9 +30,9 @@ def launch(docker, sim):
     host |= {"PATH": f"{sim.folder}/bin:{docker.env['PATH']}", "LD_LIBRARY_PATH": ""}
     host["XDG_CACHE_HOME"] = str(docker.folder / "cache")
 
-    def launch(*words, lead=("docker",), program=sim.launcher, env=None):
+    def launch(*words, lead=("docker",), verb="run", program=sim.launcher, env=None):
         options = ("--rm", *run_options(*sim_settings(sim)))
-        return sim.start(program, *lead, "run", *options, *words, env={**host, **(env or {})})
+        return sim.start(program, *lead, verb, *options, *words, env={**host, **(env or {})})
 
     return launch
 
@@ -140,3 +142,79 @@ def test_a_detached_container_outlives_the_command(docker, sim, launch):
 
     assert run.wait() == 0
     assert wait_for(lambda: docker.events(run.stdout.strip(), "ready"), 60, every_s=0.3)
+
+
+def test_a_login_shell_is_caught_although_it_resets_path(sim, launch):
+    run = launch("--entrypoint=bash", STOCK, "-lc", " ".join(sim.line()))
+
+    assert run.ready(60)["attempt"] == 2
+    assert not run.events("warning")
+
+
+def test_a_path_in_shell_text_gets_one_warning_with_the_edit(sim, launch):
+    run = launch("--entrypoint=sh", STOCK, "-c", f"/usr/local/bin/{' '.join(sim.line())}")
+
+    assert run.wait(60) == 1
+    (warning,) = run.events("warning")
+    assert "write `vllm-up` directly before" in warning["message"]
+
+
+def test_compiled_code_outlasts_rm_without_a_volume_for_the_models(docker, sim, launch):
+    folders = []
+    for _ in range(2):
+        run = launch("--env=HF_HOME=/root/.cache/huggingface", STOCK, *sim.line())
+        run.ready(60)
+        run.end()
+        folders.append(run.events("caches")[0]["folder"])
+
+    volume = next(each["to"] for each in run.events("change") if "outlasts" in each["reason"])
+    listed = docker("run", "--rm", f"--volume={volume}:/var/cache/vllm-up", BASE, "ls", folders[0])
+    docker("volume", "rm", volume)
+    assert "in-use" in listed.split()
+    assert folders[0] == folders[1]
+
+
+def test_docker_create(docker, sim, launch):
+    made = launch(STOCK, *sim.line(), verb="create")
+    assert made.wait(60) == 0
+
+    container = docker("start", made.stdout.strip())
+
+    assert wait_for(lambda: docker.events(container, "ready"), 60, 0.3)[0]["attempt"] == 2
+
+
+@pytest.mark.parametrize("name", ["podman", "docker"])
+def test_podman_under_either_name(docker, sim, launch, open_folder, name):
+    env = podman_env(docker, STOCK, open_folder)
+    sim.script("docker", 'exec podman "$@"', "/bin/sh")
+
+    run = launch(
+        STOCK, *sim.line(), lead=(name,), env={**env, "PATH": f"{sim.folder}/bin:{env['PATH']}"}
+    )
+
+    assert run.ready(60)["attempt"] == 2
+    run.send(signal.SIGINT)
+    assert run.wait() == 0
+
+
+@pytest.mark.parametrize(
+    "entrypoint",
+    [None, ["python3", "-m", "vllm.entrypoints.openai.api_server"]],
+    ids=["own", "module"],
+)
+def test_a_compose_project_gets_an_override_file_for_its_stock_image(
+    docker, sim, launch, entrypoint
+):
+    env, volumes = sim_settings(sim)
+    service = {"image": STOCK, "network_mode": "host", "environment": env, "volumes": volumes}
+    service["command"] = f"--model org/model --port {sim.port} --api-key very-secret"
+    service |= {"entrypoint": entrypoint} if entrypoint else {}
+    (sim.folder / "compose.yaml").write_text(json.dumps({"services": {"llm": service}}))
+    host = {**docker.env, "XDG_CACHE_HOME": str(docker.folder / "cache")}
+    project = ("compose", "-p", f"{PREFIX}-{sim.port}")
+
+    assert sim.launch("docker", *project, "up", "-d", env=host).wait(60) == 0
+
+    container = docker(*project, "ps", "--quiet", cwd=sim.folder)
+    assert wait_for(lambda: docker.events(container, "ready"), 60, 0.3)[0]["attempt"] == 2
+    assert "very-secret" not in (sim.folder / "compose.vllm-up.yaml").read_text()

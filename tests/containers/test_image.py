@@ -7,8 +7,9 @@ import kubernetes_validate
 import pytest
 import yaml
 
+from rigs.cluster import MANIFESTS, tool
 from rigs.docker import BARE, PREFIX, STOCK, run_options, sim_settings
-from rigs.hardware import GIB, H100, L4, LLAMA_8B, SMALL
+from rigs.hardware import GIB, H100, L4, SMALL
 from rigs.installs import ROOT
 from rigs.process import fetch, free_port, wait_for
 from vllm_up import __version__
@@ -16,7 +17,6 @@ from vllm_up import __version__
 pytestmark = [pytest.mark.docker, pytest.mark.install, pytest.mark.xdist_group("docker")]
 
 IMAGE = f"{PREFIX}/built"
-MANIFESTS = ROOT / "docker/kubernetes"
 OFTEN = "--health-interval=0.5s"
 
 
@@ -149,73 +149,6 @@ def test_the_manifests_meet_their_schema(file):
         assert kubernetes_validate.validate(resource, "1.31", strict=True)
 
 
-class Pod:
-    """Runs a manifest's containers as the kubelet would."""
-
-    def __init__(self, docker, sim, file):
-        self.docker, self.sim = docker, sim
-        self.spec = yaml.safe_load((MANIFESTS / file).read_text())["spec"]["template"]["spec"]
-        self.last_words = sim.folder / "termination-log"
-        self.last_words.touch()
-
-    def start(self):
-        for container in self.spec.get("initContainers", ()):
-            self.docker("run", "--rm", *self._words(container))
-        return self.docker("run", "-d", *self._words(self.spec["containers"][0]))
-
-    def probes(self):
-        container = self.spec["containers"][0]
-        targets = [value["httpGet"] for key, value in container.items() if key.endswith("Probe")]
-        assert {target["port"] for target in targets} == {container["ports"][0]["name"]}
-        assert str(container["ports"][0]["containerPort"]) in container["args"]
-        urls = [f"http://127.0.0.1:{self.sim.port}{target['path']}" for target in targets]
-        get = "import sys, urllib.request; urllib.request.urlopen(sys.argv[1], timeout=5)"
-        commands = (["python3", "-c", get, url] for url in urls)
-        return [subprocess.run(words, capture_output=True).returncode == 0 for words in commands]
-
-    def _words(self, container):
-        env, volumes = sim_settings(self.sim)
-        env |= {item["name"]: item["value"] for item in container.get("env", ()) if "value" in item}
-        env |= {"KUBERNETES_SERVICE_HOST": "10.0.0.1", "VLLM_PORT": "tcp://10.0.0.2:8000"}
-        volumes.append(f"{self.last_words}:/dev/termination-log")
-        for mount in container["volumeMounts"]:
-            how = ":ro" * mount.get("readOnly", False)
-            volumes.append(f"{self.sim.folder}/{mount['name']}:{mount['mountPath']}{how}")
-        image = IMAGE if "vllm-up" in container["image"] else STOCK
-        command = container.get("command", [])
-        args = [self.sim.port if word == "8000" else word for word in container.get("args", ())]
-        entrypoint = [f"--entrypoint={word}" for word in command[:1]]
-        return (*run_options(env, volumes), *entrypoint, image, *command[1:], *args)
-
-
-@pytest.mark.parametrize("file", ["deployment.yaml", "stock-image.yaml"])
-def test_a_manifests_pod_retries_and_then_passes_its_probes(docker, sim, file):
-    sim.install(model=LLAMA_8B)
-    pod = Pod(docker, sim, file)
-
-    with sim.paused():
-        container = pod.start()
-        wait_for(lambda: sim.records("cores"), 60)
-        assert pod.probes() == [False] * 3
-
-    (ready,) = wait_for(lambda: docker.events(container, "ready"), 60, every_s=0.3)
-    assert ready["attempt"] == 2
-    assert pod.probes() == [True] * 3
-    assert docker.events(container, "change")[0]["setting"] == "VLLM_PORT"
-    assert list((sim.folder / "cache/huggingface/vllm-up").glob("*.json"))
-
-
-def test_a_pod_that_cannot_start_leaves_its_last_words(docker, sim):
-    sim.plug([L4.using(12)])
-    sim.install(model=LLAMA_8B)
-    pod = Pod(docker, sim, "deployment.yaml")
-
-    assert docker("wait", pod.start()) == "75"
-
-    assert "oom_weights" in pod.last_words.read_text()
-    assert "fix:" in pod.last_words.read_text()
-
-
 def test_a_kill_for_memory_is_known_by_the_cgroups_counter(docker, sim, run):
     # The child's death is hidden behind a plain exit code, as a compiler's would be.
     eat = "subprocess.run([sys.executable, '-c', 'b\"x\" * (1 << 30)']); sys.exit(1)"
@@ -229,3 +162,34 @@ def test_a_kill_for_memory_is_known_by_the_cgroups_counter(docker, sim, run):
     (last,) = docker.events(container, "gave_up")
     assert last["cause"] == "host_oom"
     assert "the kernel killed" in last["evidence"][0]
+
+
+def test_vllms_entrypoint_for_other_users_stays_in_the_chain(docker, sim, run):
+    base = docker.derive(
+        f"{PREFIX}/nonroot",
+        STOCK,
+        "COPY script /usr/local/bin/vllm-nonroot-entrypoint.sh",
+        files={"script": '#!/bin/sh\nexport HOME=/tmp/found\nexec vllm serve "$@"\n'},
+    )
+    image = docker.build_product(f"{PREFIX}/nonroot-built", base)
+
+    homes = [docker("run", "--rm", f"--user={user}", image, "printenv", "HOME") for user in (7, 0)]
+
+    assert homes == ["/tmp/found", "/root"]
+
+
+def test_a_base_without_bytecode_gets_it_when_the_image_is_built(docker, sim, run):
+    base = docker.derive(
+        f"{PREFIX}/no-bytecode", STOCK, "RUN rm -rf /usr/lib/python3/dist-packages/vllm/__pycache__"
+    )
+    container = run(docker.build_product(f"{PREFIX}/compiled", base), *sim.line())
+
+    docker.wait_until_healthy(container)
+
+    prefix = sim.records("starts")[0]["env"]["PYTHONPYCACHEPREFIX"]
+    compiled = docker("exec", container, "ls", f"{prefix}/usr/lib/python3/dist-packages/vllm")
+    assert "core.cpython" in compiled
+
+
+def test_the_release_workflow_passes_actionlint():
+    subprocess.run([tool("actionlint"), ROOT / ".github/workflows/release.yml"], check=True)

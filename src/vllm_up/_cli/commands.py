@@ -18,7 +18,6 @@ from vllm_up._launch.status import Question, show_status
 from vllm_up._report.explanation import describe_log
 from vllm_up._report.reporter import Reporter
 from vllm_up._request.grammar import asks_for_help
-from vllm_up._request.invocation import read_invocation
 from vllm_up._request.options import (
     OPTIONS,
     GivenOptions,
@@ -56,7 +55,7 @@ def launcher() -> None:
       vllm-up MODEL --port 8000
       vllm-up vllm serve MODEL
       vllm-up python3 -m vllm.entrypoints.openai.api_server --model MODEL
-      vllm-up [--up-print] [sudo] docker run ... IMAGE ...
+      vllm-up [--up-print] [sudo] docker run ... IMAGE ...   (or compose, podman, apptainer)
 
     Any other program, as in `vllm-up bash`, is run untouched. `vllm-up serve --help` shows vLLM's
     own flags.
@@ -74,23 +73,25 @@ _JSON = click.option("--json", "as_json", is_flag=True, help="Print one JSON obj
 
 
 @launcher.command(
-    short_help="Run a program that calls LLM(...) itself.",
+    short_help="Run a program or a script that starts vLLM itself.",
     context_settings={"allow_interspersed_args": False},
 )
 @click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
 @click.pass_obj
 def run(context: Context, command: tuple[str, ...]) -> int:
-    """Prepare /dev/shm and NCCL, run COMMAND once, and on a failure name the argument to change.
+    """Run COMMAND once. Its LLM(...) is capped and guarded, and its `vllm serve` is supervised.
 
     \b
       vllm-up run -- python3 batch.py
+      vllm-up run -- ./serve.sh
     """
     from vllm_up._launch.program import run_program
 
     if is_disabled(env := context.env):
         hand_over(command, env)
     options = read_options(context.given, env)
-    return run_program(Request(options, env, program=command, is_server=False), context.reporter)
+    request = Request(options, env, program=command, is_server=False)
+    return run_program(request, context.given, context.reporter)
 
 
 @launcher.command(short_help="Name the cause in a vLLM log, and the fix.")
@@ -114,7 +115,11 @@ def explain(context: Context, as_json: bool, log: str) -> None:
     context_settings={"ignore_unknown_options": True, "help_option_names": []},
 )
 @_JSON
-@click.option("--machine", metavar="FILE", help="Plan for the output of `vllm-up doctor --json`.")
+@click.option(
+    "--machine",
+    metavar="NAME|all|FILE",
+    help="A GPU such as h100 or 2xl4, all of them, or the output of `vllm-up doctor --json`.",
+)
 @click.argument("words", metavar="[serve] MODEL [vLLM's flags]", nargs=-1, type=click.UNPROCESSED)
 @click.pass_obj
 def plan(context: Context, as_json: bool, machine: str | None, words: tuple[str, ...]) -> None:
@@ -123,18 +128,19 @@ def plan(context: Context, as_json: bool, machine: str | None, words: tuple[str,
 
     \b
       vllm-up plan Qwen/Qwen3-8B --max-model-len 32k
+      vllm-up plan --machine all Qwen/Qwen3-32B
       vllm-up plan --machine server.json vllm serve Qwen/Qwen3-32B -tp 2
     """
-    from vllm_up._launch.preview import show_preview
+    from vllm_up._launch.preview import read_any_line, show_preview
 
     if asks_for_help(words):
         click.echo(click.get_current_context().get_help())
         return
     options = read_options(context.given, context.env)
-    line = read_invocation(words[1:] if words[:1] == ("--",) else words)
+    line, env = read_any_line(words[1:] if words[:1] == ("--",) else words, context.env)
     if line is None or not words:
         raise click.UsageError("plan needs a line that serves a model.")
-    request = read_line(line, options, context.env, context.reporter)
+    request = read_line(line, options, env, context.reporter)
     show_preview(line, request, machine, context.reporter.hiding(request.secrets), as_json=as_json)
 
 

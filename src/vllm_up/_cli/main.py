@@ -5,17 +5,17 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path, PurePath
 
-from vllm_up._engine.locate import past_shim
 from vllm_up._errors import LauncherError, UsageError
-from vllm_up._launch.handover import hand_over, serve_or_hand_over
+from vllm_up._launch.handover import run_other, serve_or_hand_over
 from vllm_up._output import Outputs
 from vllm_up._report.reporter import Reporter
 from vllm_up._request.grammar import scan
-from vllm_up._request.invocation import read_invocation
+from vllm_up._request.invocation import read_invocation, split_variables
 from vllm_up._request.options import PRINT, GivenOptions, split_options
 from vllm_up._request.secrets import find_secrets
 
 _COMMANDS = ("plan", "status", "run", "explain", "doctor")
+_CONTAINER_COMMANDS = ("docker", "podman", "apptainer", "singularity", "sudo")
 
 
 def main(args: Sequence[str]) -> int:
@@ -23,6 +23,10 @@ def main(args: Sequence[str]) -> int:
     given, words = split_options(args, leading_only=True)
     # tini's habit: `vllm-up -- CMD`.
     words = words[1:] if words[:1] == ("--",) else words
+    variables, words = split_variables(words)
+    # The probes go by this process's own.
+    os.environ.update(variables)
+    env |= variables
     first = words[0] if words else ""
     is_ours = first in _COMMANDS or words in (("--help",), ("-h",), ("--version",))
     line = None if is_ours else read_invocation(words)
@@ -38,28 +42,30 @@ def main(args: Sequence[str]) -> int:
     )
     try:
         if is_ours and PRINT in dict(options):
-            raise UsageError(f"{PRINT} is for `docker run`, not for `{first}`")
+            raise UsageError(f"{PRINT} is for a container's line, not for `{first}`")
         if is_ours:
             # Only now: click takes longer to import than a server's launch may wait.
             from vllm_up._cli.commands import Context, invoke
 
             words = (first, *rest) if first in ("plan", "run") else words
             return invoke(words, Context(options, env, reporter))
-        is_container = PurePath(first).name in ("docker", "podman", "sudo")
+        is_container = PurePath(first).name in _CONTAINER_COMMANDS
         if PRINT in dict(options) or (is_container and PRINT in words):
             if line and not is_container:
-                raise UsageError(f"{PRINT} is for `docker run`; for this line see `vllm-up plan`")
-            from vllm_up._launch.docker import print_line
+                raise UsageError(
+                    f"{PRINT} is for a container's line; for this line see `vllm-up plan`"
+                )
+            from vllm_up._launch.containers import print_line
 
             others = tuple(option for option in given if option[0] != PRINT)
-            print_line([word for word in words if word != PRINT], others, env, reporter)
+            print_line([word for word in words if word != PRINT], others, env, reporter, variables)
             return 0
         if is_container:
-            from vllm_up._launch.docker import hand_over_to_docker
+            from vllm_up._launch.containers import hand_over_to_container
 
-            hand_over_to_docker(words, given, env, reporter)
+            hand_over_to_container(words, given, env, reporter)
         if line is None:
-            hand_over(past_shim(words, env), env)
+            run_other(words, given, env, reporter)
         return serve_or_hand_over(replace(line, args=rest), options, env, reporter)
     except LauncherError as error:
         # Not at the top: it brings in the whole policy, which a hand-over does not need.

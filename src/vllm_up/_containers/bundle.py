@@ -17,6 +17,7 @@ import zipfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
+from vllm_up._containers.rewrite import FOLDER, PROFILE
 from vllm_up._errors import LauncherError
 from vllm_up._helper import ARCHIVE
 from vllm_up._request.folders import user_cache
@@ -75,6 +76,8 @@ def cached_folder(env: Mapping[str, str]) -> Path:
             scratch = Path(tempfile.mkdtemp(dir=parent))
             try:
                 write_folder(scratch)
+                (scratch / PROFILE).write_text(f"PATH={FOLDER}:$PATH\n")
+                (scratch / PROFILE).chmod(0o644)
                 scratch.replace(folder)
             finally:
                 shutil.rmtree(scratch, ignore_errors=True)

@@ -5,6 +5,7 @@ import json
 import re
 import subprocess
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from vllm_up._containers.line import RunLine
@@ -18,8 +19,16 @@ _STDERR = 2
 
 
 class DockerDaemon:
+    info: Mapping[str, Any]
+    _sdk: Any
+
     def __init__(self, line: RunLine, env: Mapping[str, str]) -> None:
         self._line, self._env = line, env
+        # Distributions install Podman as `docker` too. It has no daemon, and names its own faults.
+        self.is_podman = "podman" in self._docker("--version").stdout.lower()
+        if self.is_podman:
+            self._sdk, self.info = None, _podmans_devices()
+            return
         self._address = self._find_address()
         if not _LOCAL.match(self._address):
             raise LauncherError(
@@ -129,6 +138,14 @@ class DockerDaemon:
             )
         except OSError as error:
             raise SpawnError(self._line.client[0], error) from None
+
+
+def _podmans_devices() -> Mapping[str, Any]:
+    """As `docker info` would list them."""
+    specs = (
+        path for folder in ("/etc/cdi", "/var/run/cdi") for path in Path(folder).glob("nvidia*")
+    )
+    return {"DiscoveredDevices": [{"ID": "nvidia.com/gpu=all"} for _spec in specs]}
 
 
 def _connect(address: str) -> Any:

@@ -1,4 +1,4 @@
-"""Reads a pasted `docker run` line. Pure."""
+"""Reads a pasted `docker run` or `podman run` line. Pure."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -29,9 +29,35 @@ _RUN_SWITCHES = frozenset(
         "--sig-proxy",
         "--tty",
         "--use-api-socket",
+        # Podman's own.
+        "--env-host",
+        "--http-proxy",
+        "--no-hostname",
+        "--no-hosts",
+        "--passwd",
+        "--read-only-tmpfs",
+        "--replace",
+        "--rmi",
+        "--rootfs",
+        "--tls-verify",
+        "--unsetenv-all",
     ]
 )
-_DOCKER_SWITCHES = frozenset(["-D", "-v", "--debug", "--help", "--tls", "--tlsverify", "--version"])
+_DOCKER_SWITCHES = frozenset(
+    [
+        "-D",
+        "-r",
+        "-v",
+        "--debug",
+        "--help",
+        "--noout",
+        "--remote",
+        "--syslog",
+        "--tls",
+        "--tlsverify",
+        "--version",
+    ]
+)
 _SUDO_VALUED = frozenset(
     [
         "-C",
@@ -79,17 +105,12 @@ class RunLine:
 
 
 def read_run_line(words: Sequence[str]) -> RunLine | None:
-    """None if `words` are not a `docker run`."""
-    at = _after_sudo(words) if words and PurePath(words[0]).name == "sudo" else 0
-    if at >= len(words) or PurePath(words[at]).name != "docker":
+    """None if `words` are not a `run` or `create` of Docker's or Podman's."""
+    client_options, verb = read_client(words, ("docker", "podman"))
+    at = verb + (tuple(words[verb : verb + 1]) == ("container",))
+    if not verb or tuple(words[at : at + 1]) not in (("run",), ("create",)):
         return None
-    client_options, verb = _options(words, at + 1, _DOCKER_SWITCHES)
-    verbs = next(
-        (v for v in (["run"], ["container", "run"]) if list(words[verb:])[: len(v)] == v), None
-    )
-    if verbs is None:
-        return None
-    options, end = _options(words, verb + len(verbs), _RUN_SWITCHES)
+    options, end = read_options(words, at + 1, _RUN_SWITCHES)
     if ("--help", "") in options:
         return None
     image = end + (tuple(words[end : end + 1]) == ("--",))
@@ -107,6 +128,16 @@ def read_run_line(words: Sequence[str]) -> RunLine | None:
     )
 
 
+def read_client(
+    words: Sequence[str], names: Collection[str], switches: Collection[str] = _DOCKER_SWITCHES
+) -> tuple[tuple[Option, ...], int]:
+    """The options of one of these programs, and where its command stands. 0 for any other."""
+    at = _after_sudo(words) if words and PurePath(words[0]).name == "sudo" else 0
+    if at >= len(words) or PurePath(words[at]).name not in names:
+        return (), 0
+    return read_options(words, at + 1, switches)
+
+
 def _after_sudo(words: Sequence[str]) -> int:
     at = 1
     while at < len(words) and (words[at].startswith("-") or "=" in words[at]):
@@ -114,7 +145,7 @@ def _after_sudo(words: Sequence[str]) -> int:
     return at
 
 
-def _options(
+def read_options(
     words: Sequence[str], at: int, switches: Collection[str]
 ) -> tuple[tuple[Option, ...], int]:
     """The options from `at` on, and where they end. Docker's parser is Go's pflag."""

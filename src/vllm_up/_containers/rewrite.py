@@ -11,13 +11,16 @@ from vllm_up._containers.line import RunLine
 from vllm_up._machine.vendors import VENDORS
 from vllm_up._request.folders import SPARE_VOLUME
 from vllm_up._request.grammar import scan
-from vllm_up._request.invocation import names_server
+from vllm_up._request.invocation import find_server
+from vllm_up._request.wrappers import WRAPPERS, unsupervised, why_shim_is_passed
 from vllm_up._situation import Change
 
 FOLDER = "/opt/vllm-up/bin"
 LAUNCHER = f"{FOLDER}/vllm-up"
+# It has to be read after those of the image.
+PROFILE, PROFILE_PATH = "profile.sh", "/etc/profile.d/zz-vllm-up.sh"
 # Every queue and buffer of eight GPUs fits in half of this. A tmpfs takes RAM only as it is used.
-_SHM_SIZE = "8g"
+SHM_SIZE = "8g"
 _DOCKERS_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _GPU_DEVICE = re.compile("|".join([r"[\w.]+/gpu=", *(vendor.devices for vendor in VENDORS)]))
 
@@ -36,6 +39,7 @@ class Host:
     folder: str
     # What gives a container its GPUs. None is needed where every container gets them anyway.
     gpu_options: tuple[str, ...] = ()
+    is_podman: bool = False
 
 
 @dataclass(frozen=True)
@@ -45,6 +49,8 @@ class Rewritten:
     # The options with which the image can run the launcher at all.
     essentials: tuple[str, ...]
     gpu_options: tuple[str, ...]
+    # Why the launcher will not be in front of vLLM, if it seems so.
+    warning: str | None = None
 
 
 def rewrite(
@@ -52,18 +58,18 @@ def rewrite(
 ) -> Rewritten:
     """`env` is what the line gives the container, and `ours` the launcher's options to pass on."""
     env = {**image.env, **env}
-    # A field of --mount is CSV.
-    source = f"src={host.folder}"
-    source = '"{}"'.format(source.replace('"', '""')) if re.search('[,"]', source) else source
-    essentials = (
-        f"--mount=type=bind,{source},dst={FOLDER},readonly",
-        f"--env=PATH={FOLDER}:{env.get('PATH', _DOCKERS_PATH)}",
-    )
+    essentials = (_mount(host, host.folder, FOLDER), f"--env=PATH={path_with_shim(env)}")
     added = [*essentials, *(f"--env={name}={value}" for name, value in ours.items())]
     changes = [Change("--mount", None, FOLDER, "the launcher and a `vllm` shim, first on PATH")]
+    chosen = line.last("--entrypoint")
+    entrypoint = image.entrypoint if chosen is None else tuple(filter(None, [chosen]))
+    # Docker drops the image's command together with its entrypoint.
+    command = (*entrypoint, *(line.args or (image.command if chosen is None else ())))
+    if is_login_shell(command):
+        added.append(_mount(host, f"{host.folder}/{PROFILE}", PROFILE_PATH))
     if not _chooses_shm(line):
-        added.append(f"--shm-size={_SHM_SIZE}")
-        changes.append(Change("--shm-size", None, _SHM_SIZE, "several workers need over 64 MiB"))
+        added.append(f"--shm-size={SHM_SIZE}")
+        changes.append(Change("--shm-size", None, SHM_SIZE, "several workers need over 64 MiB"))
     if _loses_compiled_code(line, image, {**env, **ours}):
         # One for each image, so that none runs what another has written.
         volume = f"vllm-up-{hashlib.sha256(os.fsencode(line.image)).hexdigest()[:12]}"
@@ -76,33 +82,50 @@ def rewrite(
         added += gpu_options
         for flag, _, value in (word.partition("=") for word in gpu_options):
             changes.append(Change(flag, None, value, "the line gives the container no GPU"))
-    entrypoint, args = _with_launcher(line, image)
-    if entrypoint:
-        added.append(f"--entrypoint={entrypoint}")
+    args, at = line.args, launchers_place(command, len(entrypoint))
+    if at == len(entrypoint):
+        args = (LAUNCHER, *command[at:])
+    elif at is not None:
+        command = (*command[:at], LAUNCHER, *command[at:])
+        added, args = [*added, f"--entrypoint={command[0]}"], command[1:]
+    why = why_shim_is_passed(" ".join(command)) if at is None else None
     words = (*line.client, *line.run, *added, line.image, *args)
-    return Rewritten(words, tuple(changes), essentials, gpu_options)
+    return Rewritten(words, tuple(changes), essentials, gpu_options, why and unsupervised(why))
 
 
-def _with_launcher(line: RunLine, image: Image) -> tuple[str | None, Sequence[str]]:
-    """A new entrypoint if one is needed, and the arguments. Shell text is left to the shim."""
-    chosen = line.last("--entrypoint")
-    entrypoint = image.entrypoint if chosen is None else tuple(filter(None, [chosen]))
-    # Docker drops the image's command together with its entrypoint.
-    words = (*entrypoint, *(line.args or (image.command if chosen is None else ())))
-    if any("vllm-up" in PurePath(word).parts for word in entrypoint[:1] or words[:1]):
-        return None, line.args
-    # Whatever leads up to the server, such as NGC's script or tini, stays in front.
-    at = next((at for at in range(len(entrypoint) + 1) if names_server(words[at:])), None)
-    if at is None:
-        return None, line.args
-    words = (*words[:at], LAUNCHER, *words[at:])
-    return (None, words[at:]) if at == len(entrypoint) else (words[0], words[1:])
+def launchers_place(command: Sequence[str], entrypoint_words: int) -> int | None:
+    """Whatever leads up to the server, such as NGC's script, tini or `env`, stays in front.
+
+    Shell text is left to the shim.
+    """
+    at = find_server(command)
+    before = command[: max(1, at or 0, entrypoint_words)]
+    if at is None or any("vllm-up" in PurePath(word).parts for word in before):
+        return None
+    is_run = at <= entrypoint_words or PurePath(command[entrypoint_words]).name in WRAPPERS
+    return at if is_run or PurePath(command[0]).name in WRAPPERS else None
+
+
+def is_login_shell(command: Sequence[str]) -> bool:
+    """One may reset PATH, and then reads /etc/profile.d."""
+    return re.search(r"sh(?: -[\w-]+)* (?:-[a-z]*l[a-z]*|--login) ", " ".join(command)) is not None
+
+
+def path_with_shim(env: Mapping[str, str]) -> str:
+    return f"{FOLDER}:{env.get('PATH') or _DOCKERS_PATH}"
+
+
+def _mount(host: Host, source: str, target: str) -> str:
+    # A field of --mount is CSV.
+    source = f"src={source}"
+    source = '"{}"'.format(source.replace('"', '""')) if re.search('[,"]', source) else source
+    return f"--mount=type=bind,{source},dst={target},readonly{',relabel=shared' * host.is_podman}"
 
 
 def _chooses_shm(line: RunLine) -> bool:
     mounts = line.values("-v", "--volume", "--mount", "--tmpfs")
     return (
-        line.last("--shm-size") is not None
+        line.last("--shm-size", "--pod") is not None
         or line.last("--ipc") not in (None, "private", "shareable")
         or any(re.search(r"(?:^|[:=])/dev/shm/?(?:$|[:,])", mount) for mount in mounts)
     )

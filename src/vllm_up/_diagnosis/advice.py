@@ -9,6 +9,7 @@ from vllm_up._request import grammar
 from vllm_up._situation.budget import MIN_FRACTION, round_up
 from vllm_up._situation.failed import JITTER_BYTES, FailedAttempt, just_under
 from vllm_up._situation.floor import unowned_bytes
+from vllm_up._situation.placement import emptier_gpus
 from vllm_up._situation.shm_need import advised_gib
 from vllm_up._units import GIB, MIB, show_bytes
 
@@ -342,6 +343,8 @@ def _free_memory(failed: FailedAttempt, *, surely: bool = False) -> list[str]:
             ways.append(f"on a Jetson or DGX Spark, free the page cache by {DROP_CACHES}")
         return ways
     ways, pool = [], budget.tightest
+    if other := emptier_gpus(situation):
+        ways.append(other.advice)
     if surely or pool.spare_bytes < 0.9 * pool.total_bytes:
         held = show_bytes(pool.total_bytes - pool.spare_bytes)
         ways.append(f"free some of the {held} in use on {pool.name}: {_who_holds(failed)}")

@@ -18,9 +18,10 @@ _OF_CLIENTS = (
     rb"|(?:\([^()]{0,80}\) )?(?:(?:DEBUG|INFO|WARNING)\b"
     rb"|ERROR [^\[\]]{0,30}\[?(?:serving|api_server|chat_utils|protocol|dump_input|logger)\w*\.py)"
 )
+_PEER_GONE = rb"Connection (?:closed|reset) by peer[^\n]{0,60}?(?=\. |\n|$)|remote process exited"
 
 
-def diagnose_death(start: LogSummary, tail: bytes, ending: Ending) -> Failure:
+def diagnose_death(start: LogSummary, tail: bytes, ending: Ending, *, is_node: bool) -> Failure:
     """`start` is the log until the server was ready, and `tail` the last of what followed."""
     served = LogSummary("listening", start.reached, start.version, figures=start.figures)
     served = replace(served, on_cpu=start.on_cpu, platform=start.platform)
@@ -37,5 +38,7 @@ def diagnose_death(start: LogSummary, tail: bytes, ending: Ending) -> Failure:
     failure = diagnose_attempt(summary, ending)
     is_sure = summary.fatal or BY_NAME[failure.cause].ends_a_server or summary.crashed
     if ending.hang and not (summary.fatal and failure.cause != "other"):
-        return Failure("hang", (ending.hang,), start.figures, phase=served.phase)
+        return replace(ending.hang, figures=start.figures, phase=served.phase)
+    if is_node and failure.cause == "other" and (lost := re.search(_PEER_GONE, text)):
+        return replace(failure, cause="node_lost", evidence=(lost[0].decode(errors="replace"),))
     return failure if is_sure else diagnose_attempt(served, ending)

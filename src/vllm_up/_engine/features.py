@@ -90,6 +90,8 @@ STALE_REQUEST_GAUGES = Releases("0.9.1-0.10.1")
 
 # The engine core tells the API server too of a length that it has fitted to the cache.
 FITS_IN_PLACE = Releases("0.20+")
+# Plugins are loaded with the arguments of `LLM(...)`, and so can still change them.
+PLUGINS_BEFORE_CONFIG = Releases("0.6.3+")
 FORKS = Releases("0.11+")
 
 # Default batch sizes and lengths.

@@ -101,8 +101,16 @@ def _candidates(command: Sequence[str], env: Mapping[str, str]) -> list[tuple[st
 
 
 def _find_script(env: Mapping[str, str]) -> str | None:
-    paths = (shutil.which("vllm", path=folder or ".") for folder in os.get_exec_path(env))
+    # An environment that is not active still has its own, beside the launcher.
+    folders = (*os.get_exec_path(env), str(Path(sys.argv[0]).absolute().parent))
+    paths = (shutil.which("vllm", path=folder or ".") for folder in folders)
     return next((path for path in paths if path and not _is_shim(path)), None)
+
+
+def has_shim(env: Mapping[str, str]) -> bool:
+    """Whether a bare `vllm` leads to this launcher."""
+    path = shutil.which("vllm", path=os.pathsep.join(os.get_exec_path(env)))
+    return path is not None and _is_shim(path)
 
 
 def _is_shim(script: str) -> bool:

@@ -34,12 +34,16 @@ class Need:
     overhead_bytes: int | None = None
     # Why a part is unknown.
     notes: tuple[str, ...] = ()
+    # An encoder reads each request once, and keeps nothing of it.
+    keeps_cache: bool = True
 
     @property
     def stages(self) -> int:
         return len(self.weights or (self.cache.block_bytes if self.cache else [0]))
 
     def kv_bytes(self, stage: int) -> int | None:
+        if not self.keeps_cache:
+            return 0
         return self.cache.stage_bytes(stage, self.context) if self.cache and self.context else None
 
 
@@ -94,6 +98,15 @@ class Forecast:
         return min(lengths) if lengths and not self.obstacle else None
 
     @property
+    def requests(self) -> int | None:
+        """How many requests of the longest context the cache holds at once."""
+        length, cache = min(self.max_context or 0, self.need.context or 0), self.need.cache
+        if not length or cache is None:
+            return None
+        one = max(cache.stage_bytes(stage, length) for stage in range(self.need.stages))
+        return max(1, min(load.cache_room_bytes or 0 for load in self.loads) // one)
+
+    @property
     def weights_overflow(self) -> Load | None:
         return next((it for it in self.loads if (it.weights_bytes or 0) > it.usable_bytes), None)
 
@@ -119,7 +132,7 @@ def read_need(situation: Situation, checkpoint: Checkpoint) -> Need:
 
     if (config := attempt(lambda: overridden(checkpoint.config, request))) is None:
         return Need(notes=tuple(notes))
-    language = attempt(lambda: read_language(config))
+    language = None if checkpoint.is_encoder else attempt(lambda: read_language(config))
     text = language.fields if language else text_part(config)
     shape = attempt(lambda: read_shape(language)) if language else None
     context, limit = attempt(lambda: _lengths(situation, config, text)) or (None, None)
@@ -135,7 +148,8 @@ def read_need(situation: Situation, checkpoint: Checkpoint) -> Need:
 
     weights = attempt(weigh)
     overhead = attempt(lambda: room.overhead_bytes(situation, config, text, context or 0))
-    return Need(context, limit, shape, cache, weights, overhead, tuple(dict.fromkeys(notes)))
+    told = tuple(dict.fromkeys(notes))
+    return Need(context, limit, shape, cache, weights, overhead, told, not checkpoint.is_encoder)
 
 
 def _lengths(situation: Situation, config: Fields, text: Fields) -> tuple[int, int | None]:
@@ -207,6 +221,8 @@ def _load(
         cache_room = max(0, usable - weights - need.overhead_bytes)
         cache_room = min(cache_room, fixed or cache_room)
         longest = need.cache.longest(stage, cache_room, need.limit or need.context)
+    elif not need.keeps_cache and weights is not None and need.overhead_bytes is not None:
+        longest = (need.limit or need.context) if weights + need.overhead_bytes <= usable else 0
     return Load(
         name=pool.name,
         total_bytes=pool.total_bytes,

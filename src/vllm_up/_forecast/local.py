@@ -1,6 +1,7 @@
 """Reads a model's config and the sizes of its weights from a folder or the Hugging Face cache."""
 
 import os
+import re
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
@@ -29,8 +30,15 @@ def read_local(request: Request) -> Checkpoint | None:
     model = request.model
     if not model:
         raise UnknownError("the line names no model")
-    if model.lower().endswith(".gguf") or request.text("--load-format") == "gguf":
-        raise UnknownError("the launcher cannot size a GGUF file")
+    names_quantization = re.fullmatch(
+        r"[\w.-]+/[\w.-]+:(?:UD-)?(?:[IT]?Q\d|B?F\d|MXFP)\w*", model, re.I
+    )
+    if (
+        model.lower().endswith(".gguf")
+        or names_quantization
+        or request.text("--load-format") == "gguf"
+    ):
+        raise UnknownError("this is a GGUF model, which the launcher cannot size")
     if not names_repository(model):
         if not os.path.isdir(model):  # noqa: PTH112 (pathlib's raises where access is denied)
             raise UnknownError(f"{model!r} is neither a folder nor the name of a Hub repository")

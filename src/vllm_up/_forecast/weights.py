@@ -11,7 +11,7 @@ from vllm_up._request import grammar
 from vllm_up._situation import Situation
 from vllm_up._units import GIB
 
-_EXPERTS = ("num_experts", "moe_num_experts", "n_routed_experts", "num_local_experts")
+EXPERTS = ("num_experts", "moe_num_experts", "n_routed_experts", "num_local_experts")
 _MAX_VOCABULARY = 1 << 24
 
 
@@ -31,10 +31,10 @@ def stage_weights(
     if checkpoint.file_bytes is None:
         raise UnknownError(f"{checkpoint.source} does not show all of the weights' files")
     require_no_draft(request)
-    if (request.count("--data-parallel-size") or 1) > 1 and any(map(text.get, _EXPERTS)):
+    if (request.count("--data-parallel-size") or 1) > 1 and any(map(text.get, EXPERTS)):
         raise UnknownError("the launcher cannot tell how data parallelism divides the experts")
     table = vocabulary(text) * (text.optional(*HIDDEN_SIZE) or 0) * model_bytes(request)
-    tied = _is_tied(config, text)
+    tied = is_tied(config, text)
     total = checkpoint.file_bytes * _conversion(situation, checkpoint, config)
     tables = 1 if tied and not checkpoint.stores_head else 2
     if tables * table >= total:
@@ -54,7 +54,7 @@ def stage_weights(
     )
 
 
-def _is_tied(config: Fields, text: Fields) -> bool:
+def is_tied(config: Fields, text: Fields) -> bool:
     said = (part.get("tie_word_embeddings") for part in (text, config))
     by_default = text.text("model_type").startswith(("gemma", "cohere"))
     return bool(next((value for value in said if value is not None), by_default))

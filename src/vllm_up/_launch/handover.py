@@ -28,6 +28,8 @@ def serve_or_hand_over(
         command = (*program, *place_model(program, line.args, serve_takes_model_flag=True))
         (replace_by if supervised else hand_over)(command, env)
     options = read_options(given, env)
+    # Under `run`, this launcher does the capping now.
+    env = {name: value for name, value in env.items() if name != "VLLMUP_PLANNER"}
     # The probes run while the rest of the launcher is imported.
     ask_early(likeliest_question(line.program, env))
     if env.get("VLLM_TARGET_DEVICE", "").lower() != "cpu":
@@ -35,6 +37,18 @@ def serve_or_hand_over(
     from vllm_up._launch.serve import serve
 
     return serve(line, options, env, reporter)
+
+
+def run_other(
+    words: Sequence[str], given: GivenOptions, env: Mapping[str, str], reporter: Reporter
+) -> NoReturn:
+    from vllm_up._launch.wrapped import warn_if_unsupervised, with_launcher_inside
+
+    if command := with_launcher_inside(words, given, env):
+        replace_by(command, env)
+    warn_if_unsupervised(words, env, reporter)
+    reporter.outputs.stderr.flush()
+    hand_over(past_shim(words, env), env)
 
 
 def hand_over(command: Sequence[str], env: Mapping[str, str]) -> NoReturn:

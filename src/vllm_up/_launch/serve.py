@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 import threading
 import time
 from collections.abc import Iterator, Mapping
@@ -40,6 +41,7 @@ from vllm_up._request.options import Options
 from vllm_up._request.request import Request
 from vllm_up._situation import Situation
 from vllm_up._situation.budget import pools
+from vllm_up._situation.placement import on_permitted_gpus
 from vllm_up._state.status import StatusFile
 from vllm_up._supervisor.attempt import Attempt
 from vllm_up._supervisor.endpoint import describe_holder, is_taken, taken_error
@@ -72,6 +74,9 @@ def serve(line: Invocation, options: Options, env: Mapping[str, str], reporter: 
                 _await_address(endpoint, supervisor, reporter, status)
             situation = supervisor.perform(lambda: observe_line(line.program, request, reporter))
             drop_early()
+            if (situation := on_permitted_gpus(situation)).moved:
+                # The probes go by this process's own.
+                os.environ[situation.moved.setting] = str(situation.moved.new)
             return _Runner(situation, supervisor, reporter, status, notifier).run()
         except LauncherError as error:
             status.update(state="stopped" if isinstance(error, StoppedError) else "failed")
@@ -144,7 +149,8 @@ class _Runner:
         self._queue.wait()
         self._heartbeat.start()
         if self._queue.was_taken_since(self._status.current.began):
-            situation = perform(functools.partial(observe, situation.request, situation.engine))
+            again = perform(functools.partial(observe, situation.request, situation.engine))
+            situation = replace(again, moved=situation.moved)
             self._launch = Launch(situation)
         report_situation(situation, self._reporter)
         self._speed = perform(lambda: Speed(situation, self._supervisor, self._reporter))

@@ -16,7 +16,7 @@ def advise(situation: Situation, plan: Plan, checkpoint: Checkpoint) -> tuple[Pl
         return plan, []
     need = read_need(situation, checkpoint)
     found = forecast(situation, plan, need)
-    if found.obstacle:
+    if found.obstacle or not need.keeps_cache:
         return plan, []
     for load in found.loads:
         if load.weights_bytes and load.weights_bytes > load.free_bytes:

@@ -19,7 +19,9 @@ _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 1, 60
 
 def after_death(launch: Launch, ended: Ended) -> tuple[Launch, list[Action]]:
     situation, ending = launch.situation.as_run(launch.plan), ended.ending
-    failure = diagnose_death(ended.summary, ended.tail, ending).quoted(situation.request.secrets)
+    is_node = situation.one_of_several_nodes
+    failure = diagnose_death(ended.summary, ended.tail, ending, is_node=is_node)
+    failure = failure.quoted(situation.request.secrets)
     failed = FailedAttempt(situation, launch.plan, failure)
     # vLLM exits with 0 when its engine has died, and no restart policy would act on that.
     code = EXIT_NO_FIT if ending.guard else ending.exit_code or EXIT_FAILURE
@@ -28,7 +30,7 @@ def after_death(launch: Launch, ended: Ended) -> tuple[Launch, list[Action]]:
         deaths = (*launch.began.deaths, death)[-MAX_DEATHS:]
         launch = replace(launch, began=replace(launch.began, deaths=deaths))
         actions.append(RememberDeaths(deaths))
-    limit = 0 if situation.one_of_several_nodes else situation.request.options.restarts
+    limit = 0 if is_node else situation.request.options.restarts
     recent = tuple(at for at in launch.restarts if ended.at - at < _HOUR_S)
     if len(recent) >= limit or ended.is_unwanted:
         if 0 < limit <= len(recent):

@@ -55,6 +55,8 @@ def prepare_host(situation: Situation, ranks: int, *, may_retry: bool) -> Plan:
         plan = Plan(dropped=frozenset(["VLLM_PORT"])).noting(
             Change("VLLM_PORT", port, None, reason)
         )
+    if moved := situation.moved:
+        plan = replace(plan.noting(moved), env={moved.setting: str(moved.new)})
     plan = _number_gpus(situation, _name_user(situation, plan))
     return prepare_shm(situation, plan, ranks, may_retry=may_retry)
 

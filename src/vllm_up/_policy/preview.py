@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from vllm_up._forecast.checkpoint import Checkpoint
 from vllm_up._forecast.forecast import Forecast, forecast, read_need
+from vllm_up._machine.catalogue import CARDS, Card
 from vllm_up._policy.first import first_plan
 from vllm_up._policy.recall import Recalled
 from vllm_up._request.grammar import KV_CACHE_DTYPE, MAX_MODEL_LEN, TENSOR_PARALLEL, UTILIZATION
@@ -12,6 +13,7 @@ from vllm_up._situation import Plan, Situation
 from vllm_up._situation.failed import just_under
 
 _MOST_RANKS = 16
+_RENTED = (1, 2, 4, 8)
 # A shorter context than this is not worth suggesting.
 _LEAST_CONTEXT = 256
 
@@ -55,6 +57,28 @@ def preview_of(shown: Preview, checkpoint: Checkpoint) -> Preview:
     return Preview(
         situation, shown.argv, plan, shown.recalled, found, checkpoint.source, ways, needs_retry
     )
+
+
+@dataclass(frozen=True)
+class Offer:
+    """The fewest GPUs of one kind that hold the line's context. If none do, the most context."""
+
+    card: Card
+    gpus: int
+    forecast: Forecast
+
+
+def compare_machines(situation: Situation, checkpoint: Checkpoint) -> Iterator[Offer]:
+    for card in CARDS:
+        offers = []
+        for ranks in (1,) if card.available_gib else _RENTED:
+            spread = situation.with_flags({TENSOR_PARALLEL: ranks})
+            count = 1 if card.available_gib else min(spread.request.workers, _MOST_RANKS**2)
+            found = _foresee(replace(spread, machine=card.machine(count)), checkpoint)
+            offers.append(Offer(card, count, found))
+            if found.fits:
+                break
+        yield max(offers, key=lambda it: (bool(it.forecast.fits), it.forecast.max_context or 0))
 
 
 def alternatives(

@@ -11,6 +11,7 @@ from vllm_up._request.grammar import UTILIZATION
 from vllm_up._situation import Situation
 from vllm_up._situation.budget import noise_bytes, pools
 from vllm_up._situation.floor import unowned_bytes
+from vllm_up._situation.placement import emptier_gpus
 from vllm_up._situation.watch import read_watch
 from vllm_up._units import show_bytes
 
@@ -25,6 +26,7 @@ def start_warnings(situation: Situation) -> Iterator[str]:
     obstacles = {
         "no memory could be measured": not pools(situation),
         f"nodes have to match; give each the same {UTILIZATION}": situation.one_of_several_nodes,
+        "--omni gives each stage its own memory": situation.request.is_omni,
         "the line gives the cache's size": situation.cache_is_fixed,
     }
     options = situation.request.options
@@ -36,6 +38,8 @@ def start_warnings(situation: Situation) -> Iterator[str]:
             yield f"{flag} is not applied, because {next(filter(obstacles.get, obstacles))}"
     if options.restarts and situation.one_of_several_nodes:
         yield "--up-restarts is not applied, because all nodes have to start again together"
+    if other := emptier_gpus(situation):
+        yield f"others hold memory on the GPU that vLLM takes; {other.advice}"
     yield from _watch_warnings(situation)
 
 
@@ -43,7 +47,7 @@ def _watch_warnings(situation: Situation) -> Iterator[str]:
     watch, given = read_watch(situation), situation.request.options.hang_timeout_s
     if watch is None and given and given < math.inf:
         yield "--up-hang-timeout is not applied, because this vLLM has no HTTP address to ask"
-    if watch and watch.no_gauges and not watch.asks_engine:
+    if watch and watch.endpoint and watch.no_gauges and not watch.asks_engine:
         yield f"{watch.no_gauges}, so only a stopped process or a silent API server shows a hang"
 
 

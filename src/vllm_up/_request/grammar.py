@@ -50,6 +50,7 @@ _VALUED = [
     "--mamba-cache-dtype",
     "--mamba-cache-mode",
     "--mamba-ssm-cache-dtype",
+    "--master-port",
     "--model",
     "--nnodes",
     "--num-gpu-blocks-override",

@@ -1,5 +1,6 @@
 """What a line asks for: vLLM's server, in one of its spellings, or another program."""
 
+import os
 import re
 import shutil
 from collections.abc import Sequence
@@ -7,8 +8,11 @@ from dataclasses import dataclass
 from pathlib import PurePath
 
 from vllm_up._request.grammar import scan
+from vllm_up._request.wrappers import WRAPPERS
 
 SERVER_MODULE = "vllm.entrypoints.openai.api_server"
+# The first goes in vLLM 0.37.
+SERVER_MODULES = (SERVER_MODULE, "vllm.entrypoints.launchers.api_server.entry")
 _CLI_MODULE = "vllm.entrypoints.cli.main"
 
 
@@ -35,7 +39,9 @@ def read_invocation(words: Sequence[str]) -> Invocation | None:
     if is_python(first):
         return _module(words)
     # On volumes from Windows every file is executable, models too.
-    if first == "vllm" or (shutil.which(first) and not first.lower().endswith(".gguf")):
+    if first in ("vllm", *WRAPPERS) or (
+        shutil.which(first) and not first.lower().endswith(".gguf")
+    ):
         return None
     return Invocation((), tuple(words))
 
@@ -49,6 +55,21 @@ def names_server(words: Sequence[str]) -> bool:
     return PurePath(words[0]).name == "vllm" and words[1] == "serve"
 
 
+def find_server(words: Sequence[str]) -> int | None:
+    """Where among `words` vLLM's server is spelled out."""
+    return next((at for at in range(len(words)) if names_server(words[at:])), None)
+
+
+def split_variables(words: Sequence[str]) -> tuple[dict[str, str], tuple[str, ...]]:
+    """Those that stand before a command, as for a shell. A model's folder may be named so too."""
+    at = 0
+    while at < len(words) and re.match(r"[A-Za-z_]\w*=", words[at], re.ASCII):
+        if os.path.lexists(words[at]):
+            break
+        at += 1
+    return dict(word.split("=", 1) for word in words[:at]), tuple(words[at:])
+
+
 def _serve(program: tuple[str, ...], args: Sequence[str]) -> Invocation:
     # Model cards put `vllm serve` after images whose entrypoint already says it.
     if tuple(args[:2]) == ("vllm", "serve"):
@@ -60,7 +81,7 @@ def _module(words: Sequence[str]) -> Invocation | None:
     index = 1
     while index < len(words) and re.fullmatch(r"-(?:[bBdEIOPqsSuv]+|[WX].*)", words[index]):
         index += 2 if words[index] in ("-W", "-X") else 1
-    for entry in (("-m", SERVER_MODULE), ("-m", _CLI_MODULE, "serve")):
+    for entry in (*(("-m", name) for name in SERVER_MODULES), ("-m", _CLI_MODULE, "serve")):
         end = index + len(entry)
         if tuple(words[index:end]) == entry:
             return Invocation(tuple(words[:end]), tuple(words[end:]))
@@ -72,7 +93,7 @@ def place_model(
 ) -> tuple[str, ...]:
     """Respell the model where this entry point would refuse the user's spelling."""
     positional = bool(args) and not args[0].startswith("-")
-    if program[-1] == SERVER_MODULE:
+    if program[-1] in SERVER_MODULES:
         return ("--model", *args) if positional else tuple(args)
     named = [use for use in scan(args) if use.flag == "--model" and use.values]
     if serve_takes_model_flag or positional or len(named) != 1:

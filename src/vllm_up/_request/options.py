@@ -248,7 +248,7 @@ def read_options(given: GivenOptions, env: Mapping[str, str]) -> Options:
 
 
 def as_variables(given: GivenOptions, env: Mapping[str, str]) -> dict[str, str]:
-    """Our options, checked, for a launcher in a container. A folder here means nothing there."""
+    """Our options, checked, for another launcher. A folder here means nothing in a container."""
     read_options(given, env)
     variables = {}
     for option in OPTIONS:

@@ -52,11 +52,18 @@ class Request:
     def may_change(self, flag: str) -> bool:
         if (lever := LEVER_OF.get(flag)) is None:
             return True
+        if self.is_omni and lever.name == "utilization":
+            return False
         is_permitted = lever.name in self.options.allow or not lever.needs_permission
         return is_permitted and not self.keeps(lever.name)
 
     def keeps(self, lever: str) -> bool:
         return lever in self.options.keep
+
+    @property
+    def is_omni(self) -> bool:
+        """vLLM-Omni runs several engines, and gives each a fraction of its own."""
+        return "--omni" in self.args
 
     @property
     def mentions_shm(self) -> bool:

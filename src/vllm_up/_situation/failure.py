@@ -64,8 +64,8 @@ class Ending:
     building: bool = False
     # The cgroup's count of processes that the kernel has killed for memory went up.
     oom_killed: bool = False
-    # What the watchdog saw, if it ended a server that had hung.
-    hang: str | None = None
+    # What the watchdog saw, if it ended the server.
+    hang: Failure | None = None
     # They were forked, the folder for their compiled code, and whether that held any before.
     forked: bool = False
     caches: str | None = None

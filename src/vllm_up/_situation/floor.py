@@ -23,8 +23,7 @@ class GuardLimits:
 def memory_limits(situation: Situation, plan: Plan) -> GuardLimits | None:
     ram, budget, floor = situation.machine.ram, read_budget(situation), floor_bytes(situation)
     strict = situation.request.options.floor_bytes is not None
-    # A program never says that it has started, so only a floor of the user's ends it.
-    if not floor or ram is None or budget is None or not (situation.request.is_server or strict):
+    if not floor or ram is None or budget is None:
         return None
     fraction = situation.fraction(plan)
     left = ram.available_bytes - fraction * ram.total_bytes - budget.allowance_bytes

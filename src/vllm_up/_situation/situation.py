@@ -14,7 +14,7 @@ from vllm_up._request.grammar import TENSOR_PARALLEL
 from vllm_up._request.invocation import place_model
 from vllm_up._request.options import DEFAULT_STALL_TIMEOUT_S
 from vllm_up._request.request import Request
-from vllm_up._situation.plan import Plan
+from vllm_up._situation.plan import Change, Plan
 
 DEFAULT_MIN_CONTEXT = 4096
 # Tuning the kernels of a large MoE takes minutes, in which nothing but the GPU works.
@@ -40,6 +40,8 @@ class Situation:
     seen_check: bool = False
     # Free and spare bytes of each pool as an earlier launch saw them, for making its plan again.
     earlier_memory: tuple[tuple[int, int], ...] = ()
+    # How other GPUs were chosen, which `machine` and the request's variables show by now.
+    moved: Change | None = None
 
     def with_flags(self, flags: Mapping[str, Value]) -> "Situation":
         """As if the line had these too."""
@@ -147,7 +149,7 @@ class Situation:
     def may_be_capped(self) -> bool:
         # An override would hide a fraction that vLLM is about to refuse.
         mistyped = self.request.has(grammar.UTILIZATION) and self.request.utilization is None
-        return not mistyped and not self.one_of_several_nodes
+        return not mistyped and not self.one_of_several_nodes and not self.request.is_omni
 
     @property
     def may_pass_auto_length(self) -> bool:
@@ -208,7 +210,9 @@ class Situation:
     def wants_forking(self) -> bool:
         """`auto` needs room to repeat a start the ordinary way, and to try a remedy after that."""
         options = self.request.options
-        may_repeat = options.attempts > 2 and not self.one_of_several_nodes
+        may_repeat = options.attempts > 2 and not (
+            self.one_of_several_nodes or self.request.is_omni
+        )
         return options.fast == "on" or (options.fast == "auto" and self.on_cpu and may_repeat)
 
     @property
@@ -216,7 +220,7 @@ class Situation:
         """Several engines could each come to another length. A list of plugins is the user's."""
         request = self.request
         is_alone = (request.count("--data-parallel-size") or 1) == 1 and not request.names_ray
-        is_ours = not request.keeps("context") and "VLLM_PLUGINS" not in request.env
+        is_ours = not (request.keeps("context") or "VLLM_PLUGINS" in request.env or request.is_omni)
         return self.engine.may_be_fitted and is_alone and is_ours and not self.one_of_several_nodes
 
     @property

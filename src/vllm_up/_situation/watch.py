@@ -14,11 +14,14 @@ _SUSPECT_S = 60
 # Each question is a line in vLLM's access log.
 _LONGEST_ROUND_S, _SHORTEST_ROUND_S = 15, 0.5
 _LEAST_ROUNDS = 6
+_MASTER_PORT = 29501
 
 
 @dataclass(frozen=True)
 class Watch:
-    endpoint: Endpoint
+    endpoint: Endpoint | None
+    # Where the nodes of `--nnodes` meet, and stay connected.
+    master_port: int | None
     timeout_s: float
     # vLLM has a route that the engine itself answers.
     asks_engine: bool
@@ -43,8 +46,10 @@ class Watch:
 def read_watch(situation: Situation) -> Watch | None:
     request, has = situation.request, situation.engine.has
     endpoint = read_endpoint(request)
+    endpoint = None if endpoint and endpoint.protocol == "opaque" else endpoint
     timeout_s = request.options.hang_timeout_s or _default_timeout_s(situation)
-    if endpoint is None or endpoint.protocol == "opaque" or timeout_s == math.inf:
+    has_nodes = (request.count("--nnodes") or 1) > 1
+    if not (endpoint or has_nodes) or timeout_s == math.inf:
         return None
     no_gauges = None
     if request.switch("--disable-log-stats"):
@@ -53,6 +58,7 @@ def read_watch(situation: Situation) -> Watch | None:
         no_gauges = "this vLLM's request gauges can be out of date"
     return Watch(
         endpoint,
+        (request.count("--master-port") or _MASTER_PORT) if has_nodes else None,
         timeout_s,
         asks_engine=has(features.ENGINE_HEALTH_ROUTE),
         no_gauges=no_gauges,

@@ -16,7 +16,7 @@ from vllm_up._machine.cgroup import read_oom_kills
 from vllm_up._output import Outputs
 from vllm_up._policy.events import Ended, Event, Logged, Ready, Suspected, TooSmall
 from vllm_up._request.endpoint import read_endpoint
-from vllm_up._situation import Ending, Plan, Situation
+from vllm_up._situation import Ending, Failure, Plan, Situation
 from vllm_up._situation.floor import memory_limits
 from vllm_up._situation.watch import read_watch
 from vllm_up._supervisor import tree
@@ -73,12 +73,14 @@ class Attempt:
         self._activity, self._moving = Activity(self._members), Activity(self._members)
         self._computing = Activity(self._members, counts_cpu=True)
         limits = memory_limits(situation, plan)
-        self._guard = limits and Guard(limits, self._end_for_memory, supervisor.warn)
+        self._guard = limits and Guard(
+            limits, self._end_for_memory, supervisor.warn, self._is_loading
+        )
         watch, key = read_watch(situation), situation.request.api_key
         self._watchdog = watch and Watchdog(watch, key, self._members, supervisor.signals.wake)
         self._suspicion = Suspected()
         self._stalled = self._building = self._is_unwanted = False
-        self._hang: str | None = None
+        self._hang: Failure | None = None
         self._last_output = time.monotonic()
         self._pid = self._tuning_steps = 0
         self._ready = False
@@ -139,6 +141,14 @@ class Attempt:
         self._building = tree.runs_any(members, COMPILERS)
         for pid in (-self._pid, *members):
             tree.send(pid, signal.SIGKILL)
+
+    def _is_loading(self) -> bool:
+        """A program is ended only while its log shows a start that no launcher inside guards."""
+        if self._is_server:
+            return True
+        summary = self._summary()
+        is_starting = summary.core_began and summary.phase not in ("server", "listening")
+        return is_starting and not tree.runs_launcher(self._members())
 
     @property
     def _starting(self) -> bool:

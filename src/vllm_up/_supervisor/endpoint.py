@@ -15,7 +15,7 @@ from vllm_up._supervisor.tree import open_files, pids, read_proc
 _TIMEOUT_S = 3.0
 # Within the 10 s that the image's health check has.
 _HEALTH_TIMEOUT_S = 8.0
-_TCP_LISTEN = "0A"
+_TCP_ESTABLISHED, _TCP_LISTEN = "01", "0A"
 _MAX_BODY_BYTES = 4 << 20
 
 
@@ -154,11 +154,23 @@ def _bind_is_refused(endpoint: Endpoint, *, reuse: bool) -> bool:
     return False
 
 
+def peers_on(port: int) -> set[str]:
+    """The hosts with which this one has an open connection that has this port at either end."""
+    end = f":{port:04X}"
+    rows = (row for row in _tcp_rows() if row[3] == _TCP_ESTABLISHED)
+    return {
+        row[2].partition(":")[0] for row in rows if row[1].endswith(end) or row[2].endswith(end)
+    }
+
+
 def _sockets_on(port: int) -> Iterator[tuple[str, str]]:
     """The state and /proc name of each TCP socket with this local port."""
+    rows = (row for row in _tcp_rows() if row[1].endswith(f":{port:04X}"))
+    return ((row[3], f"socket:[{row[9]}]") for row in rows)
+
+
+def _tcp_rows() -> Iterator[list[str]]:
     for table in ("tcp", "tcp6"):
-        rows = read_text(Path("/proc/net", table)).splitlines()[1:]
         # "0: 0100007F:1F40 00000000:0000 0A 00000000:00000000 00:00000000 00000000 0 0 51234 ..."
-        for fields in map(str.split, rows):
-            if len(fields) > 9 and fields[1].endswith(f":{port:04X}"):
-                yield fields[3], f"socket:[{fields[9]}]"
+        rows = map(str.split, read_text(Path("/proc/net", table)).splitlines()[1:])
+        yield from (row for row in rows if len(row) > 9)

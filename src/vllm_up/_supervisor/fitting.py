@@ -5,7 +5,7 @@ import os
 import socket
 from collections.abc import Callable, Mapping
 
-from vllm_up._helper import HOOK_FOLDER
+from vllm_up._helper import with_hooks
 from vllm_up._hook.vllm_up_fit import AUTO, VARIABLE
 from vllm_up._request.command import Value
 from vllm_up._supervisor.endpoint import peer_pid
@@ -25,9 +25,7 @@ class Fitting:
             self._listener.listen()
 
     def with_plugin(self, env: Mapping[str, str]) -> dict[str, str]:
-        path = env["PYTHONPATH"].split(":") if env.get("PYTHONPATH") else []
-        path += [HOOK_FOLDER] * (HOOK_FOLDER not in path)
-        return {**env, "PYTHONPATH": ":".join(path), VARIABLE: self._name}
+        return {**with_hooks(env), VARIABLE: self._name}
 
     def question(self, members: Callable[[], set[int]]) -> bytes | None:
         with contextlib.suppress(OSError):

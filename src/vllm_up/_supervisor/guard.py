@@ -52,13 +52,17 @@ class Guard:
     """It has a thread of its own, so that nothing the main loop waits for can delay it."""
 
     def __init__(
-        self, limits: GuardLimits, end_engine: Callable[[], None], warn: Callable[[str], None]
+        self,
+        limits: GuardLimits,
+        end_engine: Callable[[], None],
+        warn: Callable[[str], None],
+        may_end: Callable[[], bool],
     ) -> None:
         # Why it ended the engine, once it has.
         self.reason: str | None = None
         self._serving, self._mutex = False, threading.Lock()
         self._limits, self._end_engine, self._warn = limits, end_engine, warn
-        self._cancelled = threading.Event()
+        self._may_end, self._cancelled = may_end, threading.Event()
 
     def start(self) -> None:
         threading.Thread(target=self._watch, daemon=True).start()
@@ -82,7 +86,8 @@ class Guard:
             low = available <= limits.floor_bytes
             with self._mutex:
                 if not self._serving or (low and limits.strict):
-                    self.reason = fall.danger(time.monotonic(), available)
+                    danger = fall.danger(time.monotonic(), available)
+                    self.reason = danger if danger and (limits.strict or self._may_end()) else None
             if self.reason:
                 self._end_engine()
                 return

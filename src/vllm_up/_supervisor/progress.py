@@ -5,7 +5,7 @@ import enum
 import re
 
 from vllm_up._situation.watch import Watch
-from vllm_up._supervisor.endpoint import get
+from vllm_up._supervisor.endpoint import get, peers_on
 
 # The engine feeds these with each step, so a change in any of them shows that it lives.
 _SAMPLE = re.compile(
@@ -31,6 +31,7 @@ class Sign(enum.Enum):
     NO_STEPS = "requests waited, and the engine took no step"
     NO_ANSWER = "the API server did not answer"
     ENGINE_DEAD = "the engine was dead, and its API server stayed"
+    NODE_LOST = "the connection to another node was closed"
     STOPPED_PROCESS = "one of vLLM's processes was stopped"
 
     @property
@@ -43,8 +44,17 @@ class Progress:
         self._watch, self._key = watch, api_key
         self._asks_engine, self._is_asleep = watch.asks_engine, False
         self._engines: dict[bytes, Samples] = {}
+        self._nodes: set[str] = set()
+
+    def note_nodes(self) -> None:
+        self._nodes = peers_on(self._watch.master_port) if self._watch.master_port else set()
 
     def look(self) -> Sign:
+        # A node that is idle does not notice by itself that another has gone.
+        if self._nodes and self._nodes - peers_on(self._watch.master_port or 0):
+            return Sign.NODE_LOST
+        if self._watch.endpoint is None:
+            return Sign.UNKNOWN
         try:
             return (self._asks_engine and self._ask_engine()) or self._read_metrics()
         except TimeoutError:
@@ -95,6 +105,7 @@ class Progress:
 
     def _get(self, path: str, wait_s: float = 0) -> tuple[int, bytes]:
         timeout_s = max(wait_s + _ANSWER_SLACK_S, self._watch.round_s)
+        assert self._watch.endpoint
         return get(self._watch.endpoint, path, timeout_s, self._key)
 
 

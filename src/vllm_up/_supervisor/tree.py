@@ -93,6 +93,13 @@ def runs_any(among: set[int], programs: frozenset[bytes]) -> bool:
     return any(read_proc(pid).partition(b"\0")[0].rpartition(b"/")[2] in programs for pid in among)
 
 
+def runs_launcher(among: set[int]) -> bool:
+    words = (word for pid in among for word in read_proc(pid).split(b"\0")[:3])
+    return any(
+        word.endswith((b"/vllm-up", b"/vllm-up/bin/vllm")) or word == b"vllm_up" for word in words
+    )
+
+
 def proc_is_ours() -> bool:
     """False where /proc is missing or belongs to another PID namespace: its ids are not ours."""
     try:

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 
 from vllm_up._policy.events import Suspected
+from vllm_up._situation import Failure
 from vllm_up._situation.watch import Watch
 from vllm_up._supervisor import tree
 from vllm_up._supervisor.progress import Progress, Sign
@@ -30,7 +31,7 @@ class Watchdog:
     ) -> None:
         self.suspicion = Suspected()
         # What it saw, once the time is up.
-        self.verdict: str | None = None
+        self.verdict: Failure | None = None
         self._watch, self._progress = watch, Progress(watch, api_key)
         self._members, self._wake = members, wake
         self._cancelled = threading.Event()
@@ -44,6 +45,7 @@ class Watchdog:
     def _keep_watch(self, server_pid: int) -> None:
         watch, processes = self._watch, _Processes(server_pid, self._members)
         looked_at, still_s, first = time.monotonic(), 0.0, None
+        self._progress.note_nodes()
         while not self._cancelled.wait(max(0, looked_at + watch.round_s - time.monotonic())):
             before, looked_at = looked_at, time.monotonic()
             sign = processes.weigh(self._progress.look(), counts_cpu=watch.counts_cpu)
@@ -54,8 +56,10 @@ class Watchdog:
             now = Suspected()
             if first and still_s >= watch.suspect_s:
                 now = Suspected(first.name.lower(), first.value, watch.timeout_s - still_s)
-            if still_s >= watch.timeout_s:
-                self.verdict = f"for {still_s:.0f} s, {sign.value}"
+            # A closed connection is no matter of patience.
+            if still_s >= watch.timeout_s or (still_s and sign is Sign.NODE_LOST):
+                cause = "node_lost" if sign is Sign.NODE_LOST else "hang"
+                self.verdict = Failure(cause, (f"for {still_s:.0f} s, {sign.value}",))
                 self.cancel()
             if now.sign != self.suspicion.sign or self.verdict:
                 self.suspicion = now
@@ -72,7 +76,7 @@ class _Processes:
         self._measured_at = -math.inf
 
     def weigh(self, sign: Sign, *, counts_cpu: bool) -> Sign:
-        if sign is Sign.WELL:
+        if sign in (Sign.WELL, Sign.NODE_LOST):
             self._work = {}
             return sign
         # A search of all processes is too dear for each round of an idle server.

@@ -189,6 +189,14 @@ ENVIRONMENT = cause(
 )
 
 # Failures with known advice but no name of their own, and some that only look like a named one.
+NODE_LOST = cause(
+    "node_lost",
+    "another node has ended, or cannot be reached",
+    advice="see the last words of the node that ended first, and start all nodes again",
+    holds=Holds.NEVER,
+    exit_code=None,
+)
+
 FORKING = cause(
     "forking",
     "the start failed in a way that forking could explain",
