@@ -1,6 +1,7 @@
 """As much of torch as scripts/check-gpu uses, on the simulated machine."""
 
 import atexit
+import ctypes
 import json
 import os
 from pathlib import Path
@@ -16,6 +17,7 @@ def _memory():
 
 
 cuda = SimpleNamespace(
+    memory_reserved=lambda gpu: 0,
     device_count=lambda: len(_memory()),
     mem_get_info=lambda gpu: (_memory()[gpu][1] - _CONTEXT_BYTES, _memory()[gpu][0]),
 )
@@ -32,3 +34,19 @@ def zeros(size, **_how):
     _GPUS.write_text("|".join(cells))
     with _WORLD.with_name("neighbours.jsonl").open("a") as file:
         print(json.dumps({"size": size, "pid": os.getpid()}), file=file)
+
+
+class Tensor:
+    def __init__(self, count):
+        self.item = lambda: count
+        self.sum = lambda: self
+
+    def __matmul__(self, _other):
+        return self
+
+
+def ones(count, *_shape, device):
+    ctypes.CDLL("libcuda.so.1").cuInit(0)
+    if count > 2:
+        zeros(_CONTEXT_BYTES)
+    return Tensor(count)

@@ -49,7 +49,7 @@ def test_after_out_of_memory_under_load_spare_cache_makes_room(sim, version):
     assert "under load" in run.events("change")[0]["reason"]
     assert sim.served["max_model_len"] == first["max_model_len"]
     assert sim.served["graphs"] == first["graphs"]
-    assert fetch(sim.port, "/v1/completions", load) == {}
+    assert fetch(sim.port, "/v1/completions", load)["choices"]
 
 
 def test_a_lesson_obeys_the_user_and_lapses(sim):
@@ -126,7 +126,7 @@ def test_restarts_are_counted_and_end_at_their_limit(sim):
     os.kill(sim.served["core"], signal.SIGSTOP)
 
     wait_for(lambda: len(run.events("ready")) == 2)
-    assert fetch(sim.port, "/v1/completions", {"prompt": "again"}) == {}
+    assert fetch(sim.port, "/v1/completions", {"prompt": "again"})["choices"]
     families = text_string_to_metric_families(get(port, "/metrics")[1])
     counts = {f.name: [(s.labels, s.value) for s in f.samples] for f in families}
     assert counts["vllm_up_restarts"] == [({"cause": "hang"}, 1)]

@@ -14,7 +14,7 @@ import pytest
 from rigs.cluster import Cluster
 from rigs.docker import PREFIX, run_options
 from rigs.installs import ROOT
-from rigs.process import Running, descendants, titled, unshare, wait_for
+from rigs.process import Running, descendants, titled, unshare, wait_for, with_mounts
 from rigs.real import ENV, FLAGS, MODEL, START_TIMEOUT_S, VOLUMES, answer, derive_real_base
 from rigs.runtimes import apptainer, podman_env
 
@@ -84,11 +84,15 @@ def test_the_sbatch_script_serves_in_apptainer_runs_a_client_and_stops(
     shutil.copy(single_file, open_folder)
     shutil.copy(ROOT / "deploy/serve.sbatch", open_folder)
     as_user, image = apptainer(docker, base, open_folder)
-    binds = " ".join(f"--bind={volume}" for volume in (*VOLUMES, model))
+    # That user may not be able to reach these where they are.
+    near = {open_folder / f"v{at}": each.partition(":")[0] for at, each in enumerate(VOLUMES)}
+    mounts = [f"mkdir {there} && mount --bind {folder} {there}" for there, folder in near.items()]
+    binds = " ".join(f"--bind={there}:{folder}:ro" for there, folder in near.items())
     env = {**ENV, "IMAGE": str(image), "MODEL": model, "PORT": str(bench.port)}
     env |= {"MODEL_ARGS": " ".join(LINE), "APPTAINER_ARGS": binds, "PATH": os.environ["PATH"]}
 
-    run = Running([*as_user, "serve.sbatch", "python3", "-c", ASK], env, open_folder / "job")
+    job = with_mounts(mounts, [*as_user, "serve.sbatch", "python3", "-c", ASK], may_mount=True)
+    run = Running(job, env, open_folder / "job")
 
     try:
         assert run.wait(START_TIMEOUT_S) == 0, run.output[-6000:]
@@ -96,7 +100,7 @@ def test_the_sbatch_script_serves_in_apptainer_runs_a_client_and_stops(
         run.end()
     assert "Paris" in run.stdout
     assert run.events("ready")[0]["flags"] == ["--max-model-len=5440"]
-    assert not titled(map(int, filter(str.isdigit, os.listdir("/proc"))), model.encode())
+    assert not titled([path.name for path in Path("/proc").glob("[0-9]*")], model.encode())
 
 
 @pytest.mark.parametrize("failing", [0, 1], ids=["head", "follower"])

@@ -1,6 +1,7 @@
 """Real vLLM on the CPU, under a launcher that was installed in an environment of its own."""
 
 import os
+import re
 import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -166,3 +167,18 @@ def test_forked_and_fitted_in_place_it_answers_as_plain_vllm_does(bench, install
 
     wait_for(lambda: get(bench.port, "/health")[0] == 200, START_TIMEOUT_S, every_s=0.5)
     assert logprobs(bench.port) == ours
+
+
+def test_a_programs_llm_keeps_to_its_budget(bench, installed):
+    llm = f"LLM({MODEL!r}, enforce_eager=True, dtype='float32', max_model_len=512)"
+    program = f"from vllm import LLM\nif __name__ == '__main__':\n    print({llm}.generate('Hi'))"
+    (bench.folder / "batch.py").write_text(program)
+    env = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
+
+    run = bench.start(installed("wheel"), "run", "--up-memory=4G", "python", "batch.py", env=env)
+
+    assert run.wait(START_TIMEOUT_S) == 0, run.output[-6000:]
+    assert "vllm-up: gpu_memory_utilization: " in run.stderr
+    tokens = int(re.search(r"KV cache size: ([\d,]+) tokens", run.output)[1].replace(",", ""))
+    # Each takes 45 KiB.
+    assert 0 < tokens * 45 * 1024 < 3 * GIB

@@ -204,6 +204,17 @@ def test_plan(sim):
     )
 
 
+def test_plan_for_all_machines(sim):
+    machine = {"name": str, "title": str, "total_gib": float, "source": str, "gpus": int}
+    machine |= {"fits": bool, "max_context": int, "requests": (int, NULL)}
+
+    found = printed_json(
+        sim.launch("plan", "--json", "--machine=all", write_model(sim.folder / "m"))
+    )
+
+    assert differences(found, {"context": int, "machines": [machine], "notes": [str]}) == []
+
+
 def test_doctor(sim):
     sim.plug([L4.using(8), L4])
     sim.install()

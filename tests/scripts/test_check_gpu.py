@@ -9,19 +9,15 @@ from rigs.hardware import GIB, L4, ORIN_NANO, SPARK, model
 from rigs.installs import ROOT
 from rigs.models import LLAMA, write_model
 from rigs.process import is_running, wait_for
-from rigs.simulation import SERVE
+from rigs.simulation import SPAWNING
 
 CONFIG = {**LLAMA, "num_hidden_layers": 8, "max_position_embeddings": 8192}
 TINY = model(0.25, 32, 8192, peak_gib=0.2, graphs_gib=0.2)
-ANSWERS = """\
-from http.server import BaseHTTPRequestHandler as Handler
-Handler.do_POST = lambda it: (it.rfile.read(int(it.headers["Content-Length"])), it.do_GET())
-"""
 
 
 def check(sim, version="0.29.0", env=None, **behaviour):
     sim.install(version, TINY, **behaviour)
-    sim.script("vllm", ANSWERS + SERVE)
+    sim.script("vllm", SPAWNING)
     (sim.folder / "site/torch.py").symlink_to(ROOT / "rigs/sim/torch.py")
     folder = write_model(sim.folder / "model", CONFIG, 0.25)
     return sim.start(sys.executable, ROOT / "scripts/check_gpu.py", "--model", folder, env=env)
@@ -41,7 +37,7 @@ def test_each_failure_is_provoked_and_rescued_and_nothing_is_left(sim):
     sim.plug([L4, L4])
     sim.limit_shm("1g", may_mount=True)
 
-    run = check(sim, load_s=2)
+    run = check(sim, load_s=1)
 
     assert run.wait(120) == 0, run.output
     found = rows(run)
@@ -54,6 +50,11 @@ def test_each_failure_is_provoked_and_rescued_and_nothing_is_left(sim):
         assert re.fullmatch(f"ready on attempt .*`{change}=.*; answers", found[name][2])
     assert found["SIGTERM while loading"][2].startswith("exits with 143")
     assert found["The probe against torch"][0] == "passed"
+    assert found["The size of a CUDA context"][:2] == ["passed", "takes 400 MiB"]
+    assert found["The guards of --up-fast"][2] == "before: would fork; after: CUDA is initialised"
+    assert re.match(
+        r"the same text .* with 3 forks", found["An ordinary start against --up-fast"][2]
+    )
     assert found["GPU 1, total"] == ["22.05 GiB", "torch: 22.05 GiB"]
     assert found["Weights"] == ["0.25 GiB", "vLLM: 0.25 GiB"]
     assert {"Free beside the neighbour", "Longest context"} <= found.keys()
@@ -74,7 +75,7 @@ def test_on_unified_memory_every_start_has_a_small_cache_and_a_failure_shows_no_
     assert "sesame" not in run.output
     for start in sim.records("starts"):
         assert int(re.search(r"--kv-cache-memory-bytes=(\d+)", " ".join(start["argv"]))[1]) < GIB
-    assert [neighbour["size"] for neighbour in sim.records("neighbours")] == [4 * GIB]
+    assert sim.records("neighbours")[-1]["size"] == 4 * GIB
     assert left_behind(sim) == []
 
 
@@ -84,8 +85,9 @@ def test_a_board_that_is_short_of_memory_gets_no_start(sim):
     run = check(sim)
 
     assert run.wait(60) == 0, run.output
-    assert run.stdout.count("skipped: the host has only 4.00 GiB available") == 3
-    assert sim.records("starts") == sim.records("neighbours") == []
+    assert run.stdout.count("skipped: the host has only 4.00 GiB available") == 4
+    assert sim.records("starts") == []
+    assert max(neighbour["size"] for neighbour in sim.records("neighbours")) < GIB
 
 
 def test_an_interrupted_check_leaves_nothing(sim):

@@ -32,7 +32,7 @@ class Handler(BaseHTTPRequestHandler):
             (client.awake.clear if body["paused"] else client.awake.set)()
         else:
             client.generate(**body)
-        self._send(200, "{}")
+        self._send(200, json.dumps({"choices": [{"text": "three"}]}))
 
     def _send(self, status, text):
         self.send_response(status)

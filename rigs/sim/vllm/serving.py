@@ -48,7 +48,7 @@ class Client:
         self.awake.set()
         self._probe = None
 
-    def generate(self, prompt="", max_tokens=2, **second_step):
+    def generate(self, prompt="", max_tokens=2, model=None, n=1, temperature=0, **second_step):
         self._world.log(f"Received request cmpl-1: prompt: {prompt!r}, params: SamplingParams()")
         self.requests += 1
         for number in range(max_tokens):

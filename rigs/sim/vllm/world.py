@@ -121,11 +121,14 @@ class RealWorld(World):
             compiler.kill()
         self._grow(before, None)
 
-    def connect(self, ranks):
+    def load_plugins(self):
         allowed = self.env.get("VLLM_PLUGINS")
         for plugin in entry_points(group="vllm.general_plugins"):
             if allowed is None or plugin.name in allowed.split(","):
                 plugin.load()()
+
+    def connect(self, ranks):
+        self.load_plugins()
         if self.release >= (0, 8):
             self._make_ring(ranks, int(self.env.get("VLLM_MQ_MAX_CHUNK_BYTES_MB", "16")) * MIB, 10)
         nccl.connect(ranks, self.release, self["has_cumem_host"])

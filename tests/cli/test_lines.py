@@ -1,0 +1,153 @@
+"""Lines as people really write them: with variables, wrappers and scripts in front of vLLM."""
+
+import shlex
+import shutil
+import signal
+import sys
+
+import pytest
+
+from rigs.hardware import GIB, L4, LLAMA_8B, SPARK
+from rigs.models import printed_json
+from rigs.process import wait_for
+from vllm_up._request.wrappers import starts_server, why_shim_is_passed
+
+LLM = "from vllm import LLM; LLM('org/model'{})"
+
+
+def test_variables_may_begin_a_line(sim):
+    sim.plug([L4.using(20), L4])
+    sim.install()
+
+    ready = sim.launch("CUDA_VISIBLE_DEVICES=1", "FOO=a=b", *sim.line()).ready()
+
+    assert ready["flags"] == []
+    (start,) = sim.records("starts")
+    assert (start["argv"][:2], start["env"]["FOO"]) == (["serve", "org/model"], "a=b")
+
+
+@pytest.mark.parametrize("wrapper", ["env FOO=1", "taskset -c 0 nice", "srun -n 1", "uv run"])
+def test_a_server_behind_a_wrapper_is_supervised_inside_it(sim, wrapper):
+    sim.install(model=LLAMA_8B)
+    sim.script("srun", 'shift 2; WRAPPED=1 exec "$@"', "/bin/sh")
+    sim.script("uv", 'shift; WRAPPED=1 exec "$@"', "/bin/sh")
+    run = sim.launch("--up-attempts=5", *wrapper.split(), *sim.line("--up-min-context", "5000"))
+
+    assert run.ready()["attempt"] == 2
+
+    assert "of 5" in run.events("attempt")[0]["message"]
+    assert ("WRAPPED" in sim.records("starts")[0]["env"]) == (wrapper[0] in "su")
+    run.send(signal.SIGTERM)
+    assert run.wait() == 0
+
+
+def test_where_the_launcher_is_not_on_the_other_machine_vllm_still_runs(sim):
+    sim.install()
+    copy = shutil.copy(sim.launcher, sim.folder / "copy")
+    sim.script("srun", f'rm {copy}; exec "$@"', "/bin/sh")
+
+    run = sim.start(copy, "srun", *sim.line("--up-attempts=2"))
+
+    wait_for(lambda: sim.records("ready"))
+    assert "cannot be reached from here" in run.stderr
+
+
+def test_run_catches_a_scripts_own_server_and_passes_options_on(sim):
+    sim.install(model=LLAMA_8B)
+    script = sim.script("serve.sh", f"set -e\n{shlex.join(sim.line())}", "/bin/bash")
+
+    run = sim.launch("run", "--up-keep=context", "--up-attempts=3", "--", script)
+
+    assert run.wait() == 75
+    assert [event["cause"] for event in run.events("gave_up")] == ["kv_too_small"]
+    assert not run.events("warning")
+
+
+@pytest.mark.parametrize("lead", [(), ("run", "--")], ids=["plain", "run"])
+def test_a_server_that_cannot_be_supervised_gets_one_warning(sim, lead):
+    sim.install(model=LLAMA_8B)
+    script = sim.script("serve.sh", f"{sim.folder}/bin/{shlex.join(sim.line())}", "/bin/sh")
+
+    run = sim.launch(*lead, script)
+
+    assert run.wait() == 1
+    (warning,) = run.events("warning")
+    assert "write `vllm-up` directly before" in warning["message"]
+
+
+@pytest.mark.parametrize(
+    ("text", "seen"),
+    [
+        ("pip install x && vllm serve M", "shim"),
+        ("export PATH=$PATH:/x; exec vllm \\\n serve M", "shim"),
+        (". venv/bin/activate; vllm serve M", "passed"),
+        ('"$VENV/bin/vllm" serve M', "passed"),
+        ("python3 -m vllm.entrypoints.openai.api_server", "passed"),
+        ("# vllm serve M\necho vllm serve; pkill -f 'vllm serve'", None),
+        ("vllm-up /opt/bin/vllm serve M; vllm bench serve; my-vllm serve", None),
+    ],
+)
+def test_shell_text_is_read_for_a_server(text, seen):
+    assert (starts_server(text), bool(why_shim_is_passed(text))) == (bool(seen), seen == "passed")
+
+
+def test_the_launcher_finds_the_vllm_beside_it(sim):
+    sim.install()
+    beside = shutil.copy(sim.launcher, sim.folder / "bin")
+
+    sim.start(beside, "org/model", "--port", str(sim.port), env={"PATH": "/usr/bin:/bin"}).ready()
+
+    assert sim.records("starts")[0]["argv"][0] == "serve"
+
+
+def test_the_new_module_is_known_and_omni_is_not_capped(sim):
+    sim.plug([L4.using(10)])
+    sim.install()
+    module = (sys.executable, "-m", "vllm.entrypoints.launchers.api_server.entry")
+
+    planned = printed_json(sim.launch("plan", "--json", *module, "org/model"))
+    omni = printed_json(sim.launch("plan", "--json", "org/model", "--omni"))
+
+    assert planned["argv"][:5] == [*module, "--model", "org/model"]
+    assert (len(planned["changes"]), omni["changes"]) == (1, [])
+
+
+def test_an_idle_gpu_is_named_and_taken_with_permission(sim):
+    sim.plug([L4, L4.using(21), L4])
+    sim.install()
+    sim.env["CUDA_VISIBLE_DEVICES"] = "1,2"
+    refused = sim.serve()
+    assert refused.wait() == 75
+    assert "set CUDA_VISIBLE_DEVICES=2" in refused.events("gave_up")[0]["fix"]
+
+    ready = sim.serve("--up-allow=other-gpus").ready()
+
+    assert (ready["attempt"], ready["flags"], ready["env"]) == (
+        1,
+        [],
+        {"CUDA_VISIBLE_DEVICES": "2"},
+    )
+
+
+def test_a_program_gets_its_budget_and_hears_what_it_does_not_get(sim):
+    sim.install("0.30.0")
+
+    run = sim.launch(
+        "run", "--up-memory=8G", "--up-restarts=1", sys.executable, "-c", LLM.format("")
+    )
+
+    assert run.wait() == 0
+    assert 6 * GIB < sim.served["held"] <= 8 * GIB
+    assert "gpu_memory_utilization: 0.92 -> " in run.stderr
+    assert run.events("warning")[0]["message"].startswith("--up-restarts:")
+
+
+def test_a_program_on_unified_memory_is_ended_above_the_floor(sim):
+    sim.be(SPARK)
+    sim.install("0.30.0", build_job_bytes=8 * GIB)
+
+    run = sim.launch("run", sys.executable, "-c", LLM.format(""))
+
+    assert run.wait(90) != 0
+    assert run.events("gave_up")[0]["cause"] == "host_oom"
+    assert sim.least_available > 0
