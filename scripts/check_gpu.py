@@ -136,7 +136,7 @@ def check_fast(bench: Bench) -> Result:
                     raise SkipError("plain vLLM does not answer")
                 return Result(FAILED, "answers", "does not answer", start.output)
             seconds[plain] = time.monotonic() - began
-            texts.append(answer["choices"][0]["text"])
+            texts.append(json.loads(answer)["choices"][0]["text"])
             if not plain and start.reaches(lambda: start.events("ready")):
                 saved = start.events("ready")[0]["saved"] | {"log": start.output}
                 saved["has_failed"] = bool(start.events("attempt_failed"))

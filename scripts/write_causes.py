@@ -25,7 +25,7 @@ _SEEN_BY_LAUNCHER = {
     "hang": "[the watchdog](serving.md#the-watchdog), a [stalled autotuner](#hangs)",
     "host_oom": "the launcher's memory guard on unified memory, the cgroup's OOM counter, SIGKILL",
     "kv_too_small": "a length that `auto` chose below the minimum",
-    "node_lost": "[a closed connection](containers.md#more-than-one-machine)",
+    "node_lost": "[a closed connection](clusters.md#more-than-one-machine)",
     "other": "any failure that nothing else names",
     "p2p": "[a hang](#hangs)",
     "port_in_use": "the launcher's check before the start",

@@ -30,7 +30,7 @@ def main(rounds: int, parts: Sequence[str]) -> None:
             if part == "overhead":
                 show(MEASURES, overhead.measure(launcher(), folder / part))
             elif part == "real":
-                show(MEASURES, real.measure(launcher(), folder / part, rounds))
+                show(real.HEAD, real.measure(launcher(), folder / part, rounds))
             elif part == "load":
                 show(MEASURES, load.measure(launcher(), folder / part))
             elif part == "never-worse":

@@ -1,23 +1,47 @@
-"""Real vLLM on the CPU. The limit is plain vLLM, given the right flags in advance."""
+"""Real vLLM on the CPU, from the spawn to the first answer, against plain vLLM with right flags."""
 
 import contextlib
 import os
+import shutil
 import statistics
 import subprocess
 import sys
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
-from rigs.hardware import GIB
-from rigs.installs import ROOT
-from rigs.process import fetch, free_port
-from rigs.real import ENV, MODEL, VLLM
-from scripts.benchmarks.timing import Row, Timed, ratios, spread
+import huggingface_hub
 
+from rigs.docker import Docker, run_options
+from rigs.installs import ROOT
+from rigs.process import descendants, fetch, free_port
+from rigs.real import ENV, FLAGS, MODEL, VLLM, VOLUMES, derive_real_base
+from scripts.benchmarks.timing import Timed, ratios, spread
+
+HEAD = ("Start", "Seconds", "Plain", "Ratio", "CPU seconds", "Memory, GiB")
 SMALL_CACHE = ("--kv-cache-memory-bytes=250M", "--max-model-len=8192")
-_WORKED = "to add to your line: "
+RIGHT = ("--kv-cache-memory-bytes=250M", "--max-model-len=5440")
+THREE = (*RIGHT, "--tensor-parallel-size=3")
+# Each with the plain start that it is held against.
+ROWS = {
+    "Healthy": "plain",
+    "Three workers": "plain, three workers",
+    "The cache is too small": "plain",
+    "A failure after the load, and a retry": "plain",
+    "The second fresh container": "plain, in a container",
+}
+_QUESTION = {"prompt": "The capital of France is", "max_tokens": 4, "temperature": 0}
+# The parents of a forked start end once the launcher has seen the server ready.
+_SETTLE_S = 1.5
+
+
+@dataclass(frozen=True)
+class Cost:
+    seconds: float
+    cpu_s: float
+    memory_gib: float
 
 
 class Starts:
@@ -26,30 +50,21 @@ class Starts:
         self.launcher, self.port = launcher, free_port()
         self.env = {**os.environ, **ENV, "PATH": f"{VLLM}:{os.environ['PATH']}"}
         self.env |= {"VLLMUP_LOG_FORMAT": "text", "VLLMUP_STATE_DIR": str(folder)}
-        self.found: dict[str, list[float]] = defaultdict(list)
+        self.env["VLLMUP_FRESH"] = "1"
 
-    def serve(self, name: str, flags: Sequence[str], *, ours: bool) -> list[str]:
-        """Notes the time until the server answers. Gives the flags that the launcher added."""
-        with self.start(flags, ours=ours) as run:
-            self.wait(run)
-            self.found[name].append(run.elapsed_s)
-            if ours:
-                run.seen_s("vllm-up: ready")
-                self.found[f"{name} own"].append(_own_share_s(run))
-        print(f"{name}: {self.found[name][-1]:.1f} s", file=sys.stderr)
-        told = (line.partition(_WORKED)[2] for _, line in run.lines)
-        return [flag for flags in told for flag in flags.split()]
+    def start(self, flags: Sequence[str], *, ours: bool, **env: str) -> Timed:
+        line = ["vllm", "serve", MODEL, f"--port={self.port}", *FLAGS, *flags]
+        return Timed([self.launcher] * ours + line, self.env | env)
 
-    def fail(self, name: str, flags: Sequence[str]) -> None:
-        with self.start(flags, ours=False) as run:
-            run.seen_s("Engine core initialization failed")
-            run.process.wait()
-            self.found[name].append(run.elapsed_s)
+    def serve(self, flags: Sequence[str], *, ours: bool, **env: str) -> Cost:
+        with self.start(flags, ours=ours, **env) as run:
+            return self.cost(run, lambda: run.process.pid)
 
-    def start(self, flags: Sequence[str], *, ours: bool) -> Timed:
-        line = ["vllm", "serve", MODEL, "--host=127.0.0.1", f"--port={self.port}"]
-        line += ["--enforce-eager", "--dtype=float32", *flags]
-        return Timed([self.launcher] * ours + line, self.env)
+    def cost(self, run: Timed, top: Callable[[], int]) -> Cost:
+        self.wait(run)
+        seconds, cpu_s = run.elapsed_s, sum(map(_cpu_s, [pid := top(), *descendants(pid)]))
+        time.sleep(_SETTLE_S)
+        return Cost(seconds, cpu_s, sum(map(_memory_gib, [pid, *descendants(pid)])))
 
     def wait(self, run: Timed) -> None:
         while not self._answers():
@@ -59,59 +74,92 @@ class Starts:
 
     def _answers(self) -> bool:
         with contextlib.suppress(OSError):
-            return bool(fetch(self.port, "/version"))
+            return bool(fetch(self.port, "/v1/completions", _QUESTION))
         return False
 
 
-def measure(launcher: str, folder: Path, rounds: int) -> Iterator[Row]:
+class Containers:
+    """Like vLLM's own image, this one ships no bytecode, and loses what it writes with `--rm`."""
+
+    def __init__(self, docker: Docker, starts: Starts, folder: Path) -> None:
+        self._docker, self._starts, self._image = docker, starts, derive_real_base(docker)
+        self._vllm, models = folder / "vllm", folder / "models"
+        shutil.copytree(VLLM.parent, self._vllm, symlinks=True)
+        wanted = ["*.json", "*.txt", "model.safetensors"]
+        huggingface_hub.snapshot_download(MODEL, allow_patterns=wanted, cache_dir=models / "hub")
+        volumes = [volume for volume in VOLUMES if not volume.startswith(f"{VLLM.parent}:")]
+        volumes += [f"{self._vllm}:{VLLM.parent}", f"{models}:/root/.cache/huggingface"]
+        self._options = run_options({**ENV, "HF_HUB_OFFLINE": "1"}, volumes)
+        self._env = {**docker.env, "XDG_CACHE_HOME": str(folder / "cache")}
+
+    def serve(self, *, ours: bool) -> Cost:
+        for bytecode in list(self._vllm.rglob("__pycache__")):
+            shutil.rmtree(bytecode)
+        port = self._starts.port
+        name = f"vllm-up-benchmark-{port}-{time.monotonic_ns()}"
+        line = ["docker", "run", "--rm", f"--name={name}", "--shm-size=8g", *self._options]
+        line += [self._image, MODEL, f"--port={port}", *FLAGS, *RIGHT]
+        with Timed([self._starts.launcher] * ours + line, self._env) as run:
+            return self._starts.cost(run, lambda: self._docker.inspect(name)["State"]["Pid"])
+
+
+def measure(launcher: str, folder: Path, rounds: int) -> Iterator[Sequence[str]]:
     starts = Starts(launcher, folder)
-    # This downloads the model, warms the page cache, and learns the right flags.
-    right = [*SMALL_CACHE, *starts.serve("first", [*SMALL_CACHE, "--up-fresh"], ours=True)]
-    steps: list[Callable[[], object]] = [
-        lambda: starts.serve("healthy", right, ours=True),
-        lambda: starts.serve("second", SMALL_CACHE, ours=True),
-        lambda: starts.serve("limit", right, ours=False),
-        lambda: starts.serve("retry", [*SMALL_CACHE, "--up-fresh"], ours=True),
-        lambda: starts.fail("failure", SMALL_CACHE),
-    ]
-    _in_turns(steps, rounds)
-    held = max(8 * GIB, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 6)
-    hold = f"import time; held = b'x' * {held}; print('held', flush=True); time.sleep(86400)"
-    with Timed([sys.executable, "-c", hold], os.environ) as neighbour:
-        neighbour.seen_s("held")
-        cap = starts.serve("first capped", [], ours=True)
-        steps = [
-            lambda: starts.serve("capped limit", cap, ours=False),
-            lambda: starts.serve("capped", [], ours=True),
-        ]
-        _in_turns(steps, rounds)
-    yield from _rows(starts.found)
+    with contextlib.closing(Docker(folder)) as docker:
+        docker.open()
+        containers = Containers(docker, starts, folder)
+        # These download the model, warm the page cache, and are the first container.
+        starts.serve(RIGHT, ours=True)
+        containers.serve(ours=True)
+        steps: dict[str, Callable[[], Cost]] = {
+            "Healthy": lambda: starts.serve(RIGHT, ours=True),
+            "plain": lambda: starts.serve(RIGHT, ours=False),
+            "The cache is too small": lambda: starts.serve(SMALL_CACHE, ours=True),
+            # With a list of plugins of the user's, nothing is fitted in place.
+            "A failure after the load, and a retry": lambda: starts.serve(
+                SMALL_CACHE, ours=True, VLLM_PLUGINS=""
+            ),
+            "Three workers": lambda: starts.serve(THREE, ours=True, OMP_NUM_THREADS="1"),
+            "plain, three workers": lambda: starts.serve(THREE, ours=False, OMP_NUM_THREADS="1"),
+            "The second fresh container": lambda: containers.serve(ours=True),
+            "plain, in a container": lambda: containers.serve(ours=False),
+        }
+        found = _in_turns(steps, rounds)
+    for ours, plain in ROWS.items():
+        yield ours, *_cells(found[ours], found[plain])
 
 
-def _in_turns(steps: Sequence[Callable[[], object]], rounds: int) -> None:
+def _in_turns(steps: Mapping[str, Callable[[], Cost]], rounds: int) -> dict[str, list[Cost]]:
     """Every other round runs backwards, so that a drift of the machine favours neither side."""
+    found = defaultdict(list)
     for number in range(rounds):
-        for step in reversed(steps) if number % 2 else steps:
-            step()
+        for name in reversed(list(steps)) if number % 2 else steps:
+            found[name].append(steps[name]())
+            print(f"{name}: {found[name][-1]}", file=sys.stderr)
+    return found
 
 
-def _own_share_s(run: Timed) -> float:
-    """The time in which no engine was at work: before the first, and after a certain failure."""
-    retried = any("attempt 2 of" in line for _, line in run.lines)
-    between_s = run.seen_s("attempt 2 of") - run.seen_s("failed to start") if retried else 0
-    return run.seen_s("vllm-up: starting vLLM") + between_s
+def _cells(ours: Sequence[Cost], plain: Sequence[Cost]) -> list[str]:
+    def medians(field: str) -> list[str]:
+        sides = ([getattr(cost, field) for cost in side] for side in (ours, plain))
+        return [f"{statistics.median(side):.1f}" for side in sides]
+
+    paired = ratios([cost.seconds for cost in ours], [cost.seconds for cost in plain])
+    beside = (" against ".join(medians(field)) for field in ("cpu_s", "memory_gib"))
+    return [*medians("seconds"), spread(paired, ""), *beside]
 
 
-def _rows(found: dict[str, list[float]]) -> Iterator[Row]:
-    found["by hand"] = list(map(sum, zip(found["failure"], found["limit"], strict=True)))
-    for name, ours, theirs in (
-        ("Time to ready, healthy", "healthy", "limit"),
-        ("Time to ready, cured by measuring", "capped", "capped limit"),
-        ("Time to ready, second start", "second", "limit"),
-        ("Time to ready, one failed attempt", "retry", "limit"),
-        ("The same, against rerunning by hand", "retry", "by hand"),
-    ):
-        paired = ratios(found[ours], found[theirs])
-        own_s, base_s = statistics.median(found[f"{ours} own"]), statistics.median(found[theirs])
-        result = f"{spread(paired, 'x')} of {base_s:.1f} s; the launcher's share is {own_s:.2f} s"
-        yield name, result
+def _cpu_s(pid: int) -> float:
+    """With that of the children that it has reaped."""
+    with contextlib.suppress(OSError):
+        fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+        return sum(map(int, fields[11:15])) / os.sysconf("SC_CLK_TCK")
+    return 0
+
+
+def _memory_gib(pid: int) -> float:
+    """The proportional share, so that a page which processes share counts once."""
+    with contextlib.suppress(OSError, IndexError):
+        rollup = Path(f"/proc/{pid}/smaps_rollup").read_text()
+        return int(rollup.partition("\nPss:")[2].split()[0]) / 2**20
+    return 0

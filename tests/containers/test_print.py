@@ -11,7 +11,7 @@ real_world().record("asked", words=sys.argv[1:])
 if "info" in sys.argv:
     print(json.dumps({"ServerVersion": "1", "Runtimes": {os.environ.get("RUNTIME", "runc"): {}}}))
 elif "inspect" in sys.argv:
-    print(json.dumps({"Config": {"Entrypoint": ["vllm", "serve"]}}))
+    print(json.dumps([{"Config": {"Entrypoint": ["vllm", "serve"]}}]))
 elif "--gpus=all" in sys.argv:
     sys.exit('docker: could not select device driver "" with capabilities: [[gpu]]')
 """

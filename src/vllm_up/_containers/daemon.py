@@ -117,8 +117,9 @@ class DockerDaemon:
 
     def _inspect(self) -> Mapping[str, Any] | None:
         if self._sdk is None:
-            done = self._docker("image", "inspect", "--format={{json .}}", self._line.image)
-            return _parsed(done.stdout)
+            # Only the default format is the same in Podman: a list.
+            done = self._docker("image", "inspect", self._line.image)
+            return None if done.returncode else dict(json.loads(done.stdout)[0])
         try:
             return dict(self._sdk.inspect_image(self._line.image))
         except OSError:
