@@ -26,6 +26,7 @@ PERMITTED = {
     "cpu-offload": {"--cpu-offload-gb"},
     "other-kernels": {"--linear-backend", "--moe-backend"},
     "more-gpus": {"--tensor-parallel-size"},
+    "other-gpus": {"CUDA_VISIBLE_DEVICES"},
 }
 
 

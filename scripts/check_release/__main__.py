@@ -6,6 +6,7 @@ import sys
 from collections.abc import Sequence
 
 from .dating import check_dating
+from .features import check_features
 from .flags import check_flags, check_variables
 from .frames import check_frames
 from .memory import check_batches, check_memory
@@ -26,6 +27,7 @@ CHECKS = {
     "memory": check_memory,
     "batches": check_batches,
     "queues": check_queues,
+    "features": check_features,
     "dating": check_dating,
 }
 

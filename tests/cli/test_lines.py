@@ -26,7 +26,9 @@ def test_variables_may_begin_a_line(sim):
     assert (start["argv"][:2], start["env"]["FOO"]) == (["serve", "org/model"], "a=b")
 
 
-@pytest.mark.parametrize("wrapper", ["env FOO=1", "taskset -c 0 nice", "srun -n 1", "uv run"])
+@pytest.mark.parametrize(
+    "wrapper", ["env FOO=1", "taskset -c 0-255 nice -n 0", "srun -n 1", "uv run"]
+)
 def test_a_server_behind_a_wrapper_is_supervised_inside_it(sim, wrapper):
     sim.install(model=LLAMA_8B)
     sim.script("srun", 'shift 2; WRAPPED=1 exec "$@"', "/bin/sh")

@@ -249,7 +249,8 @@ def test_every_cause_and_signature_has_a_log():
     ]
     readings = list(map(read, logs))
 
-    assert {diagnose(reading, 1).cause for reading in readings} == set(BY_NAME)
+    seen_by_the_launcher = {"node_lost", "kept_code", "forking"}
+    assert {diagnose(each, 1).cause for each in readings} == set(BY_NAME) - seen_by_the_launcher
     seen = {seen.signature for reading in readings for seen in reading.matches}
     assert [signature.patterns for signature in SIGNATURES if signature not in seen] == []
 

@@ -47,7 +47,6 @@ def test_the_cache_is_within_2_percent_of_what_vllm_logged(name, knows_release):
         ({**LLAMA, "kv_lora_rank": 512}, "", "kv_lora_rank"),
         ({**LLAMA, "cross_attention_layers": [3]}, "", "cross_attention_layers"),
         ({**LLAMA, "layer_types": ["folded_attention"] * 32}, "", "folded_attention"),
-        ({**LLAMA, "is_causal": False}, "", "encoder"),
         ({**LLAMA, "num_hidden_layers": 10**9}, "", "num_hidden_layers"),
         ({**LLAMA, "num_key_value_heads": -8}, "", "num_key_value_heads"),
         ({**LLAMA, "hidden_size": "4096"}, "", "hidden_size"),

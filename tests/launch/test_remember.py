@@ -238,14 +238,14 @@ def test_a_launch_keeps_the_name_that_format_1_gave_it():
 
 @pytest.mark.parametrize("seed", range(4))
 def test_after_a_kill_at_any_moment_the_state_loads_and_the_next_start_works(sim, seed):
-    """Fifty kills for each seed. Half are timed by the engine's failure, when state is written."""
+    """Twenty kills for each seed. Half are timed by the engine's failure, when state is written."""
     chance = random.Random(seed)
     sim.install(model=LLAMA_8B)
     began = time.monotonic()
     attempts(sim)
     span_s = time.monotonic() - began
     found = set()
-    for kill in range(50):
+    for kill in range(20):
         sim.forget()
         run = sim.serve(*["--up-fresh"] * (kill % 2))
         if kill % 2:

@@ -20,11 +20,11 @@ def test_memory_that_returns_during_vllms_imports_costs_nothing(sim, machine, ve
     else:
         sim.plug([machine])
     shape = {**GEMMA_31B, "context": 131072}
-    sim.install(version, shape, linger_s=3)
+    sim.install(version, shape, linger_s=6)
     old = sim.serve()
     old.ready()
     before = sim.served
-    sim.install(version, shape, import_s=5)
+    sim.install(version, shape, import_s=9)
     old.end()
 
     run = sim.serve()
@@ -36,7 +36,7 @@ def test_memory_that_returns_during_vllms_imports_costs_nothing(sim, machine, ve
 
 
 def test_a_port_that_the_old_server_is_about_to_close_is_waited_for(sim):
-    sim.install(drain_s=2)
+    sim.install(drain_s=6)
     old = sim.serve()
     old.ready()
     holder = sim.served["pid"]

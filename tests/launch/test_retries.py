@@ -175,7 +175,7 @@ def test_an_unnamed_core_failure_gets_one_eager_retry(sim):
 
     assert run.ready()["flags"] == ["--enforce-eager"]
     assert run.events("attempt_failed")[0]["evidence"] == [
-        "AssertionError: a kernel that this GPU lacks"
+        "AssertionError: a size that was not foreseen"
     ]
 
 
@@ -293,7 +293,10 @@ def test_run_starts_a_program_once_and_names_an_argument_that_works(sim, card, s
     sim.install(model=shape)
     program = "from vllm import LLM; LLM('org/model', {})"
 
-    run = sim.launch("run", "--", sys.executable, "-c", program.format(""))
+    # With a list of plugins of the user's, the program is not capped.
+    run = sim.launch(
+        "run", "--", sys.executable, "-c", program.format(""), env={"VLLM_PLUGINS": ""}
+    )
 
     assert run.wait() == 1
     assert len(sim.records("starts")) == 1

@@ -154,7 +154,7 @@ def test_a_program_under_run_gets_the_hook_too(sim):
 @pytest.fixture
 def shrink(monkeypatch):
     """Runs the hook against a stand-in for vLLM's module that holds the given class."""
-    spec = importlib.util.spec_from_file_location("hook", HOOK_FOLDER / "vllm_up_queues.py")
+    spec = importlib.util.spec_from_file_location("hook", f"{HOOK_FOLDER}/vllm_up_queues.py")
     hook = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(hook)
     monkeypatch.setenv("VLLMUP_QUEUE_CHUNK_BYTES", "100")

@@ -1,0 +1,20 @@
+"""What the watchdog and the plugins count on in a release."""
+
+from vllm_up._engine import features
+from vllm_up._hook import vllm_up_fit as fit
+
+from .subject import Findings, Subject, unless
+
+
+def check_features(subject: Subject) -> Findings:
+    wheel, has = subject.wheel, subject.engine.has
+    route = wheel.paths(r"entrypoints/.*", '"/health_generate"')
+    assumed = has(features.ENGINE_HEALTH_ROUTE)
+    yield unless(assumed == bool(route), f"it has {'no' if assumed else 'a'} /health_generate")
+    if has(features.FITS_IN_PLACE):
+        core = wheel.text("v1/engine/core.py")
+        for name in (fit.FUNCTION, "update_max_model_len", "load_general_plugins"):
+            yield unless(name in core, f"the engine core no longer calls {name}")
+    if has(features.PLUGINS_BEFORE_CONFIG):
+        loads = "load_general_plugins" in wheel.text("engine/arg_utils.py")
+        yield unless(loads, "plugins are no longer loaded with the engine's arguments")
