@@ -13,8 +13,9 @@ def check_features(subject: Subject) -> Findings:
     yield unless(assumed == bool(route), f"it has {'no' if assumed else 'a'} /health_generate")
     if has(features.FITS_IN_PLACE):
         core = wheel.text("v1/engine/core.py")
-        for name in (fit.FUNCTION, "update_max_model_len", "load_general_plugins"):
-            yield unless(name in core, f"the engine core no longer calls {name}")
+        for names in (fit.FUNCTIONS, ["update_max_model_len"], ["load_general_plugins"]):
+            found = any(name in core for name in names)
+            yield unless(found, f"the engine core no longer calls {' or '.join(names)}")
     if has(features.PLUGINS_BEFORE_CONFIG):
         loads = "load_general_plugins" in wheel.text("engine/arg_utils.py")
         yield unless(loads, "plugins are no longer loaded with the engine's arguments")

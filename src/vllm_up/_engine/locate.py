@@ -15,7 +15,7 @@ from vllm_up._engine.release import Engine, describe_engine
 from vllm_up._errors import EngineMissingError, ProbeError
 from vllm_up._files import read_head
 from vllm_up._helper import ask
-from vllm_up._hook.vllm_up_fit import FUNCTION
+from vllm_up._hook.vllm_up_fit import FUNCTIONS
 from vllm_up._request.invocation import SERVER_MODULE, is_python
 
 INTERPRETER_TIMEOUT_S = 15.0
@@ -164,7 +164,8 @@ def _inspect(python: str, path_head: str) -> Engine | None:
     engine = describe_engine(version, _version(records, *_NCCL), read_source)
     torch = _version(records, "torch")
     engine = replace(engine, torch=torch, python=python, path=tuple(found["path"]))
-    fits = engine.has(FITS_IN_PLACE) and f"{FUNCTION}(" in (read_source("v1/engine/core.py") or "")
+    core = read_source("v1/engine/core.py") or ""
+    fits = engine.has(FITS_IN_PLACE) and any(f"{name}(" in core for name in FUNCTIONS)
     return replace(
         engine, python_version=found.get("python", ""), folder=found["folder"], may_be_fitted=fits
     )

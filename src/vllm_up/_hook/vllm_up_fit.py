@@ -12,7 +12,9 @@ import sys
 from typing import Any
 
 VARIABLE = "VLLMUP_FIT_SOCKET"
-MODULE, FUNCTION = "vllm.v1.engine.core", "get_kv_cache_configs"
+MODULE = "vllm.v1.engine.core"
+# What sizes the cache: from 0.36, and before.
+FUNCTIONS = ("plan_kv_cache", "get_kv_cache_configs")
 # The length with which vLLM chooses one itself.
 AUTO = -1
 
@@ -20,7 +22,8 @@ AUTO = -1
 def install() -> None:
     # Plugins load in every process, and only an engine core has a cache to fit.
     core: Any = sys.modules.get(MODULE)
-    original = getattr(core, FUNCTION, None)
+    name = next((name for name in FUNCTIONS if hasattr(core, name)), "")
+    original = getattr(core, name, None)
     if VARIABLE not in os.environ or original is None or hasattr(original, "fitted_by_vllm_up"):
         return
 
@@ -37,7 +40,7 @@ def install() -> None:
         return original(*args, **kwargs)
 
     fit.fitted_by_vllm_up = True  # type: ignore[attr-defined]
-    setattr(core, FUNCTION, fit)
+    setattr(core, name, fit)
 
 
 def _ask(error: ValueError) -> int:
