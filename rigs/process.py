@@ -48,8 +48,10 @@ def is_running(pid):
 
 
 def children_of(pid):
-    tasks = Path(f"/proc/{pid}/task").iterdir()
-    return [int(child) for task in tasks for child in read_proc(task / "children").split()]
+    with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+        tasks = Path(f"/proc/{pid}/task").iterdir()
+        return [int(child) for task in tasks for child in read_proc(task / "children").split()]
+    return []
 
 
 def descendants(pid):

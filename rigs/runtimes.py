@@ -17,7 +17,7 @@ def podman_env(docker, image, folder):
     store = f'[storage]\ndriver = "vfs"\ngraphroot = "{folder}/images"\nrunroot = "{folder}/run"\n'
     (folder / "storage.conf").write_text(store)
     (folder / "containers.conf").write_text(
-        '[containers]\ndefault_ulimits = []\ncgroups = "disabled"\n[engine]\n'
+        '[containers]\ndefault_ulimits = []\n[engine]\nruntime = "runc"\n'
         f'cgroup_manager = "cgroupfs"\nevents_logger = "file"\ntmp_dir = "{folder}/tmp"\n'
     )
     env = {

@@ -15,6 +15,7 @@ from rigs.simulation import Simulation, build_driver
 # A runner may have left these ignored, and the launcher would respect that.
 for number in (signal.SIGHUP, signal.SIGTSTP):
     signal.signal(number, signal.SIG_DFL)
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")

@@ -5,7 +5,6 @@ import subprocess
 import threading
 import time
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 
 from rigs.process import wait_for
 
@@ -57,8 +56,8 @@ class Timed:
 
 
 def cpu_s(pid: int) -> float:
-    threads = Path(f"/proc/{pid}/task").iterdir()
-    return sum(int((thread / "schedstat").read_text().split()[0]) for thread in threads) / 1e9
+    """By the process's own clock, as clock_getcpuclockid(3) names it, which counts ended threads."""
+    return time.clock_gettime(~pid << 3 | 2)
 
 
 def spread(values: Sequence[float], unit: str, digits: int = 2) -> str:

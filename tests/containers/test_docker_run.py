@@ -118,7 +118,8 @@ def test_no_engine_gets_one_message(sim, launch):
 
 
 def test_a_remote_engine_is_refused_before_it_is_asked(sim, launch):
-    sim.script("docker", f"open({str(sim.folder / 'asked')!r}, 'w')")
+    asked = str(sim.folder / "asked")
+    sim.script("docker", f"import sys\nif sys.argv[1:] != ['--version']: open({asked!r}, 'w')")
 
     assert "on another machine" in last_error(
         launch(STOCK, env={"DOCKER_HOST": "ssh://gpu.invalid"})

@@ -20,11 +20,12 @@ def test_memory_that_returns_during_vllms_imports_costs_nothing(sim, machine, ve
     else:
         sim.plug([machine])
     shape = {**GEMMA_31B, "context": 131072}
-    sim.install(version, shape, linger_s=6)
+    # After 5 s the old launcher would take its own failed attempt for a neighbour.
+    sim.install(version, shape, linger_s=4)
     old = sim.serve()
     old.ready()
     before = sim.served
-    sim.install(version, shape, import_s=9)
+    sim.install(version, shape, import_s=7)
     old.end()
 
     run = sim.serve()

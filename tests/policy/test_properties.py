@@ -104,7 +104,11 @@ def test_every_launch_ends_within_the_users_limits_on_valid_and_new_commands(dra
 
     note(f"{vars(paper)}\n{launch.causes}\n{[plan.words for plan in launch.plans]}")
     assert len(launch.plans) <= options.get("--up-attempts", 6)
-    assert launch.served or (launch.verdict.exit_code in (75, 78) and launch.verdict.fix)
+    if not launch.served:
+        # A hang ends as a crash does, so that a restart policy acts on it.
+        codes = (1,) if launch.verdict.failure.cause == "hang" else ()
+        assert launch.verdict.exit_code in (75, 78, *codes)
+        assert launch.verdict.fix
     kept, allowed = (options.get(name, "").split(",") for name in ("--up-keep", "--up-allow"))
     may_set = NEUTRAL.union(
         *(settings for lever, settings in LEVER_SETTINGS.items() if lever not in kept),
