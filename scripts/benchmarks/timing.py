@@ -56,7 +56,7 @@ class Timed:
 
 
 def cpu_s(pid: int) -> float:
-    """By the process's own clock, as clock_getcpuclockid(3) names it, which counts ended threads."""
+    """By the clock that clock_getcpuclockid(3) names, which also counts threads that ended."""
     return time.clock_gettime(~pid << 3 | 2)
 
 

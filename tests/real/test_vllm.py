@@ -153,7 +153,9 @@ def test_a_frozen_core_and_a_frozen_worker_are_ended_and_restarted(bench, instal
 
 
 def test_forked_and_fitted_in_place_it_answers_as_plain_vllm_does(bench, installed):
-    run = bench.serve(installed("wheel"), flags=SMALL_CACHE)
+    # vLLM computes logprobs in a function that insists on being compiled, unless Dynamo is off.
+    env = {"TORCHDYNAMO_DISABLE": "1"}
+    run = bench.serve(installed("wheel"), flags=SMALL_CACHE, env=env)
     ready = run.ready(START_TIMEOUT_S)
     assert (ready["attempt"], ready["saved"]["fitted_in_place"]) == (1, True)
     assert ready["saved"]["forks"] >= 2
@@ -163,7 +165,7 @@ def test_forked_and_fitted_in_place_it_answers_as_plain_vllm_does(bench, install
     ours = logprobs(bench.port)
     run.end()
 
-    bench.serve(VLLM / "vllm", "serve", flags=(*SMALL_CACHE, *ready["flags"]))
+    bench.serve(VLLM / "vllm", "serve", flags=(*SMALL_CACHE, *ready["flags"]), env=env)
 
     wait_for(lambda: get(bench.port, "/health")[0] == 200, START_TIMEOUT_S, every_s=0.5)
     assert logprobs(bench.port) == ours
