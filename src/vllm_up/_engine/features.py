@@ -167,5 +167,6 @@ NEW_FLAGS: dict[Release, str] = {
     (0, 9, 2): "--media-io-kwargs",
     (0, 8, 4): "--disable-chunked-mm-input",
     (0, 7, 1): "--override-generation-config",
+    (0, 6, 3): "--scheduling-policy",
     (0, 5, 5): "--limit-mm-per-prompt",
 }
