@@ -29,6 +29,8 @@ def test_plan_gives_the_command_and_the_figures_of_the_start_that_follows(tmp_pa
     # asked what its parameters take.
     env |= {
         "VLLMUP_STATE_DIR": str(tmp_path),
+        # Forked, the server's command line would begin with the launcher's own program.
+        "VLLMUP_FAST": "off",
         "VLLM_SERVER_DEV_MODE": "1",
         "PYTHONPATH": str(ROOT / "rigs/worker"),
     }
