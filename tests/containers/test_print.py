@@ -105,3 +105,13 @@ def test_a_line_still_runs_if_the_engine_refuses_the_gpu_after_all(sim):
     assert asked(sim)[-1][-1] == "M"
     assert "--gpus=all" not in asked(sim)[-1]
     assert "could not select device driver" in run.events("warning")[0]["message"]
+
+
+def test_the_trial_run_has_what_the_line_needs_to_start_at_all(sim):
+    line = "podman run --cgroups disabled --runtime=runc -u 7 -p 80:80 img org/model"
+
+    assert sim.launch(*line.split()).wait() == 0
+
+    (trial,) = [each["words"] for each in sim.records("asked") if "--rm" in each["words"]]
+    assert {"--cgroups=disabled", "--runtime=runc", "--user=7"} <= set(trial)
+    assert "80:80" not in " ".join(trial)

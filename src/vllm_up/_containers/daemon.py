@@ -16,6 +16,8 @@ _DEFAULT_ADDRESS = "unix:///var/run/docker.sock"
 _LOCAL = re.compile(r"unix:|(?:tcp://)?(?:localhost|127\.0\.0\.1|\[::1\])(?::|$)")
 _TIMEOUT_S = 20
 _STDERR = 2
+# On some hosts no container starts without these, so a trial run has the line's own.
+_NEEDED = (("-u", "--user"), ("--runtime",), ("--cgroups",), ("--userns",), ("--security-opt",))
 
 
 class DockerDaemon:
@@ -80,8 +82,8 @@ class DockerDaemon:
 
     def _try_launcher(self, options: Sequence[str]) -> "subprocess.CompletedProcess[str]":
         line = self._line
-        user = [f"--user={user}" for user in line.values("-u", "--user")[-1:]]
-        how = ("--rm", "--network=none", *self._platform, *user, *options)
+        own = [f"{names[-1]}={value}" for names in _NEEDED for value in line.values(*names)]
+        how = ("--rm", "--network=none", *self._platform, *own, *options)
         return self._docker("run", *how, f"--entrypoint={LAUNCHER}", line.image, "--version")
 
     @property
