@@ -168,6 +168,7 @@ BROAD_ORIGINS = (
     Origin("model_files", error=r"(?:JSON|Unicode)DecodeError", under=_READS_CONFIG),
     Origin("model_files", error=r"Can't load \w+ \w* ?for|ParseFromArray", under=_READS_CONFIG),
     Origin("model_files", error=r"not a string|PathLike object, not None", under=r"/tokeniz"),
+    Origin("model_files", error=_ON_PURPOSE, at=r"^transformers/(?:tokenization_|convert_slow)"),
     Origin("model_files", at=_READS_WEIGHTS),
     Origin("model_files", error=r"^FileNotFoundError", under=rf"{_READS_CONFIG}|model_loader/"),
     Origin("weights_mismatch", "absent", error=r"weights were not initialized from checkpoint"),
