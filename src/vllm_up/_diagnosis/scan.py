@@ -39,7 +39,7 @@ _UNITS = {b"bytes": 1, b"kib": 1 << 10, b"mib": 1 << 20, b"gib": GIB}
 
 _LOWER = bytes.maketrans(string.ascii_uppercase.encode(), string.ascii_lowercase.encode())
 _DROPPED = bytes([*range(10), *range(11, 33), *range(127, 256)]) + b"\"'`\\"
-_DIGITS = string.digits.encode()
+_DIGITS, _EVERY_BYTE = string.digits.encode(), bytes(range(256))
 _LEVEL = (
     rb"(debug|info|warning|\b[wi](?=\d{6}:))(?:\d\d-\d\d|\[[\w./-]{1,80}\.py|\d{6}:\d\d)"
     rb"|(?:error|critical)(?:\d\d-\d\d|\[[\w./-]{1,80}\.py)|traceback\(most"
@@ -86,7 +86,8 @@ class Scanner(Generic[T]):
     """Takes one stream in pieces of any size, in bounded memory and linear time."""
 
     def __init__(self, rules: Iterable[Rule[T]], *, live: bool = False) -> None:
-        self._rules = [(rule, _lead(rule.pattern)[:_NEEDLE_LENGTH]) for rule in rules]
+        needles = ((rule, _lead(rule.pattern)[:_NEEDLE_LENGTH]) for rule in rules)
+        self._rules = [(rule, needle, needle.translate(None, _DIGITS)) for rule, needle in needles]
         self._lines, self._live = Lines(live=live), live
         self._kept = b""
         self._first_number = 0
@@ -98,10 +99,12 @@ class Scanner(Generic[T]):
         page = _Page(self._kept + text, self._first_number, live=self._live)
         old_end = sum(map(len, page.squeezed[: self._kept.count(b"\n") + 1]))
         gist = page.gist()
+        # Bars of progress and the like have few different characters, which rules out most needles.
+        absent = _EVERY_BYTE.translate(None, gist)
         found = [
             (match.start(), order, rule, match)
-            for order, (rule, needle) in enumerate(self._rules)
-            if needle.translate(None, _DIGITS) in gist
+            for order, (rule, needle, shape) in enumerate(self._rules)
+            if shape.translate(None, absent) == shape and shape in gist
             for match in page.matches(rule, needle)
             if match.end() > old_end
         ]
