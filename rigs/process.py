@@ -2,6 +2,7 @@
 
 import contextlib
 import http.client
+import itertools
 import json
 import os
 import signal
@@ -13,17 +14,20 @@ from pathlib import Path
 
 import pytest
 
+# Below those that Linux gives to outgoing connections, which then hold them for a minute.
+_PORTS = range(20000, 30000)
+_turns = itertools.count(os.getpid() * 100)
+
 
 def free_port():
     """It stays unbound for a while, so each parallel worker picks from a share of its own."""
     workers = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1"))
     worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+    share = _PORTS[worker % workers :: workers]
     while True:
-        with socket.socket() as sock:
-            sock.bind(("127.0.0.1", 0))
-            port = sock.getsockname()[1]
-        # Linux hands out odd ports first.
-        if port // 2 % workers == worker % workers:
+        port = share[next(_turns) % len(share)]
+        with contextlib.suppress(OSError), socket.socket() as sock:
+            sock.bind(("127.0.0.1", port))
             return port
 
 

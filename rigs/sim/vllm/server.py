@@ -35,11 +35,12 @@ def serve(args):
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
     # The oldest releases are one process.
     core, facts, channel = (None, engine.start(), None) if RELEASE < (0, 6) else _start_core(engine)
-    record("ready", **facts, pid=os.getpid(), core=core)
     # Not an Event: a handler that took its lock could interrupt the holder.
     stops = []
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda number, _frame: stops.append(number))
+    # From here on a stop ends the core too, which would otherwise keep the port.
+    record("ready", **facts, pid=os.getpid(), core=core)
     listener.listen()
     server = (args, facts, Client(channel, WORLD), WORLD)
     threading.Thread(target=_accept, args=(listener, args, server), daemon=True).start()
