@@ -11,13 +11,12 @@ from rigs.process import fetch, wait_for
 PROGRAM = "from vllm import LLM; LLM('org/mixtral', quantization='awq', {}); print('generated')"
 
 
-@pytest.fixture(
-    params=[
-        "checkout",
-        pytest.param("wheel", marks=pytest.mark.install),
-        pytest.param("git", marks=pytest.mark.install),
-    ]
-)
+def installed_from(kind):
+    """In one worker, since each worker installs for itself."""
+    return pytest.param(kind, marks=[pytest.mark.install, pytest.mark.xdist_group(kind)])
+
+
+@pytest.fixture(params=["checkout", installed_from("wheel"), installed_from("git")])
 def launcher(request, launcher, installed):
     return launcher if request.param == "checkout" else installed(request.param)
 
