@@ -1,8 +1,11 @@
 """Real vLLM on the CPU, as scripts/install-vllm leaves it."""
 
+import functools
 import os
 import sys
 from pathlib import Path
+
+import huggingface_hub
 
 from rigs.docker import BASE, PREFIX
 from rigs.installs import ROOT
@@ -30,6 +33,21 @@ VOLUMES = [
 ]
 HUB = {name: value for name, value in os.environ.items() if name.startswith("HF_HUB_")}
 HUB |= {"SSL_CERT_FILE": "/etc/ca.crt", "REQUESTS_CA_BUNDLE": "/etc/ca.crt"}
+
+
+@functools.cache
+def revision():
+    """That of the files: a mirror may name a newer commit as the head than it holds."""
+    return Path(huggingface_hub.hf_hub_download(MODEL, "config.json")).parent.name
+
+
+def from_hub():
+    return MODEL, f"--revision={revision()}"
+
+
+def download(cache=None):
+    how = {"revision": revision(), "allow_patterns": ["*.json", "*.txt", "model.safetensors"]}
+    return Path(huggingface_hub.snapshot_download(MODEL, cache_dir=cache, **how))
 
 
 def derive_real_base(docker):
@@ -66,10 +84,10 @@ class Bench:
         self.running.append(Running(command, env, self.folder / f"run{len(self.running)}"))
         return self.running[-1]
 
-    def serve(self, *program, flags=(), model=MODEL, env=None):
+    def serve(self, *program, flags=(), model=None, env=None):
         address = ("--host", "127.0.0.1", "--port", str(self.port))
         flags = ("--enforce-eager", "--dtype=float32", *flags)
-        return self.start(*program, model, *address, *flags, env=env)
+        return self.start(*program, *([model] if model else from_hub()), *address, *flags, env=env)
 
     def plain_failure(self, *flags):
         plain = self.serve(VLLM / "vllm", "serve", flags=flags)

@@ -22,6 +22,7 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTION = "What is the capital of France?"
 ROOT = Path(__file__).resolve().parents[1]
 PLAIN_TIMEOUT_S = 1800
+GET_CONFIG = f"import huggingface_hub as hub; print(hub.hf_hub_download({MODEL!r}, 'config.json'))"
 QUIET = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "VLLM_HOST_IP": "127.0.0.1"}
 ON_CPU = {
     "VLLM_TARGET_DEVICE": "cpu",
@@ -85,12 +86,21 @@ def failing_line(port: int) -> tuple[list[str], dict[str, str]]:
     engine = read_engine([vllm], env)
     on_cpu = not has_gpu or engine.cpu_build or env.get("VLLM_TARGET_DEVICE") == "cpu"
     line = [vllm, "serve", MODEL, "--host", "127.0.0.1", "--port", str(port), "--enforce-eager"]
+    line += ["--revision", revision(engine.python, env)]
     line += ["--dtype", "float32" if on_cpu else "float16", "--max-model-len", "8192"]
     if "--kv-cache-memory-bytes" in engine.optional_flags:
         line += ["--kv-cache-memory-bytes", "250M" if on_cpu else "125M"]
     else:
         line += ["--block-size", "16", "--num-gpu-blocks-override", "350"]
     return line, {**ON_CPU, **env} if on_cpu else env
+
+
+def revision(python: str | None, env: dict[str, str]) -> str:
+    """That of the files: a mirror may name a newer commit as the head than it holds."""
+    command = [python or sys.executable, "-c", GET_CONFIG]
+    path = subprocess.run(command, env=env, capture_output=True, text=True).stdout.strip()
+    # What is wrong with the Hub is then for vLLM and the launcher to say.
+    return Path(path).parent.name or "main"
 
 
 def show_plain_failure(line: list[str], env: dict[str, str], log: Path, port: int) -> None:

@@ -15,7 +15,17 @@ import click
 
 from rigs.docker import Docker, run_options
 from rigs.process import children_of, fetch, free_port, get, wait_for
-from rigs.real import ENV, FLAGS, HUB, MODEL, START_TIMEOUT_S, VOLUMES, answer, derive_real_base
+from rigs.real import (
+    ENV,
+    FLAGS,
+    HUB,
+    MODEL,
+    START_TIMEOUT_S,
+    VOLUMES,
+    answer,
+    derive_real_base,
+    from_hub,
+)
 
 CLIENTS, PROMPT_TOKENS = 4, 1500
 # The cache holds fewer tokens than the clients send, so requests wait and are preempted.
@@ -26,7 +36,7 @@ class Soak:
     def __init__(self, docker: Docker, image: str, hang_timeout_s: float) -> None:
         self.docker, self.port, self.rest_s = docker, free_port(), hang_timeout_s * 1.5
         env = {**ENV, **HUB, "VLLM_SERVER_DEV_MODE": "1"}
-        words = (image, MODEL, "--port", self.port, *FLAGS, *LINE)
+        words = (image, *from_hub(), "--port", self.port, *FLAGS, *LINE)
         timeout = f"--up-hang-timeout={hang_timeout_s}"
         # Under an init, since PID 1 cannot stop itself.
         self.container = docker("run", "-d", "--init", *run_options(env, VOLUMES), *words, timeout)

@@ -12,12 +12,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import huggingface_hub
-
 from rigs.docker import Docker, run_options
 from rigs.installs import ROOT
 from rigs.process import descendants, fetch, free_port
-from rigs.real import ENV, FLAGS, MODEL, VLLM, VOLUMES, derive_real_base
+from rigs.real import ENV, FLAGS, VLLM, VOLUMES, derive_real_base, download, from_hub
 from scripts.benchmarks.timing import Timed, ratios, spread
 
 HEAD = ("Start", "Seconds", "Plain", "Ratio", "CPU seconds", "Memory, GiB")
@@ -53,7 +51,7 @@ class Starts:
         self.env["VLLMUP_FRESH"] = "1"
 
     def start(self, flags: Sequence[str], *, ours: bool, **env: str) -> Timed:
-        line = ["vllm", "serve", MODEL, f"--port={self.port}", *FLAGS, *flags]
+        line = ["vllm", "serve", *from_hub(), f"--port={self.port}", *FLAGS, *flags]
         return Timed([self.launcher] * ours + line, self.env | env)
 
     def serve(self, flags: Sequence[str], *, ours: bool, **env: str) -> Cost:
@@ -85,8 +83,7 @@ class Containers:
         self._docker, self._starts, self._image = docker, starts, derive_real_base(docker)
         self._vllm, models = folder / "vllm", folder / "models"
         shutil.copytree(VLLM.parent, self._vllm, symlinks=True)
-        wanted = ["*.json", "*.txt", "model.safetensors"]
-        huggingface_hub.snapshot_download(MODEL, allow_patterns=wanted, cache_dir=models / "hub")
+        download(models / "hub")
         volumes = [volume for volume in VOLUMES if not volume.startswith(f"{VLLM.parent}:")]
         volumes += [f"{self._vllm}:{VLLM.parent}", f"{models}:/root/.cache/huggingface"]
         self._options = run_options({**ENV, "HF_HUB_OFFLINE": "1"}, volumes)
@@ -98,7 +95,7 @@ class Containers:
         port = self._starts.port
         name = f"vllm-up-benchmark-{port}-{time.monotonic_ns()}"
         line = ["docker", "run", "--rm", f"--name={name}", "--shm-size=8g", *self._options]
-        line += [self._image, MODEL, f"--port={port}", *FLAGS, *RIGHT]
+        line += [self._image, *from_hub(), f"--port={port}", *FLAGS, *RIGHT]
         with Timed([self._starts.launcher] * ours + line, self._env) as run:
             return self._starts.cost(run, lambda: self._docker.inspect(name)["State"]["Pid"])
 

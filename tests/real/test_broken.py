@@ -2,13 +2,11 @@
 
 import json
 import shutil
-from pathlib import Path
 
 import pytest
-from huggingface_hub import snapshot_download
 
 from rigs.process import free_port
-from rigs.real import MODEL, START_TIMEOUT_S, VLLM, answer
+from rigs.real import START_TIMEOUT_S, VLLM, answer, download
 from vllm_up._engine.flags import refused_flags
 from vllm_up._engine.locate import read_engine
 
@@ -27,7 +25,7 @@ print("\\n", *parser._option_string_actions)
 
 @pytest.fixture(scope="module")
 def original():
-    return Path(snapshot_download(MODEL, allow_patterns=["*.json", "*.txt", WEIGHTS]))
+    return download()
 
 
 def cut_off(folder):

@@ -9,13 +9,14 @@ from rigs.real import (
     ENV,
     FLAGS,
     HUB,
-    MODEL,
     START_TIMEOUT_S,
     VLLM,
     VOLUMES,
     answer,
     context,
     derive_real_base,
+    from_hub,
+    revision,
 )
 from scripts.soak import Soak
 
@@ -34,7 +35,7 @@ def test_the_image_rescues_a_start_in_a_small_container_and_stops_when_told(dock
     options = run_options({**ENV, **HUB}, [*VOLUMES, f"{tmp_path}:/root/.cache/huggingface"])
 
     def run(name, *more):
-        words = ("--memory=6g", *options, *more, name, MODEL, "--port", port, *FLAGS)
+        words = ("--memory=6g", *options, *more, name, *from_hub(), "--port", port, *FLAGS)
         return docker("run", "-d", *words)
 
     def stop(container):
@@ -63,8 +64,8 @@ def test_compose_serves_and_a_new_container_begins_with_what_worked(docker, base
     port = free_port()
     local = {"environment": {**ENV, **HUB}, "volumes": VOLUMES, "network_mode": "host"}
     local |= {"ports": None, "build": {"network": "host"}}
-    flags = " ".join([*FLAGS, f"--port={port}", "--kv-cache-memory-bytes=250M"])
-    settings = {"BASE_IMAGE": base, "MODEL_ARGS": flags}
+    flags = [*FLAGS, f"--revision={revision()}", f"--port={port}", "--kv-cache-memory-bytes=250M"]
+    settings = {"BASE_IMAGE": base, "MODEL_ARGS": " ".join(flags)}
     override = {"services": {"vllm": local}}
 
     with docker.compose("compose.cpu.yaml", override, tmp_path, settings) as compose:

@@ -10,15 +10,11 @@ from rigs.hardware import MIB
 from rigs.installs import ROOT
 from rigs.models import printed_json
 from rigs.process import Running, children_of, fetch, free_port, titled, unavailable
-from rigs.real import ENV, MODEL, START_TIMEOUT_S, VLLM
+from rigs.real import ENV, FLAGS, START_TIMEOUT_S, VLLM, download, from_hub
 
 pytestmark = pytest.mark.real
 
 CACHE_BYTES = 250 * MIB
-DOWNLOAD = f"""
-from huggingface_hub import snapshot_download
-snapshot_download({MODEL!r}, allow_patterns=["config.json", "*.safetensors"])
-"""
 
 
 def test_plan_gives_the_command_and_the_figures_of_the_start_that_follows(tmp_path, launcher):
@@ -35,10 +31,9 @@ def test_plan_gives_the_command_and_the_figures_of_the_start_that_follows(tmp_pa
         "PYTHONPATH": str(ROOT / "rigs/worker"),
     }
     port = free_port()
-    line = [MODEL, "--host", "127.0.0.1", "--port", str(port), "--enforce-eager", "--dtype=float32"]
+    line = [*from_hub(), "--port", str(port), *FLAGS]
     line += [f"--kv-cache-memory-bytes={CACHE_BYTES}", "--worker-extension-cls=weighing.Scales"]
-    download = Running([VLLM / "python", "-c", DOWNLOAD], env, tmp_path / "download")
-    assert download.wait(START_TIMEOUT_S) == 0, download.output
+    download()
     plan = printed_json(Running([launcher, "plan", "--json", *line], env, tmp_path / "plan"))
 
     run = Running([launcher, *line], env, tmp_path / "run")

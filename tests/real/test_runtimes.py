@@ -8,14 +8,22 @@ import sys
 import tempfile
 from pathlib import Path
 
-import huggingface_hub
 import pytest
 
 from rigs.cluster import Cluster
 from rigs.docker import PREFIX, run_options
 from rigs.installs import ROOT
 from rigs.process import Running, descendants, titled, unshare, wait_for, with_mounts
-from rigs.real import ENV, FLAGS, MODEL, START_TIMEOUT_S, VOLUMES, answer, derive_real_base
+from rigs.real import (
+    ENV,
+    FLAGS,
+    MODEL,
+    START_TIMEOUT_S,
+    VOLUMES,
+    answer,
+    derive_real_base,
+    download,
+)
 from rigs.runtimes import apptainer, podman_env
 
 pytestmark = [pytest.mark.real, pytest.mark.install, pytest.mark.docker]
@@ -35,9 +43,7 @@ print(json.load(urllib.request.urlopen(request, timeout=120))["choices"][0]["tex
 def model():
     """In a folder that every user can read, since these containers have no network."""
     with tempfile.TemporaryDirectory(prefix="vllm-up-", dir="/tmp") as name:
-        wanted = ["*.json", "*.txt", "model.safetensors"]
-        cached = huggingface_hub.snapshot_download(MODEL, allow_patterns=wanted)
-        shutil.copytree(cached, name, dirs_exist_ok=True)
+        shutil.copytree(download(), name, dirs_exist_ok=True)
         Path(name).chmod(0o755)
         yield name
 

@@ -20,7 +20,7 @@ from rigs.process import (
     wait_for,
     with_mounts,
 )
-from rigs.real import MODEL, START_TIMEOUT_S, VLLM, answer, context, logprobs
+from rigs.real import MODEL, START_TIMEOUT_S, VLLM, answer, context, download, logprobs
 
 pytestmark = [pytest.mark.real, pytest.mark.install]
 
@@ -172,7 +172,7 @@ def test_forked_and_fitted_in_place_it_answers_as_plain_vllm_does(bench, install
 
 
 def test_a_programs_llm_keeps_to_its_budget(bench, installed):
-    llm = f"LLM({MODEL!r}, enforce_eager=True, dtype='float32', max_model_len=512)"
+    llm = f"LLM('{download()}', enforce_eager=True, dtype='float32', max_model_len=512)"
     program = f"from vllm import LLM\nif __name__ == '__main__':\n    print({llm}.generate('Hi'))"
     (bench.folder / "batch.py").write_text(program)
     env = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
