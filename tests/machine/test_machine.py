@@ -1,5 +1,7 @@
 """The probes: real nvidia-ml-py over the fake driver, and kernel files under a made-up root."""
 
+import subprocess
+import sys
 from dataclasses import replace
 
 import pytest
@@ -11,6 +13,7 @@ from vllm_up._helper import ask
 from vllm_up._machine.cgroup import read_cgroup
 from vllm_up._machine.measure import measure
 from vllm_up._machine.readings import Cgroup, Ram
+from vllm_up._machine.vendors.nvidia import DRIVER_PROBE
 
 BOTH = ("nvml", "cuda")
 MIG = [
@@ -184,3 +187,13 @@ def test_the_tightest_cgroup_limit_is_found(tmp_path, member, files, expected):
     write(tmp_path / "sys/fs/cgroup", files)
 
     assert read_cgroup(tmp_path) == expected
+
+
+def test_the_drivers_probe_loads_nothing_else_of_the_launcher():
+    """It runs before each start, and each second of one that is held back."""
+    code = f"import sys, {DRIVER_PROBE}; print(*sys.modules)"
+
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+
+    ours = {name for name in loaded if name.startswith("vllm_up.")}
+    assert {name for name in ours if not DRIVER_PROBE.startswith(name)} == {"vllm_up._units"}

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import PurePath
 
 from vllm_up._containers.line import RunLine
-from vllm_up._machine.vendors import VENDORS
+from vllm_up._machine.vendors.known import VENDORS
 from vllm_up._request.folders import SPARE_VOLUME
 from vllm_up._request.grammar import scan
 from vllm_up._request.invocation import find_server

@@ -21,7 +21,7 @@ from vllm_up._containers.rewrite import Host, Rewritten, rewrite
 from vllm_up._errors import UsageError
 from vllm_up._launch.handover import replace_by
 from vllm_up._machine.measure import measure
-from vllm_up._machine.vendors import vendor_of
+from vllm_up._machine.vendors.known import vendor_of
 from vllm_up._report import events
 from vllm_up._report.reporter import Reporter
 from vllm_up._request.options import GivenOptions, as_variables

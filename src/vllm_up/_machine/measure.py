@@ -7,7 +7,7 @@ from pathlib import Path
 from vllm_up._machine import host
 from vllm_up._machine.cgroup import read_cgroup
 from vllm_up._machine.readings import Machine, Visible
-from vllm_up._machine.vendors import VENDORS, built_for
+from vllm_up._machine.vendors.known import VENDORS, built_for
 
 
 def measure(
