@@ -1,5 +1,7 @@
 """The process entry point."""
 
+import atexit
+import gc
 import signal
 import sys
 
@@ -7,6 +9,8 @@ import sys
 def entrypoint() -> None:
     # PID 1 has no default signal actions, so a stop during the imports below would be lost.
     signal.signal(signal.SIGTERM, lambda number, _frame: sys.exit(128 + number))
+    # Or Python's exit would walk over all that was imported, for a seventh of a short command.
+    atexit.register(gc.freeze)
     try:
         from vllm_up._cli.main import main
 

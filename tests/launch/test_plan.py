@@ -122,6 +122,13 @@ def test_a_start_without_a_local_config_imports_no_forecast_and_no_hub(sim):
     assert "huggingface_hub" not in run.stderr
 
 
+def test_json_logs_load_no_console_library(sim):
+    sim.install()
+    (sim.folder / "site/rich.py").write_text("raise SystemExit('rich was imported')")
+
+    assert sim.serve().ready()["attempt"] == 1
+
+
 def test_plan_passes_the_shim(sim, model):
     sim.install()
     shim = sim.folder / "shim/vllm"

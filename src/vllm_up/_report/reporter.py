@@ -3,7 +3,8 @@
 import contextlib
 import json
 import re
-from collections.abc import Mapping
+import sys
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -30,6 +31,14 @@ class Notice:
 def printable(text: str) -> str:
     """Text from a log must not drive the terminal."""
     return _CONTROL.sub(" ", text)
+
+
+def _structlog() -> Any:
+    """Only for JSON, and without `rich`, which it would load from vLLM's environment in vain."""
+    sys.modules.setdefault("rich", None)  # type: ignore[arg-type]
+    import structlog
+
+    return structlog
 
 
 def _write_termination_log(text: str) -> None:
@@ -80,10 +89,8 @@ class Reporter:
         return value
 
     def _render_json(self, event: Notice) -> str:
-        # Not at the top: it takes longer to import than the rest of a launch takes.
-        import structlog
-
-        processors: list[structlog.typing.Processor] = [
+        structlog = _structlog()
+        processors: list[Callable[..., Any]] = [
             lambda _log, level, each: {"event": event.name, "level": level, **self.masked(each)},
             structlog.processors.TimeStamper(fmt="iso", utc=True),
             structlog.processors.JSONRenderer(),
