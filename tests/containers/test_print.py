@@ -6,8 +6,8 @@ import pytest
 
 CLIENT = """\
 import json, os, sys
-from vllm.world import real_world
-real_world().record("asked", words=sys.argv[1:])
+with open(os.environ["SIM_DIR"] + "/asked.jsonl", "a") as file:
+    print(json.dumps({"words": sys.argv[1:]}), file=file)
 if "info" in sys.argv:
     print(json.dumps({"ServerVersion": "1", "Runtimes": {os.environ.get("RUNTIME", "runc"): {}}}))
 elif "inspect" in sys.argv:
@@ -19,8 +19,10 @@ TOOLKIT = {"RUNTIME": "nvidia"}
 
 
 @pytest.fixture(autouse=True)
-def clients(sim):
+def clients(sim, tmp_path_factory):
     sim.install()
+    # So the single file is built once.
+    sim.env["XDG_CACHE_HOME"] = str(tmp_path_factory.getbasetemp() / "cache")
     sim.env |= {"DOCKER_HOST": f"unix://{sim.folder}/none.sock", "HOME": str(sim.folder)}
     for name in ("docker", "podman"):
         sim.script(name, CLIENT)

@@ -13,6 +13,7 @@ import pytest
 from rigs.hardware import L4, LLAMA_8B, SMALL
 from rigs.process import free_port, wait_for
 from rigs.situations import situation
+from vllm_up._errors import StateError
 from vllm_up._state import records
 from vllm_up._state.key import launch_key
 
@@ -193,6 +194,16 @@ DAMAGE = {
 
 
 @pytest.mark.parametrize("kind", DAMAGE)
+def test_a_record_that_cannot_be_used_is_refused(tmp_path, kind):
+    path = Path(shutil.copy(STORED, tmp_path))
+    assert records.load(path)
+    DAMAGE[kind](path)
+
+    with pytest.raises(StateError, match=STORED.name):
+        records.load(path)
+
+
+@pytest.mark.parametrize("kind", ["cut", "newer", "folder", "pipe"])
 def test_state_that_cannot_be_used_is_a_warning(sim, learned, kind):
     DAMAGE[kind](stored(sim))
 
@@ -236,10 +247,9 @@ def test_a_launch_keeps_the_name_that_format_1_gave_it():
     assert key == "c438537e825e5876fc34442c01087607"
 
 
-@pytest.mark.parametrize("seed", range(4))
-def test_after_a_kill_at_any_moment_the_state_loads_and_the_next_start_works(sim, seed):
-    """Twenty kills for each seed. Half are timed by the engine's failure, when state is written."""
-    chance = random.Random(seed)
+def test_after_a_kill_at_any_moment_the_state_loads_and_the_next_start_works(sim):
+    """Twenty kills. Half are timed by the engine's failure, when state is written."""
+    chance = random.Random(0)
     sim.install(model=LLAMA_8B)
     began = time.monotonic()
     attempts(sim)

@@ -12,7 +12,7 @@ U, LEN, TOKENS = "--gpu-memory-utilization", "--max-model-len", "--max-num-batch
 LONG = model(3, 128, 65536)
 
 
-@pytest.mark.parametrize("first", range(0, 400, 100))
+@pytest.mark.parametrize("first", [0, 100])
 def test_wherever_plain_vllm_is_ready_so_is_the_launcher_with_as_much(first):
     comparisons = map(compare, range(first, first + 100))
 

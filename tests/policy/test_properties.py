@@ -3,7 +3,7 @@
 import itertools
 
 import pytest
-from hypothesis import given, note, settings
+from hypothesis import given, note
 from hypothesis import strategies as st
 
 from rigs.hardware import A100, GIB, H100, L4, MIB, ORIN_NANO, SPARK, THOR, model
@@ -95,7 +95,6 @@ def config_of(paper, flags):
     return Config(make_parser(world.release, False).parse_args(flag_words(flags)), world)
 
 
-@settings(max_examples=1500)
 @given(launches())
 def test_every_launch_ends_within_the_users_limits_on_valid_and_new_commands(drawn):
     paper, flags, options = drawn

@@ -1,11 +1,16 @@
 """A simulated vLLM. It fails from its own memory arithmetic and knows nothing of the launcher."""
 
+import atexit
+import gc
 import sys
 import types
 
 from .arguments import parse
 from .core import Core
 from .world import real_world
+
+# The tests end thousands of these.
+atexit.register(gc.freeze)
 
 
 class EngineArgs:

@@ -7,8 +7,6 @@ import os
 import sys
 from pathlib import Path
 
-import yaml
-
 from .world import real_world
 
 NEVER = (99,)
@@ -107,5 +105,7 @@ def _with_config(words):
     if "--config" not in words:
         return words
     at = words.index("--config")
+    import yaml
+
     config = yaml.safe_load(Path(words[at + 1]).read_text())
     return [*(f"--{key}={value}" for key, value in config.items()), *words[:at], *words[at + 2 :]]

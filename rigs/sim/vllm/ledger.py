@@ -8,13 +8,12 @@ import fcntl
 import json
 import os
 import time
-import uuid
 
 
 class Entry:
     def __init__(self, folder, linger_s):
         self._folder, self._linger_ms = folder, int(linger_s * 1000)
-        self.path = folder / "held" / uuid.uuid4().hex
+        self.path = folder / "held" / os.urandom(16).hex()
         self._fd = os.open(self.path, os.O_RDWR | os.O_CREAT, 0o666)
         fcntl.flock(self._fd, fcntl.LOCK_EX)
 
