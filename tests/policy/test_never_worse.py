@@ -247,3 +247,11 @@ def test_a_log_level_on_the_line_counts_as_one_in_the_environment():
 
 def test_a_line_over_four_boards_is_not_capped_on_one_of_them():
     assert Paper("0.30.0", SMALL, SPARK).launch("-tp 4").plans[0].flags == {}
+
+
+def test_an_earlier_launchs_attempts_do_not_keep_a_cap_from_being_taken_back():
+    paper = Paper("0.27.0", model(27.48, 512, 1 << 20), (L4.using(0.3), L4), p2p="refused")
+    line = f"-tp 2 --max-num-seqs 32 {LEN} 18000 --up-attempts 3"
+    assert paper.launch(line).causes == ["p2p", "p2p", "kv_too_small"]
+
+    assert paper.change(p2p="sound").launch(line).served["max_model_len"] == 18000

@@ -53,8 +53,7 @@ def next_plan(failed: FailedAttempt) -> Plan | None:
     if cause.name == "oom_unknown" and failed.shows("context"):
         return None
     # What the launcher did on an estimate goes before anything of the user's.
-    restored = restore_fraction(failed, wants_cache=cause.wants_cache)
-    if cause.holds is Holds.MEMORY and restored and _is_new(failed, restored):
+    if restored := _without_estimate(failed):
         return restored
     if failed.last and cause.adds_up:
         together = failed
@@ -66,6 +65,18 @@ def next_plan(failed: FailedAttempt) -> Plan | None:
         if (plan := apply(name, failed)) and (cause.may_repeat or _is_new(failed, plan)):
             return plan
     return None
+
+
+def may_be_of_estimate(situation: Situation, plan: Plan, failure: Failure) -> bool:
+    """Whether the line's own fraction, which has not been tried, may get further."""
+    return _without_estimate(_failed(situation, plan, failure, last=False)) is not None
+
+
+def _without_estimate(failed: FailedAttempt) -> Plan | None:
+    cause = BY_NAME[failed.failure.cause]
+    restored = restore_fraction(failed, wants_cache=cause.wants_cache)
+    is_worth_it = cause.holds is Holds.MEMORY and restored and _is_new(failed, restored)
+    return restored if is_worth_it else None
 
 
 def _failed(situation: Situation, plan: Plan, failure: Failure, *, last: bool) -> FailedAttempt:

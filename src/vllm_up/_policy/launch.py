@@ -20,7 +20,7 @@ from vllm_up._errors import StoppedError
 from vllm_up._machine.readings import Machine
 from vllm_up._policy.actions import Action, Do, Exit, Pause, Remember, RememberDeaths, Warn
 from vllm_up._policy.death import after_death, restarted
-from vllm_up._policy.decide import Verdict, decide
+from vllm_up._policy.decide import Verdict, decide, may_be_of_estimate
 from vllm_up._policy.events import (
     Began,
     Ended,
@@ -214,7 +214,8 @@ def _retry(launch: Launch, failure: Failure, ending: Ending) -> Transition:
         if len(ahead) > 1:
             ended = replace(launch, stage=Stage.RECOVERING, tried=earlier.tried)
             return replace(ended, verdict=earlier.verdict), [Do.MEASURE]
-        launch = replace(launch, tried=plan.history[: limit - 1])
+        if not may_be_of_estimate(situation, plan, failure):
+            launch = replace(launch, tried=plan.history[: limit - 1])
     left = limit - launch.attempt
     answer = functools.partial(
         decide, situation, plan, attempts_left=left, exit_code=ending.exit_code
