@@ -39,6 +39,8 @@ def declaration(flag):
 
 
 FLAGS = dict.fromkeys((*grammar._SWITCHES, *grammar._VALUED, "--config", *NEW_FLAGS.values()))
+# Without these a build is taken for 0.34, which has no route for the watchdog.
+DATING_FLAGS = "".join(declaration(flag) for new, flag in NEW_FLAGS.items() if new >= (0, 35))
 SOURCES = {
     ARGUMENTS: """
         def human_readable_int_or_auto(text):
@@ -193,7 +195,7 @@ CHANGES = {
         ("plugins/__init__.py", "general_plugins", "plugins", "is no longer loaded"),
         ("v1/engine/core.py", "load_general_plugins()", "", "core.py no longer loads plugins"),
     ],
-    "dating": [(ARGUMENTS, NEW_FLAGS[NEWEST_RELEASE], "--other", "as 0.1.dev1 it is dated")],
+    "dating": [(ARGUMENTS, DATING_FLAGS, "", "as 0.1.dev1 it is dated")],
 }
 
 

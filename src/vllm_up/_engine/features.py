@@ -5,7 +5,7 @@ from vllm_up._request import grammar
 
 # scripts/check-release has held this table to the releases from one to the other.
 OLDEST_RELEASE: Release = (0, 3, 2)
-NEWEST_RELEASE: Release = (0, 35, 0)
+NEWEST_RELEASE: Release = (0, 36, 0)
 # Assumed of an installation that tells nothing: it checks free memory, so the cap is needed. Its
 # cache is forecast as by the release from which windows and hybrids take the most.
 UNKNOWN_RELEASE: Release = (0, 20, 0)
@@ -146,6 +146,7 @@ LANDMARKS: tuple[tuple[Release, str, str], ...] = (
 # A flag that each release in between brought. These say nothing of how a build treats memory, and
 # a vendor may have carried one back, so they date only a build that has no number.
 NEW_FLAGS: dict[Release, str] = {
+    (0, 36, 0): "--release-weight-page-cache",
     (0, 35, 0): "--encoder-cache-size",
     (0, 33, 0): "--watchdog-config",
     (0, 32, 0): "--enable-shm-tensor-arena",

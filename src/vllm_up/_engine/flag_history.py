@@ -5,7 +5,7 @@ RELEASES = (
     "0.6.3 0.6.4 0.6.5 0.6.6 0.7.0 0.7.1 0.7.2 0.7.3 0.8.0 0.8.1 0.8.2 0.8.3 0.8.4 0.8.5 0.9.0 "
     "0.9.1 0.9.2 0.10.0 0.10.1 0.10.2 0.11.0 0.11.1 0.11.2 0.12.0 0.13.0 0.14.0 0.15.0 0.16.0 "
     "0.17.0 0.18.0 0.19.0 0.20.0 0.21.0 0.22.0 0.23.0 0.24.0 0.25.0 0.26.0 0.27.0 0.28.0 0.29.0 "
-    "0.30.0 0.31.0 0.32.0 0.33.0 0.34.0 0.35.0 "
+    "0.30.0 0.31.0 0.32.0 0.33.0 0.34.0 0.35.0 0.36.0 "
 )
 # By the first of those that has them, and the first that no longer has.
 FLAGS = {
@@ -252,5 +252,10 @@ FLAGS = {
         "mamba-prefill-backend masked-token-ids max-async-kv-loads-per-step max-expert-lora-rank "
         "max-tokenize-tokens mm-shm-cache-buffer-name mm-tensor-refs-config "
         "pp-microbatch-min-tokens "
+    ),
+    ("0.36.0", ""): (
+        "all2all-timeout-seconds enable-prefill-hold enable-prompt-token-ids "
+        "endpoint-plugin-stop-timeout mm-encoder-fp8-scale-save-every-wrap model-share-config "
+        "prefill-hold-max-wait prefill-hold-ttft-weight release-weight-page-cache "
     ),
 }
