@@ -20,12 +20,16 @@ def test_memory_that_returns_during_vllms_imports_costs_nothing(sim, machine, ve
     else:
         sim.plug([machine])
     shape = {**GEMMA_31B, "context": 131072}
-    # After 5 s the old launcher would take its own failed attempt for a neighbour.
-    sim.install(version, shape, linger_s=4)
+    # This learns the plan. A failed attempt that lingered could be taken for a neighbour.
+    sim.install(version, shape)
+    learner = sim.serve()
+    learner.ready()
+    learner.end()
+    sim.install(version, shape, linger_s=6)
     old = sim.serve()
     old.ready()
     before = sim.served
-    sim.install(version, shape, import_s=7)
+    sim.install(version, shape, import_s=8)
     old.end()
 
     run = sim.serve()
