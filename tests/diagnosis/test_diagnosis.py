@@ -11,6 +11,7 @@ from rigs.situations import read
 from vllm_up._diagnosis.causes import BY_NAME, RULES, SIGNATURES
 from vllm_up._diagnosis.diagnose import diagnose
 from vllm_up._diagnosis.log import LogReader
+from vllm_up._diagnosis.markers import Marker
 from vllm_up._diagnosis.origins import BROAD_ORIGINS, SURE_ORIGINS
 from vllm_up._diagnosis.scan import Scanner
 
@@ -316,3 +317,13 @@ def test_the_result_does_not_depend_on_how_the_bytes_arrive(log, size):
 
     apart, whole = diagnose(reader.summary, 1), diagnose(read(log), 1)
     assert (apart.cause, apart.figures) == (whole.cause, whole.figures)
+
+
+def test_a_flood_of_statistics_is_one_hit_of_each_kind_until_another_comes():
+    busy = b"Avg prompt throughput: 7.0 tokens/s, Running: 3 reqs\n" * 500
+    stuck = b"No available shared memory broadcast block found in 60 seconds\n"
+
+    hits = Scanner(RULES, live=True).feed(busy + stuck + busy)
+
+    markers = [hit.meaning for hit in hits if isinstance(hit.meaning, Marker)]
+    assert markers == [Marker.TOKENS, Marker.WAITING, Marker.TOKENS]

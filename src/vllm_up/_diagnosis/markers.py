@@ -246,7 +246,7 @@ VLLM_MESSAGES = {row: meaning for row, meaning in _ROWS if isinstance(row, VllmM
 
 def _rule(row: VllmMessage | str, meaning: Marker | Phase) -> Rule[Marker | Phase]:
     pattern = row if isinstance(row, str) else row.pattern
-    repeats = isinstance(meaning, Phase) and "(?P" not in pattern
+    repeats = (isinstance(meaning, Phase) or meaning is Marker.TOKENS) and "(?P" not in pattern
     return Rule(pattern, meaning, repeats=repeats, in_context=meaning is Marker.EXCEPTION)
 
 

@@ -108,11 +108,12 @@ class Scanner(Generic[T]):
             for match in page.matches(rule, needle)
             if match.end() > old_end
         ]
-        previous = None
+        # The last of each kind of meaning, in a row of hits that repeat.
+        row: dict[type, Rule[T]] = {}
         for _start, _order, rule, match in sorted(found, key=lambda item: item[:2]):
-            if not (rule.repeats and rule is previous):
+            if row.get(kind := type(rule.meaning)) is not rule:
                 yield page.hit(rule, match)
-            previous = rule
+                row = {**row, kind: rule} if rule.repeats else {}
         self._kept = page.tail()
         self._first_number += len(page.squeezed) - 1 - self._kept.count(b"\n")
 
