@@ -37,6 +37,7 @@ def assert_imported_once_for_two_attempts(sim, python):
     assert (ready["attempt"], ready["saved"]["forks"]) == (2, 4)
     assert len(sim.records("imports")) == 1
     assert sim.records("inspected") == [{"question": "a model"}] * 2
+    assert sim.records("inspector") == [{"children": ""}] * 2
     assert ready["flags"][0] in sim.records("starts")[1]["argv"]
     core, worker = sim.records("spawned")[2:]
     assert (core["parent"], worker["parent"]) == (sim.served["pid"], core["pid"])

@@ -356,4 +356,7 @@ def main() -> None:
         if not (forked := forks.leave_parent([*job["fds"].values()] if job else [])):
             break
         job = forked
+        # An inspection starts nothing. Its parent could fall to the API server, and stay a zombie.
+        if "code" not in job:
+            break
     return _run_job(job) if job else _run_server(words)
