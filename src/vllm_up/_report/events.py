@@ -99,7 +99,7 @@ def describe_times(status: Status) -> list[str]:
     saved = status.saved or Saved()
     phases = [f"{name} {s:.0f} s" for name, s in status.phases_s.items() if round(s)]
     gains = {
-        f"{saved.forks} repeats of {saved.imports_s:.0f} s of imports, by forking": saved.forks,
+        f"{saved.forks} x {saved.imports_s:.0f} s of imports, by forking": saved.forks,
         "a retry, by fitting the context in place": saved.fitted_in_place,
         "compiling, by the code that was kept": saved.compiled_code,
     }
