@@ -4,7 +4,7 @@ import contextlib
 import json
 import re
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -31,14 +31,6 @@ class Notice:
 def printable(text: str) -> str:
     """Text from a log must not drive the terminal."""
     return _CONTROL.sub(" ", text)
-
-
-def _structlog() -> Any:
-    """Only for JSON, and without `rich`, which it would load from vLLM's environment in vain."""
-    sys.modules.setdefault("rich", None)  # type: ignore[arg-type]
-    import structlog
-
-    return structlog
 
 
 def _write_termination_log(text: str) -> None:
@@ -89,8 +81,11 @@ class Reporter:
         return value
 
     def _render_json(self, event: Notice) -> str:
-        structlog = _structlog()
-        processors: list[Callable[..., Any]] = [
+        # Not at the top, since it is slow to import. It would also load vLLM's `rich`, in vain.
+        sys.modules.setdefault("rich", None)  # type: ignore[arg-type]
+        import structlog
+
+        processors: list[structlog.typing.Processor] = [
             lambda _log, level, each: {"event": event.name, "level": level, **self.masked(each)},
             structlog.processors.TimeStamper(fmt="iso", utc=True),
             structlog.processors.JSONRenderer(),
