@@ -173,7 +173,8 @@ class Paper:
         log, ending = read(start.log), Ending(start.exit_code, start.hung)
         if is_interrupted:
             return [*events, Ended(read(""), Ending(1), stopped_by=signal.SIGINT)]
-        return [*events, Logged(log), Ready(log) if start.served else Ended(log, ending)]
+        last = Ready(log, start.served["offered"]) if start.served else Ended(log, ending)
+        return [*events, Logged(log), last]
 
     def longest_context(self, words=()):
         """Found by trial: the longest that starts at any fraction up to the line's own."""

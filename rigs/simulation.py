@@ -59,6 +59,8 @@ BEHAVIOUR = {
     # The driver and seccomp let NCCL keep its buffers outside /dev/shm.
     "has_cumem_host": False,
     "health_s": 0,
+    # The API server is not told of a length that the engine has fitted, whatever the release.
+    "hides_fitted_length": False,
     "ignores_sigterm_while_loading": False,
     # Before vLLM binds its port or looks at a GPU.
     "import_s": 0,

@@ -20,6 +20,7 @@ BEGIN, END = "<!-- scripts/write-causes writes from here -->", "<!-- to here -->
 
 # What the launcher sees for itself, and no signature in a log.
 _SEEN_BY_LAUNCHER = {
+    "context_mismatch": "[the check of the context](how-it-works.md#the-context-that-clients-get)",
     "forking": "[a failure after a fork](speed.md#import-once-and-fork)",
     "kept_code": "[a failure with kept code](speed.md#compiled-code-is-kept)",
     "hang": "[the watchdog](serving.md#the-watchdog), a [stalled autotuner](#hangs)",

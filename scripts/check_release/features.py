@@ -11,7 +11,12 @@ def check_features(subject: Subject) -> Findings:
     route = wheel.paths(r"entrypoints/.*", '"/health_generate"')
     assumed = has(features.ENGINE_HEALTH_ROUTE)
     yield unless(assumed == bool(route), f"it has {'no' if assumed else 'a'} /health_generate")
-    if has(features.FITS_IN_PLACE):
+    shares = has(features.SHARES_FITTED_LENGTH)
+    yield unless(
+        subject.engine.shares_fitted_length == shares,
+        f"the API server {'no longer' if shares else 'now'} learns of a fitted length",
+    )
+    if shares:
         core = wheel.text("v1/engine/core.py")
         for names in (fit.FUNCTIONS, ["update_max_model_len"], ["load_general_plugins"]):
             found = any(name in core for name in names)

@@ -250,7 +250,7 @@ def test_every_cause_and_signature_has_a_log():
     ]
     readings = list(map(read, logs))
 
-    seen_by_the_launcher = {"node_lost", "kept_code", "forking"}
+    seen_by_the_launcher = {"node_lost", "kept_code", "forking", "context_mismatch"}
     assert {diagnose(each, 1).cause for each in readings} == set(BY_NAME) - seen_by_the_launcher
     seen = {seen.signature for reading in readings for seen in reading.matches}
     assert [signature.patterns for signature in SIGNATURES if signature not in seen] == []

@@ -278,13 +278,13 @@ def test_a_config_that_cannot_be_read_is_unknown_and_changes_no_start(tmp_path, 
 @pytest.mark.parametrize(
     ("flags", "version", "card", "weights_gib", "chooses"),
     [
-        ("", "0.19.0", L4, 15, True),
-        ("", "0.19.0", H100, 15, False),
-        ("", "0.11.0", L4, 15, False),
-        ("--max-model-len 131072", "0.19.0", L4, 15, False),
-        ("--up-keep context", "0.19.0", L4, 15, False),
-        ("--up-min-context 100000", "0.19.0", L4, 15, False),
-        ("", "0.19.0", L4, 0, False),
+        ("", "0.20.0", L4, 15, True),
+        ("", "0.20.0", H100, 15, False),
+        ("", "0.19.1", L4, 15, False),
+        ("--max-model-len 131072", "0.20.0", L4, 15, False),
+        ("--up-keep context", "0.20.0", L4, 15, False),
+        ("--up-min-context 100000", "0.20.0", L4, 15, False),
+        ("", "0.20.0", L4, 0, False),
     ],
 )
 def test_vllm_chooses_the_length_only_where_it_may_and_the_context_cannot_fit(

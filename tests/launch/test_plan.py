@@ -102,7 +102,7 @@ def test_weights_that_cannot_fit_are_a_warning_and_plan_then_knows_the_start_is_
 
 
 def test_a_context_that_cannot_fit_costs_no_attempt(sim, model, hub):
-    sim.install(model=LLAMA_8B)
+    sim.install("0.20.0", model=LLAMA_8B)
 
     ready = sim.launch(model, "--port", str(sim.port)).ready()
 

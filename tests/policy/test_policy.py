@@ -87,13 +87,13 @@ def test_an_old_cpu_release_is_capped_by_its_variable():
         ("", {"cards": BUSY}, None),
         (f"{LEN} 8k", on(THOR), None),
         ("--up-keep context", on(THOR), None),
-        ("", {**on(THOR), "version": "0.13.0"}, None),
+        ("", {**on(THOR), "version": "0.19.1"}, None),
         ("", {**on(THOR), "env": {"VLLM_LOGGING_LEVEL": "WARNING"}}, None),
         (f"{U} 0.64", on(ORIN_NANO), None),
     ],
 )
 def test_where_vllm_chooses_the_length(line, setup, length):
-    assert first_plan(situation(line, **setup)).flags.get(LEN) == length
+    assert first_plan(situation(line, **{"version": "0.20.0", **setup})).flags.get(LEN) == length
 
 
 @pytest.mark.parametrize(

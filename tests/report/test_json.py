@@ -124,6 +124,7 @@ DOCTOR = {
         "release": [int],
         "optional_flags": [str],
         "has_auto_length": bool,
+        "reads_fitted_length": (bool, NULL),
         "nccl": [int],
         "torch": (str, NULL),
     },

@@ -58,6 +58,8 @@ class Core:
         self.compile_or_warm_up_model()
         sizes = {"seqs": self.config.seqs, "tokens": self.config.tokens, "left": self.free}
         sizes |= {"held": self.held, "compilation": self.compilation}
+        is_told = self.release >= (0, 20) and not self.world["hides_fitted_length"]
+        sizes["offered"] = self.length if is_told else self.config.length
         return {"max_model_len": self.length, "graphs": self._graph_bytes(), **sizes}
 
     def init_device(self):

@@ -14,7 +14,7 @@ class Handler(BaseHTTPRequestHandler):
             time.sleep(world["health_s"])
             self._send(200, "")
         elif path == "/v1/models":
-            self._send(200, json.dumps({"data": [facts]}))
+            self._send(200, json.dumps({"data": [{**facts, "max_model_len": facts["offered"]}]}))
         elif path == "/metrics":
             self._send(200, "" if args.disable_log_stats else client.metrics())
         elif path == "/is_paused" and world.release >= (0, 12):

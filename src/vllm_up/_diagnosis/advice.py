@@ -38,7 +38,7 @@ def free_the_memory(failed: FailedAttempt) -> str:
 def make_room_for_context(failed: FailedAttempt) -> str:
     situation, longest = failed.situation, failed.longest_context
     shorter = "pass a shorter --max-model-len"
-    if longest and failed.is_first_estimate:
+    if longest and failed.calls_for_auto:
         shorter = f"pass --max-model-len=auto, which will be under vLLM's estimate of {longest:.0f}"
     elif longest:
         length = just_under(longest) or int(longest)
@@ -48,7 +48,7 @@ def make_room_for_context(failed: FailedAttempt) -> str:
     else:
         shorter += _below_minimum(failed, longest)
     ways = [shorter]
-    if situation.engine.has_auto_length and not longest:
+    if situation.engine.has_safe_auto_length and not longest:
         ways.append("pass --max-model-len=auto")
     if situation.cache_is_fixed:
         need = failed.figure_bytes("needed_gib")

@@ -88,8 +88,10 @@ REFUSES_GPU_UUIDS = Releases("0.5.5-0.23")
 ENGINE_HEALTH_ROUTE = Releases("0.35+")
 STALE_REQUEST_GAUGES = Releases("0.9.1-0.10.1")
 
-# The engine core tells the API server too of a length that it has fitted to the cache.
-FITS_IN_PLACE = Releases("0.20+")
+# The engine core tells the API server of a length that it has fitted to the cache. Before, a longer
+# prompt is accepted and never scheduled, and all others wait behind it. An installation's own
+# `v1/engine/core_client.py` overrules this.
+SHARES_FITTED_LENGTH = Releases("0.20+")
 # Plugins are loaded with the arguments of `LLM(...)`, and so can still change them.
 PLUGINS_BEFORE_CONFIG = Releases("0.6.3+")
 FORKS = Releases("0.11+")

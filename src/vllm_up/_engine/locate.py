@@ -10,7 +10,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path, PurePath
 
-from vllm_up._engine.features import FITS_IN_PLACE
 from vllm_up._engine.release import Engine, describe_engine
 from vllm_up._errors import EngineMissingError, ProbeError
 from vllm_up._files import read_head
@@ -165,7 +164,7 @@ def _inspect(python: str, path_head: str) -> Engine | None:
     torch = _version(records, "torch")
     engine = replace(engine, torch=torch, python=python, path=tuple(found["path"]))
     core = read_source("v1/engine/core.py") or ""
-    fits = engine.has(FITS_IN_PLACE) and any(f"{name}(" in core for name in FUNCTIONS)
+    fits = engine.shares_fitted_length and any(f"{name}(" in core for name in FUNCTIONS)
     return replace(
         engine, python_version=found.get("python", ""), folder=found["folder"], may_be_fitted=fits
     )

@@ -41,6 +41,8 @@ class Engine:
     has_auto_length: bool = False
     nccl: Release | None = None
     torch: str | None = None
+    # Whether its files show the API server learning of a fitted length. None without those files.
+    reads_fitted_length: bool | None = None
     # Of an installation on this machine: the flags and variables that its files name, its Python,
     # and that one's import path.
     declared: frozenset[str] = field(default=frozenset(), repr=False, compare=False)
@@ -62,6 +64,17 @@ class Engine:
             return True
         is_read = any(each.startswith("VLLM_") for each in self.declared)
         return name in self.declared if is_read else self.has(features.OPTIONAL_VARIABLES[name])
+
+    @property
+    def shares_fitted_length(self) -> bool:
+        if self.reads_fitted_length is None:
+            return self.has(features.SHARES_FITTED_LENGTH)
+        return self.reads_fitted_length
+
+    @property
+    def has_safe_auto_length(self) -> bool:
+        """It takes `--max-model-len auto`, and then refuses what is longer than it chose."""
+        return self.has_auto_length and self.shares_fitted_length
 
     @property
     def cpu_build(self) -> bool:
@@ -98,11 +111,15 @@ def describe_engine(
     else:
         flags = {flag for flag, releases in features.OPTIONAL_FLAGS.items() if release in releases}
         has_auto = release in features.AUTO_LENGTH
+    reads_fitted_length = None
+    if (client := read_source("v1/engine/core_client.py")) is not None:
+        reads_fitted_length = re.search(r"model_config\.max_model_len = ", client) is not None
     return Engine(
         version,
         release or features.UNKNOWN_RELEASE,
         frozenset(flags),
         has_auto,
         parse_release(nccl),
+        reads_fitted_length=reads_fitted_length,
         declared=frozenset(declared),
     )

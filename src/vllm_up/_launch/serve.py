@@ -26,7 +26,7 @@ from vllm_up._launch.speed import Speed
 from vllm_up._launch.start_queue import StartQueue
 from vllm_up._machine.readings import Machine
 from vllm_up._policy.actions import Action, Died, Do, Exit, Fit, Pause, Remember, RememberDeaths
-from vllm_up._policy.events import Began, Ended, Event, Inspected, Logged, Measured
+from vllm_up._policy.events import Began, Ended, Event, Inspected, Logged, Measured, Ready
 from vllm_up._policy.launch import step
 from vllm_up._policy.lost import gained_bytes, missing_bytes
 from vllm_up._policy.state import Launch, Stage
@@ -45,6 +45,7 @@ from vllm_up._situation.placement import on_permitted_gpus
 from vllm_up._state.status import StatusFile
 from vllm_up._supervisor.attempt import Attempt
 from vllm_up._supervisor.endpoint import describe_holder, is_taken, taken_error
+from vllm_up._supervisor.models import offered_tokens
 from vllm_up._supervisor.supervisor import Supervisor, trim_heap
 from vllm_up._waiting import wait_while
 
@@ -221,6 +222,11 @@ class _Runner:
                 self._status.update(phase=event.summary.phase)
             if isinstance(event, Logged) and self._readings:
                 yield Measured(self._readings.pop())
+            if isinstance(event, Ready) and self._launch.held_tokens:
+                offered = offered_tokens(
+                    read_endpoint(situation.request), situation.request.api_key
+                )
+                event = replace(event, offered_tokens=offered)
             yield event
 
     def _measure_later(self) -> None:

@@ -44,6 +44,8 @@ class TooSmall:
 @dataclass(frozen=True)
 class Ready:
     summary: LogSummary
+    # The context that the server gives its clients, if it was asked and told.
+    offered_tokens: int | None = None
 
 
 @dataclass(frozen=True)

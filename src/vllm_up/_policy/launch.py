@@ -36,6 +36,7 @@ from vllm_up._policy.first import opening_plan
 from vllm_up._policy.inspected import with_findings
 from vllm_up._policy.lessons import with_lessons
 from vllm_up._policy.lost import gained_bytes, make_way, missing_bytes
+from vllm_up._policy.offered import mismatch_warning, offered_too_much
 from vllm_up._policy.recall import (
     HOPELESS,
     TRYING,
@@ -97,8 +98,11 @@ def _follow(launch: Launch, event: Event) -> Transition:
             return launch, actions or [Do.MEASURE]
         case TooSmall(error):
             return fit_in_place(launch, error)
-        case Ready(summary):
-            return _serve(replace(launch, log=summary))
+        case Ready(summary, offered_tokens):
+            launch = replace(launch, log=summary)
+            if failure := offered_too_much(launch, offered_tokens):
+                return replace(launch, rejected=failure), [Do.ABORT]
+            return _serve(launch, offered_tokens)
     return launch, []
 
 
@@ -157,6 +161,11 @@ def _start(launch: Launch, before: list[Action]) -> Transition:
 def _watch(launch: Launch) -> Transition:
     if chose_too_little(launch.log, launch.least_tokens):
         return launch, [Do.ABORT]
+    # Such a server need not be asked, so the rest of its start is saved.
+    if not launch.situation.engine.shares_fitted_length and (
+        failure := offered_too_much(launch, launch.log.figures.get("max_model_len"))
+    ):
+        return replace(launch, rejected=failure), [Do.ABORT]
     if launch.recalled and launch.cut_is_disproved:
         launch = replace(launch, stage=Stage.REPLANNING, began=replace(launch.began, record=None))
         why = "the cache is larger than it was last time, so the start is planned again"
@@ -171,19 +180,22 @@ def _watch(launch: Launch) -> Transition:
     return replace(launch, stage=Stage.REPLANNING), [Do.ABORT]
 
 
-def _serve(launch: Launch) -> Transition:
+def _serve(launch: Launch, offered_tokens: int | None) -> Transition:
     figures, plan, changes = launch.log.figures, launch.plan, []
     if plan.flags.get(MAX_MODEL_LEN) == "auto" and "fitted_len" in figures:
         reason = "vLLM chose the longest that fits" + context_warning(launch.situation)
         length = launch.situation.request.count(MAX_MODEL_LEN) or int(figures["max_model_len"])
         changes = [Change(MAX_MODEL_LEN, length, int(figures["fitted_len"]), reason)]
     launch = replace(launch, stage=Stage.SERVING, plan=plan.noting(*changes))
-    return launch, [Remember(launch.record(WORKED)), *changes, Do.SERVE]
+    actions: list[Action] = [Remember(launch.record(WORKED)), *changes]
+    if warning := mismatch_warning(launch, offered_tokens):
+        actions.append(Warn(warning))
+    return launch, [*actions, Do.SERVE]
 
 
 def _end(launch: Launch, ended: Ended) -> Transition:
     ending, code = ended.ending, ended.ending.exit_code
-    if ended.stopped_by and ended.was_ready:
+    if (ended.stopped_by and ended.was_ready) or (launch.rejected and ended.is_unwanted):
         return launch, [Exit(code or 0, "stopped")]
     if ended.stopped_by:
         # A loading vLLM turns SIGTERM into a traceback and 1, or into SIGINT. Neither tells why.
@@ -191,6 +203,8 @@ def _end(launch: Launch, ended: Ended) -> Transition:
         return launch, [Exit(0 if code == 0 else stop.exit_code, "stopped", stop)]
     if launch.stage is Stage.REPLANNING:
         return launch, [Do.AWAIT_MEMORY]
+    if launch.rejected:
+        return _retry(replace(launch, rejected=None), launch.rejected, ending)
     if ended.was_ready and not (launch.situation.seems_ready_early and ended.summary.named):
         return after_death(launch, ended)
     failure = diagnose_attempt(ended.summary, ending, launch.least_tokens)

@@ -53,6 +53,8 @@ class Launch:
     lost: LostMemory = field(default_factory=LostMemory)
     # The failure that is being looked into, and how its attempt ended.
     inspecting: tuple[Failure, Ending] | None = None
+    # The attempt is being ended for this, although vLLM itself has not failed.
+    rejected: Failure | None = None
     # It stands unless a last reading shows more memory free.
     verdict: Verdict | None = None
     # An attempt's context was shortened while it ran.
@@ -71,6 +73,12 @@ class Launch:
         if self.plan.flags.get(MAX_MODEL_LEN) == "auto":
             return self.situation.min_context
         return self.situation.request.options.min_context or 0
+
+    @property
+    def held_tokens(self) -> int | None:
+        """The context of the present attempt, where vLLM or the launcher has shortened it."""
+        length = self.log.figures.get("fitted_len") or self.plan.flags.get(MAX_MODEL_LEN)
+        return int(length) if isinstance(length, int | float) else None
 
     @property
     def has_lost(self) -> bool:

@@ -166,6 +166,11 @@ class FailedAttempt:
         """An extensible cache is checked twice, at first against more than it will get."""
         return self.situation.regime is Regime.MEASURES and not self.shows("captured")
 
+    @property
+    def calls_for_auto(self) -> bool:
+        """Only vLLM can choose the length, since its figure is but a first estimate."""
+        return self.is_first_estimate and self.situation.engine.has_safe_auto_length
+
     def shortfall_bytes(self, length: float | None = None) -> float | None:
         """What the cache lacks for `length` tokens, or for the full context."""
         have, need = self.cache_bytes, self.figure_bytes("needed_gib")

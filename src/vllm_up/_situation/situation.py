@@ -156,7 +156,7 @@ class Situation:
         """The length that `auto` chose is read from the log, so the log must show it."""
         request = self.request
         is_ours = not request.has(grammar.MAX_MODEL_LEN) and not request.keeps("context")
-        return self.engine.has_auto_length and is_ours and request.logs_progress
+        return self.engine.has_safe_auto_length and is_ours and request.logs_progress
 
     @property
     def min_context(self) -> int:

@@ -89,6 +89,7 @@ _ENGINE = fields(
     release=items(_COUNT, 1),
     optional_flags=v.All([_TEXT], v.Coerce(frozenset)),
     has_auto_length=bool,
+    reads_fitted_length=v.Maybe(bool),
     nccl=v.Maybe(items(_COUNT)),
     torch=v.Maybe(_TEXT),
 )
@@ -121,7 +122,7 @@ def snapshot_as_json(snapshot: Snapshot) -> dict[str, Any]:
         and {
             **pick(engine, "version", "release"),
             "optional_flags": sorted(engine.optional_flags),
-            **pick(engine, "has_auto_length", "nccl", "torch"),
+            **pick(engine, "has_auto_length", "reads_fitted_length", "nccl", "torch"),
         },
         "program": snapshot.program,
         "env": snapshot.env,

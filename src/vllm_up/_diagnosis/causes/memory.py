@@ -139,6 +139,14 @@ KV_TOO_SMALL = _shortage(
     raised_in=("check_enough_kv_cache_memory", "raise_if_cache_size_invalid"),
 )
 
+CONTEXT_MISMATCH = _shortage(
+    "context_mismatch",
+    "the API server offers a longer context than the engine holds",
+    advice="give --max-model-len as a number",
+    wants_cache=True,
+    remedies=("pass_fitted_length",),
+)
+
 NO_KV_MEMORY = _shortage(
     "no_kv_memory",
     "no memory is left for the KV cache",

@@ -25,12 +25,19 @@ def shorten_context(failed: FailedAttempt) -> Plan | None:
         if fraction > failed.fraction:
             before = (failed.fraction, just_under(longest))
             plan = failed.at_fraction(fraction, "to keep more context", with_margins=before)
-        if failed.is_first_estimate and failed.line.logs_progress:
+        if failed.calls_for_auto and failed.line.logs_progress:
             reason = f"under {fits:.0f} tokens fit, and vLLM knows how many only after its warm-up"
             return plan.with_flag(MAX_MODEL_LEN, length, "auto", reason)
         reason = f"the cache holds about {fits:.0f} tokens"
         return cut_context(failed.with_plan(plan), shorter, reason)
     return None
+
+
+def pass_fitted_length(failed: FailedAttempt) -> Plan | None:
+    """That context as a number, less 1%."""
+    fitted = failed.figure("fitted_len") or 0
+    reason = f"the cache holds about {fitted:.0f} tokens, and only a number reaches the API server"
+    return cut_context(failed, just_under(fitted), reason)
 
 
 def take_margins_back(failed: FailedAttempt) -> Plan | None:
