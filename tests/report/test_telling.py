@@ -54,8 +54,14 @@ def test_systemd_hears_of_progress_readiness_and_health(sim, systemd):
     wait_for(lambda: "STATUS=failed: hang, attempt 1" in systemd)
 
 
-def test_systemd_accepts_the_unit(tmp_path, launcher):
-    unit = (ROOT / "deploy/vllm-up.service").read_text()
+@pytest.mark.parametrize(
+    ("name", "kind"), [("vllm-up.service", "notify"), ("vllm-up-docker.service", "exec")]
+)
+def test_systemd_accepts_the_unit(tmp_path, launcher, name, kind):
+    unit = (ROOT / "deploy" / name).read_text()
+    assert {f"Type={kind}", "OOMPolicy=continue"} <= set(unit.splitlines())
+    # Nothing in a container can feed systemd's watchdog.
+    assert ("WatchdogSec" in unit) == (kind == "notify")
     (tmp_path / "vllm-up.service").write_text(unit.replace("/opt/vllm/bin/vllm-up", launcher))
 
     done = subprocess.run(
