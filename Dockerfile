@@ -13,6 +13,8 @@ COPY --from=build /opt/vllm-up /opt/vllm-up
 COPY docker/profile.sh /etc/profile.d/vllm-up.sh
 # This puts the `vllm` shim in front of vLLM's own.
 ENV PATH=/opt/vllm-up/bin:${PATH}
+# Where the base keeps models, so that the launcher can tell that from what its user sets.
+ENV VLLMUP_IMAGE_CACHES=${HF_HOME}:${HF_HUB_CACHE}:${HUGGINGFACE_HUB_CACHE}:${TRANSFORMERS_CACHE}
 
 ARG BASE_IMAGE
 ARG REVISION=""

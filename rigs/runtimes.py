@@ -1,8 +1,15 @@
 """Real Podman and Apptainer, with images from the Docker engine and stores of their own."""
 
+import base64
+import contextlib
+import hashlib
+import http.server
+import json
 import os
 import shutil
 import subprocess
+import tarfile
+import threading
 
 from rigs.cluster import TOOLS, tool
 from rigs.process import unavailable
@@ -51,3 +58,42 @@ def apptainer(docker, image, folder):
     ]
     subprocess.run([*as_user, *build], cwd=folder, check=True)
     return as_user, sandbox
+
+
+@contextlib.contextmanager
+def registry(docker, image, folder, port):
+    """Serves `image` on loopback, without TLS and behind a login. Gives its name and that login."""
+    docker("save", "-o", folder / "served.tar", image)
+    with tarfile.open(folder / "served.tar") as saved:
+        (listed,) = json.load(saved.extractfile("manifest.json"))
+        parts = [saved.extractfile(name).read() for name in (listed["Config"], *listed["Layers"])]
+    blobs = {f"sha256:{hashlib.sha256(part).hexdigest()}": part for part in parts}
+    config, *layers = ({"digest": name, "size": len(part)} for name, part in blobs.items())
+    kind = "application/vnd.oci.image"
+    manifest = {
+        "schemaVersion": 2,
+        "config": {**config, "mediaType": f"{kind}.config.v1+json"},
+        "layers": [{**layer, "mediaType": f"{kind}.layer.v1.tar"} for layer in layers],
+    }
+    blobs["latest"] = json.dumps(manifest).encode()
+    login = base64.b64encode(b"me:secret").decode()
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            is_known = self.headers["Authorization"] == f"Basic {login}"
+            body = blobs.get(self.path.rpartition("/")[2], b"") if is_known else b""
+            self.send_response(200 if is_known else 401)
+            self.send_header("WWW-Authenticate", 'Basic realm="test"')
+            self.send_header("Content-Type", f"{kind}.manifest.v1+json")
+            self.send_header("Content-Length", str(len(body)))
+            self.end_headers()
+            with contextlib.suppress(OSError):
+                self.wfile.write(body)
+
+    address = f"127.0.0.1:{port}"
+    with http.server.ThreadingHTTPServer(("127.0.0.1", port), Handler) as server:
+        threading.Thread(target=server.serve_forever).start()
+        try:
+            yield f"{address}/served", {"auths": {address: {"auth": login}}}
+        finally:
+            server.shutdown()

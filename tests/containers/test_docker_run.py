@@ -3,7 +3,6 @@
 import json
 import shlex
 import signal
-from pathlib import Path
 
 import pytest
 
@@ -15,20 +14,11 @@ from rigs.runtimes import podman_env
 pytestmark = [pytest.mark.docker, pytest.mark.install, pytest.mark.xdist_group("docker")]
 
 
-@pytest.fixture(scope="module", autouse=True)
-def images(daemon):
-    daemon.add_simulated_vllm()
-
-
 @pytest.fixture
-def launch(docker, sim):
+def launch(sim, host):
     """The host has no GPU, and the container a busy one."""
     sim.plug([L4.using(2)])
     sim.install(model=LLAMA_8B)
-    kept = ("DOCKER_HOST", "DOCKER_CONFIG")
-    host = {name: docker.env[name] for name in kept if name in docker.env}
-    host |= {"PATH": f"{sim.folder}/bin:{docker.env['PATH']}", "LD_LIBRARY_PATH": ""}
-    host["XDG_CACHE_HOME"] = str(docker.folder / "cache")
 
     def launch(*words, lead=("docker",), verb="run", program=sim.launcher, env=None):
         options = ("--rm", *run_options(*sim_settings(sim)))
@@ -102,40 +92,6 @@ def test_a_gpu_that_the_engine_cannot_give_is_not_asked_for(sim, launch):
     )
 
     assert run.ready(60)["attempt"] == 2
-
-
-def last_error(run):
-    assert run.wait(60) == 78
-    assert "Traceback" not in run.output
-    (error,) = run.events("error")
-    return error["message"]
-
-
-def test_no_engine_gets_one_message(sim, launch):
-    run = launch(STOCK, env={"DOCKER_HOST": f"unix://{sim.folder}/none.sock"})
-
-    assert "does not answer" in last_error(run)
-
-
-def test_a_remote_engine_is_refused_before_it_is_asked(sim, launch):
-    asked = str(sim.folder / "asked")
-    sim.script("docker", f"import sys\nif sys.argv[1:] != ['--version']: open({asked!r}, 'w')")
-
-    assert "on another machine" in last_error(
-        launch(STOCK, env={"DOCKER_HOST": "ssh://gpu.invalid"})
-    )
-    assert not Path(sim.folder / "asked").exists()
-
-
-def test_a_failed_pull_gets_one_message(sim, launch):
-    assert "could not be pulled" in last_error(launch(f"127.0.0.1:{sim.port}/vllm"))
-    assert "does not pull it" in last_error(launch("--pull=never", f"{PREFIX}/absent"))
-
-
-def test_an_image_without_python_gets_one_message(docker, launch):
-    image = docker.derive(f"{PREFIX}/no-python", BASE, "RUN rm /usr/bin/python3*")
-
-    assert "has no Python 3.10" in last_error(launch(image, "vllm", "serve", "org/model"))
 
 
 def test_a_detached_container_outlives_the_command(docker, sim, launch):

@@ -21,8 +21,7 @@ OFTEN = "--health-interval=0.5s"
 
 
 @pytest.fixture(scope="module", autouse=True)
-def image(daemon):
-    daemon.add_simulated_vllm()
+def image(daemon, simulated_images):
     daemon.build_product(IMAGE, STOCK)
 
 
@@ -193,3 +192,83 @@ def test_a_base_without_bytecode_gets_it_when_the_image_is_built(docker, sim, ru
 
 def test_the_release_workflow_passes_actionlint():
     subprocess.run([tool("actionlint"), ROOT / ".github/workflows/release.yml"], check=True)
+
+
+JETSONS = "/data/models/huggingface"
+# Prints where huggingface_hub would keep models.
+WHERE = (
+    "sh",
+    "-c",
+    "echo ${HF_HUB_CACHE:-${HUGGINGFACE_HUB_CACHE:-${HF_HOME:-~/.cache/huggingface}/hub}}",
+)
+
+
+@pytest.fixture(scope="module")
+def jetson(daemon):
+    """A base like Jetson's: its models are in /data, and its package index is gone."""
+    dead = f"http://127.0.0.1:{free_port()}/simple"
+    return daemon.derive(
+        f"{PREFIX}/jetson",
+        BARE,
+        f"ENV HF_HOME={JETSONS} HUGGINGFACE_HUB_CACHE={JETSONS} TRANSFORMERS_CACHE={JETSONS}",
+        f"ENV PIP_INDEX_URL={dead} UV_DEFAULT_INDEX={dead}",
+        "COPY pip.conf /etc/pip.conf",
+        f"COPY version.txt {JETSONS}/",
+        files={"pip.conf": f"[global]\nindex-url = {dead}\nno-index = true\n", "version.txt": "1"},
+    )
+
+
+@pytest.fixture(scope="module")
+def jetson_built(daemon, jetson):
+    return daemon.build_product(f"{PREFIX}/jetson-built", jetson)
+
+
+@pytest.mark.parametrize(
+    ("options", "where"),
+    [
+        ("-v HERE:/root/.cache/huggingface", "/root/.cache/huggingface/hub"),
+        ("-v HERE:/root/.cache", "/root/.cache/huggingface/hub"),
+        ("-v HERE:/mine -e HF_HOME=/mine", "/mine/hub"),
+        ("", JETSONS),
+        ("-v HERE:/root/.cache/huggingface:ro", JETSONS),
+        ("-v HERE:/root/.cache/huggingface -v HERE:/data", JETSONS),
+        (f"-v HERE:/root/.cache/huggingface -v HERE:{JETSONS}/models--org--model", JETSONS),
+        ("-v HERE:/root/.cache/huggingface -e HUGGINGFACE_HUB_CACHE=/mine", "/mine"),
+        ("-v HERE:/root/.cache/huggingface -e VLLMUP_DISABLE=1", JETSONS),
+    ],
+)
+def test_where_a_jetson_image_keeps_models(docker, jetson_built, tmp_path, options, where):
+    words = options.replace("HERE", str(tmp_path)).split()
+
+    assert docker("run", "--rm", "--network=none", *words, jetson_built, *WHERE) == where
+
+
+def test_models_that_the_image_comes_with_are_not_hidden(docker, jetson_built, tmp_path):
+    lines = (f"COPY main {JETSONS}/models--org--model/refs/",)
+    image = docker.derive(f"{PREFIX}/jetson-full", jetson_built, *lines, files={"main": "0"})
+    mount = f"--volume={tmp_path}:/root/.cache/huggingface"
+
+    assert docker("run", "--rm", "--network=none", mount, image, *WHERE) == JETSONS
+
+
+@pytest.mark.parametrize("own", [{}, {"HUGGINGFACE_HUB_CACHE": JETSONS}], ids=["image", "user"])
+def test_a_model_cards_line_keeps_its_models_on_its_mount(sim, host, jetson, own):
+    sim.install()
+    env, volumes = sim_settings(sim)
+    del env["HF_HOME"]
+    options = run_options(env | own, [*volumes, f"{sim.folder}/hf:/root/.cache/huggingface"])
+
+    run = sim.launch("docker", "run", "--rm", *options, jetson, *sim.line(), env=host)
+
+    run.ready(60)
+    dropped = {each["setting"] for each in run.events("change") if each["from"] == JETSONS}
+    assert dropped == (set() if own else {"HF_HOME", "HUGGINGFACE_HUB_CACHE", "TRANSFORMERS_CACHE"})
+    assert bool(own) != any(sim.folder.glob("hf/vllm-up/*"))
+
+
+def test_the_compose_file_for_jetson_keeps_models_on_its_volume(docker, jetson, tmp_path):
+    local = {"network_mode": "none", "ports": None, "runtime": "runc", "build": {"network": "host"}}
+    override, settings = {"services": {"vllm": local}}, {"BASE_IMAGE": jetson}
+
+    with docker.compose("compose.jetson.yaml", override, tmp_path, settings) as compose:
+        assert compose("run", "--rm", "-T", "vllm", *WHERE).endswith("/cache/huggingface/hub")

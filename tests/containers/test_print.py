@@ -117,3 +117,66 @@ def test_the_trial_run_has_what_the_line_needs_to_start_at_all(sim):
     (trial,) = [each["words"] for each in sim.records("asked") if "--rm" in each["words"]]
     assert {"--cgroups=disabled", "--runtime=runc", "--user=7"} <= set(trial)
     assert "80:80" not in " ".join(trial)
+
+
+def test_the_trial_run_has_nvidias_variables_and_no_secret(sim):
+    (sim.folder / "vars").write_text("NVIDIA_VISIBLE_DEVICES=1\nHF_TOKEN=hush\n")
+    line = "docker run --runtime nvidia -e NVIDIA_DISABLE_REQUIRE=1 --env-file vars img org/model"
+
+    assert sim.launch(*line.split()).wait() == 0
+
+    (trial,) = [words for words in asked(sim) if "--rm" in words]
+    assert {"--env=NVIDIA_DISABLE_REQUIRE=1", "--env=NVIDIA_VISIBLE_DEVICES=1"} <= set(trial)
+    assert "hush" not in " ".join(trial)
+
+
+def test_a_switch_that_only_a_newer_client_has_is_read_from_its_help(sim):
+    sim.script("docker", f"{CLIENT}elif '--help' in sys.argv: print('      --new    A switch')")
+
+    assert printed(sim, "docker run --new img M").endswith(" img vllm serve M\n")
+
+
+@pytest.mark.parametrize(
+    ("line", "why"),
+    [
+        ("docker -H ssh://gpu.invalid run img M", "on another machine"),
+        ("docker run --rm", "names no image"),
+        ("docker exec node vllm serve M", "only into a container"),
+        ("sudo docker service create vllm/vllm-openai M", "only into a container"),
+        ("nerdctl run vllm/vllm-openai M", "only into a container"),
+        ("podman compose up", "does not give this project"),
+        ("podman-compose -f a.yaml up", "does not give this project"),
+        ("srun -N 1 apptainer exec a.sif vllm serve M", "srun stands before apptainer"),
+        ("apptainer instance run a.sif name M", "only into a container"),
+    ],
+)
+def test_a_line_that_cannot_take_the_launcher_reaches_its_client_as_typed(sim, line, why):
+    program, *words = line.split()
+    sim.script(program, CLIENT)
+
+    run = sim.launch(program, *words, "--up-keep=context")
+
+    assert run.wait() == 0
+    assert asked(sim)[-1] == words
+    (warning,) = run.events()
+    assert why in warning["message"]
+
+
+def test_options_stay_with_an_image_that_has_the_launcher(sim):
+    line = ["-H", "ssh://gpu.invalid", "run", "me/vllm-up:1", "M", "--up-memory", "9G"]
+
+    assert sim.launch("docker", *line).wait() == 0
+
+    assert asked(sim)[-1] == line
+    assert not [words for words in asked(sim)[:-1] if "info" in words]
+
+
+def test_other_commands_of_a_client_run_without_a_word(sim):
+    for line in ("docker ps", "docker compose logs up", "docker compose down", "podman images"):
+        run = sim.launch(*line.split())
+        assert (run.wait(), run.stderr) == (0, "")
+
+
+def test_a_mistake_in_our_own_option_is_an_error(sim):
+    assert sim.launch("docker", "run", "img", "M", "--up-attempts=many").wait() == 2
+    assert not asked(sim)

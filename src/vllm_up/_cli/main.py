@@ -3,8 +3,10 @@
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path, PurePath
+from pathlib import Path
 
+from vllm_up._containers.client import find_client
+from vllm_up._containers.models import IMAGE_CACHES
 from vllm_up._errors import LauncherError, UsageError
 from vllm_up._launch.handover import run_other, serve_or_hand_over
 from vllm_up._output import Outputs
@@ -15,7 +17,6 @@ from vllm_up._request.options import PRINT, GivenOptions, split_options
 from vllm_up._request.secrets import find_secrets
 
 _COMMANDS = ("plan", "status", "run", "explain", "doctor")
-_CONTAINER_COMMANDS = ("docker", "podman", "apptainer", "singularity", "sudo")
 
 
 def main(args: Sequence[str]) -> int:
@@ -29,7 +30,8 @@ def main(args: Sequence[str]) -> int:
     env |= variables
     first = words[0] if words else ""
     is_ours = first in _COMMANDS or words in (("--help",), ("-h",), ("--version",))
-    line = None if is_ours else read_invocation(words)
+    is_container = find_client(words) is not None
+    line = None if is_ours or is_container else read_invocation(words)
     # The words of a program under `run` are its own.
     among, rest = split_options(line.args if line else words[1:], leading_only=first == "run")
     options = given + among if line or first in ("plan", "run") else given
@@ -41,6 +43,8 @@ def main(args: Sequence[str]) -> int:
         termination_log=bool(line) or first == "run",
     )
     try:
+        if env.get(IMAGE_CACHES):
+            env = _with_models_kept(env, reporter if line else None)
         if is_ours and PRINT in dict(options):
             raise UsageError(f"{PRINT} is for a container's line, not for `{first}`")
         if is_ours:
@@ -49,9 +53,8 @@ def main(args: Sequence[str]) -> int:
 
             words = (first, *rest) if first in ("plan", "run") else words
             return invoke(words, Context(options, env, reporter))
-        is_container = PurePath(first).name in _CONTAINER_COMMANDS
         if PRINT in dict(options) or (is_container and PRINT in words):
-            if line and not is_container:
+            if line:
                 raise UsageError(
                     f"{PRINT} is for a container's line; for this line see `vllm-up plan`"
                 )
@@ -75,6 +78,19 @@ def main(args: Sequence[str]) -> int:
         return error.exit_code
     finally:
         outputs.stderr.flush()
+
+
+def _with_models_kept(env: Mapping[str, str], reporter: Reporter | None) -> dict[str, str]:
+    """For every command, so that `plan` or a download sees the cache that the server will."""
+    from vllm_up._launch.model_cache import drop_lost_caches
+
+    try:
+        kept = drop_lost_caches(env, reporter)
+    except Exception:  # noqa: BLE001 (then the image's own settings hold, as without us)
+        return dict(env)
+    for name in env.keys() - kept.keys():
+        os.environ.pop(name, None)
+    return kept
 
 
 def _log_format(given: GivenOptions, env: Mapping[str, str]) -> str:

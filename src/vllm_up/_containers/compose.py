@@ -1,139 +1,191 @@
 """An override file that puts the launcher into the services of a compose project that run vLLM."""
 
-import json
-import subprocess
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+import contextlib
+import copy
+import functools
+import hashlib
+import os
+import re
+import shlex
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import yaml
 
+from vllm_up._containers.bundle import cached_folder
 from vllm_up._containers.daemon import DockerDaemon
-from vllm_up._containers.line import RunLine, read_client, read_options
+from vllm_up._containers.line import UncertainError
+from vllm_up._containers.project import Config, Project
 from vllm_up._containers.rewrite import (
-    FOLDER,
     LAUNCHER,
-    PROFILE,
-    PROFILE_PATH,
     SHM_SIZE,
-    Image,
-    is_login_shell,
-    launchers_place,
-    path_with_shim,
+    Additions,
+    Host,
+    Rewritten,
+    additions_for,
+    has_launcher,
+    require_shim_catches,
 )
-from vllm_up._errors import LauncherError, SpawnError
-from vllm_up._request.secrets import secrets_in_words
-from vllm_up._request.wrappers import starts_server, unsupervised, why_shim_is_passed
+from vllm_up._containers.service import Service, read_service
+from vllm_up._files import read_head, write_atomically
+from vllm_up._request.folders import user_cache
+from vllm_up._request.secrets import mask, secrets_in_words
+from vllm_up._request.wrappers import why_shim_is_passed
+from vllm_up._situation import Change
+
+# The launcher's options, as variables for a container that has these already.
+Ours = Callable[[Mapping[str, str]], Mapping[str, str]]
 
 OVERRIDE = "compose.vllm-up.yaml"
-_SWITCHES = ("--all-resources", "--compatibility", "--dry-run")
-_USUAL_FILES = ("compose.yaml", "compose.yml", "docker-compose.yaml", "docker-compose.yml")
 _HEAD = "# Written by `vllm-up docker compose`, anew each time. Its paths are this machine's.\n"
 
 
-@dataclass(frozen=True)
-class Project:
-    # `docker` and its options, `compose` and its own, and then `up` and the rest.
-    client: RunLine
-    head: tuple[str, ...]
-    rest: tuple[str, ...]
-    files: tuple[Path, ...]
-    names_files: bool
+def rewrite_compose(project: Project, ours: Ours, *, may_run: bool) -> Rewritten:
+    """The line with the override, once compose has shown that nothing else changes by it."""
+    if (before := project.started()) is None:
+        raise UncertainError("compose does not give this project by `config --format json`")
+    daemon = functools.cache(lambda: DockerDaemon(project.engine, project.env))
+    may_run = may_run and not project.has("--dry-run")
+    names = project.services if project.has("--no-deps") else ()
+    added, left = {}, []
+    for name in names or before.get("services") or ():
+        service = read_service(project, before, name)
+        try:
+            if additions := _additions(project, service, daemon, ours, may_run=may_run):
+                added[name] = _as_override(project, service, additions)
+        except UncertainError as error:
+            left.append(f"service {name}: {error}")
+    if not added:
+        if left:
+            raise UncertainError("; ".join(left))
+        return Rewritten(project.words(()))
+    files = project.files_to_name()
+    override = str(_write(project, [*project.named_files, *files], added))
+    for resolve in (project.started, project.whole):
+        _require_only_additions(resolve(()), resolve([*files, override]), added)
+    change = Change("--file", None, override, f"it puts the launcher into {', '.join(added)}")
+    warning = f"left unchanged, without the launcher: {'; '.join(left)}" if left else None
+    return Rewritten(project.words([*files, override]), (change,), warning)
 
-    @property
-    def override(self) -> Path:
-        return self.files[0].absolute().with_name(OVERRIDE)
 
-    @property
-    def words(self) -> tuple[str, ...]:
-        """One `--file` ends compose's own search, so then all have to be named."""
-        files = (*(() if self.names_files else self.files), self.override)
-        return (*self.head, *(f"--file={file}" for file in files), *self.rest)
-
-
-def read_project(words: Sequence[str], env: Mapping[str, str]) -> Project | None:
-    """None unless the line makes containers from files that can be found."""
-    client_options, at = read_client(words, ("docker",))
-    if not at or tuple(words[at : at + 1]) != ("compose",):
+def _additions(
+    project: Project,
+    service: Service,
+    daemon: Callable[[], DockerDaemon],
+    ours: Ours,
+    *,
+    may_run: bool,
+) -> Additions | None:
+    """None for a service that does not start vLLM, or that has the launcher already."""
+    line = service.line
+    if has_launcher(line):
         return None
-    options, verb = read_options(words, at + 1, _SWITCHES)
-    named = [value for name, value in options if name in ("-f", "--file")]
-    listed = named or list(filter(None, env.get("COMPOSE_FILE", "").split(":")))
-    files = tuple(map(Path, listed)) or _usual_files(dict(options).get("--project-directory", "."))
-    makes = tuple(words[verb : verb + 1]) in (("up",), ("create",), ("run",))
-    if not makes or not files or "-" in listed or any(file.name == OVERRIDE for file in files):
-        return None
-    client = RunLine(tuple(words[:at]), client_options, (), (), "", ())
-    return Project(client, tuple(words[:verb]), tuple(words[verb:]), files, bool(named))
-
-
-def _usual_files(start: str) -> tuple[Path, ...]:
-    here = Path(start).absolute()
-    found = (folder / name for folder in (here, *here.parents) for name in _USUAL_FILES)
-    if (first := next(filter(Path.is_file, found), None)) is None:
-        return ()
-    overrides = (first.with_name(name.replace(".y", ".override.y")) for name in _USUAL_FILES)
-    return (first, *list(filter(Path.is_file, overrides))[:1])
-
-
-def services_of_vllm(
-    project: Project, env: Mapping[str, str], *, may_pull: bool
-) -> Iterator[tuple[str, Mapping[str, Any], Image]]:
-    """Those whose image or command names vLLM. No other image is pulled or looked at."""
     try:
-        ask = [*project.head, "config", "--format=json"]
-        done = subprocess.run(ask, env=env, stdin=subprocess.DEVNULL, capture_output=True)
-        # If the project is at fault, compose says so itself in a moment.
-        services = {} if done.returncode else json.loads(done.stdout).get("services", {})
-    except OSError as error:
-        raise SpawnError(project.head[0], error) from None
-    for name, service in services.items():
-        words = " ".join([*(service.get("entrypoint") or ()), *(service.get("command") or ())])
-        if "build" in service or not ("vllm" in service.get("image", "") or starts_server(words)):
-            continue
-        line = RunLine(
-            project.client.client, project.client.client_options, (), (), service["image"], ()
-        )
-        yield name, service, DockerDaemon(line, env).image(may_pull=may_pull)
+        # An image that nothing connects with vLLM is looked at only if it is here.
+        image = daemon().image(line, may_pull=may_run and service.mentions_vllm)
+    except UncertainError:
+        if not service.mentions_vllm:
+            return None
+        if service.is_built:
+            raise UncertainError("its image is not built yet; run `compose build` first") from None
+        raise
+    if not service.runs_vllm(image):
+        return None
+    if service.unknown:
+        raise UncertainError(service.unknown)
+    host = Host(str(cached_folder(project.env)), is_podman=daemon().is_podman)
+    additions = additions_for(line, image, host, service.env, ours(service.env))
+    if may_run:
+        daemon().try_launcher(line, service.env, additions, host)
+    return additions
 
 
-def override_for(
-    service: Mapping[str, Any], image: Image, folder: str, ours: Mapping[str, str]
-) -> tuple[dict[str, Any], str | None]:
-    """Also a warning. The service's own command is never copied, since it may hold a key."""
-    own = service.get("entrypoint")
-    entrypoint = tuple(image.entrypoint if own is None else own)
-    default = image.command if own is None else ()
-    command = (*entrypoint, *(service.get("command") or default))
-    given = {name: value for name, value in (service.get("environment") or {}).items() if value}
-    mounts = {FOLDER: folder} | (
-        {PROFILE_PATH: f"{folder}/{PROFILE}"} if is_login_shell(command) else {}
-    )
-    added: dict[str, Any] = {
-        "environment": {"PATH": path_with_shim({**image.env, **given}), **ours},
+def _as_override(project: Project, service: Service, additions: Additions) -> Config:
+    """The service's own command is never copied, since it may hold a key."""
+    added: Config = {
+        "environment": {name: _escaped(value) for name, value in additions.env.items()},
         "volumes": [
-            {
-                "type": "bind",
-                "source": source.replace("$", "$$"),
-                "target": target,
-                "read_only": True,
-            }
-            for target, source in mounts.items()
+            {"type": "bind", "source": _escaped(source), "target": target, "read_only": True}
+            for target, source in additions.mounts.items()
         ],
     }
-    if not {"shm_size", "ipc"} & service.keys() and "/dev/shm" not in json.dumps(service):
+    if additions.needs_shm:
         added["shm_size"] = SHM_SIZE
-    why, at = why_shim_is_passed(" ".join(command)), launchers_place(command, len(entrypoint))
-    if why and at is not None and at <= len(entrypoint) and not secrets_in_words(entrypoint):
-        added["entrypoint"], why = [*entrypoint[:at], LAUNCHER, *entrypoint[at:]], None
-        # A new entrypoint drops the image's command.
-        added |= {} if service.get("command") or not default else {"command": list(default)}
-    return added, why and unsupervised(why)
+    at, text = additions.place, " ".join(additions.command)
+    if at is None or not why_shim_is_passed(text):
+        return added
+    if at > len(additions.entrypoint) or service.has_entrypoint_option:
+        require_shim_catches(text)
+    words = _entrypoint_as_written(project, service, additions.entrypoint)
+    added["entrypoint"] = [*words[:at], LAUNCHER, *words[at:]]
+    # A new entrypoint drops the image's command.
+    if not service.line.args and (default := additions.command[len(additions.entrypoint) :]):
+        added["command"] = list(map(_escaped, default))
+    return added
 
 
-def write_override(project: Project, services: Mapping[str, Any]) -> None:
+def _entrypoint_as_written(project: Project, service: Service, words: Sequence[str]) -> list[str]:
+    """With its `${VARIABLES}` still in it, so that none of their values is stored."""
+    if service.config.get("entrypoint") is None:
+        return list(map(_escaped, words))
+    raw = project.resolve((), "config", "--no-interpolate", *project.services) or {}
+    written = raw.get("services", {}).get(service.name, {}).get("entrypoint") or []
+    written = shlex.split(written) if isinstance(written, str) else written
+    secrets = secrets_in_words(words)
+    literal = [word for word in written if not re.search(r"\$\{?\w+\}?$", word)]
+    if len(written) != len(words) or any(mask(word, secrets) != word for word in literal):
+        raise UncertainError(
+            "its entrypoint would have to be copied, and may hold a secret; move its flags to "
+            "`command`"
+        )
+    return list(written)
+
+
+def _escaped(text: str) -> str:
+    return text.replace("$", "$$")
+
+
+def _write(project: Project, files: Sequence[str], added: Mapping[str, Config]) -> Path:
+    """Beside the first of the project's `files`, or in our cache where that place is not ours."""
+    text = _HEAD + yaml.safe_dump({"services": dict(added)})
+    beside = Path(files[0]).absolute().with_name(OVERRIDE)
+    with contextlib.suppress(OSError):
+        is_free = not os.path.lexists(beside) or read_head(beside, len(_HEAD)) == _HEAD.encode()
+        if is_free and not any(Path(file).name == OVERRIDE for file in files):
+            write_atomically(beside, text)
+            return beside
+    digest = hashlib.sha256(text.encode()).hexdigest()[:16]
+    cached = user_cache(project.env).absolute() / "vllm-up" / f"compose.{digest}.yaml"
     try:
-        project.override.write_text(_HEAD + yaml.safe_dump({"services": dict(services)}))
+        write_atomically(cached, text)
     except OSError as error:
-        raise LauncherError(f"{project.override} cannot be written: {error.strerror}") from None
+        raise UncertainError(f"{cached} cannot be written: {error.strerror}") from None
+    return cached
+
+
+def _require_only_additions(
+    before: Config | None, after: Config | None, added: Mapping[str, Config]
+) -> None:
+    """Raises unless `after` is `before` with all that was added, and with nothing else."""
+    if before is None or after is None:
+        raise UncertainError("compose refuses the project with the launcher's override")
+    expected = copy.deepcopy(before)
+    for name in added.keys() & expected.get("services", {}).keys():
+        _apply(added[name], expected["services"][name], after.get("services", {}).get(name, {}))
+    if expected != after:
+        raise UncertainError("with the launcher's override, compose would change more than that")
+
+
+def _apply(added: Config, service: Config, got: Config) -> None:
+    """Adds to `service` what we asked for. Compose's own spelling of it is taken from `got`."""
+    service["environment"] = {**(service.get("environment") or {}), **added["environment"]}
+    targets = [volume["target"] for volume in added["volumes"]]
+    theirs = {volume.get("target"): volume for volume in got.get("volumes") or ()}
+    service["volumes"] = [*(service.get("volumes") or ()), *map(theirs.get, targets)]
+    if "shm_size" in added:
+        service["shm_size"] = got.get("shm_size")
+    if "entrypoint" in added:
+        at, own = added["entrypoint"].index(LAUNCHER), service.get("entrypoint")
+        service["entrypoint"] = [*own[:at], LAUNCHER, *own[at:]] if own else added["entrypoint"]
+    if "command" in added:
+        service["command"] = added["command"]

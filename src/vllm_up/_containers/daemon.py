@@ -2,22 +2,63 @@
 
 import contextlib
 import json
+import os
 import re
-import subprocess
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from vllm_up._containers.line import RunLine
-from vllm_up._containers.rewrite import LAUNCHER, Image
-from vllm_up._errors import LauncherError, SpawnError
+from vllm_up._containers.client import Done, ask, last_words
+from vllm_up._containers.line import RunLine, UncertainError
+from vllm_up._containers.rewrite import LAUNCHER, Additions, Host, Image, require_shim_catches
 
 _DEFAULT_ADDRESS = "unix:///var/run/docker.sock"
 _LOCAL = re.compile(r"unix:|(?:tcp://)?(?:localhost|127\.0\.0\.1|\[::1\])(?::|$)")
 _TIMEOUT_S = 20
-_STDERR = 2
-# On some hosts no container starts without these, so a trial run has the line's own.
-_NEEDED = (("-u", "--user"), ("--runtime",), ("--cgroups",), ("--userns",), ("--security-opt",))
+# The line's options that choose an image, and those that a pull needs besides.
+_CHOOSE_IMAGE = ("--platform", "--arch", "--os", "--variant")
+_FOR_PULL = (
+    *_CHOOSE_IMAGE,
+    "--authfile",
+    "--cert-dir",
+    "--creds",
+    "--decryption-key",
+    "--disable-content-trust",
+    "--retry",
+    "--retry-delay",
+    "--tls-verify",
+    "--quiet",
+    "-q",
+)
+# Those that decide whether a container starts at all. None of them leaves anything behind.
+_FOR_TRIAL = (
+    *_CHOOSE_IMAGE,
+    "--cap-add",
+    "--cap-drop",
+    "--cgroup-parent",
+    "--cgroupns",
+    "--cgroups",
+    "--disable-content-trust",
+    "--gidmap",
+    "--group-add",
+    "--privileged",
+    "--read-only",
+    "--runtime",
+    "--security-opt",
+    "--uidmap",
+    "--ulimit",
+    "--user",
+    "--userns",
+    "--workdir",
+    "-u",
+    "-w",
+)
+# The same for variables. No other goes on a command line of ours, since it may be a secret.
+_TRIAL_VARIABLES = re.compile(
+    r"NVIDIA_(?:DISABLE_REQUIRE|REQUIRE_\w+|VISIBLE_DEVICES|DRIVER_CAPABILITIES)"
+    r"|LD_LIBRARY_PATH|LD_PRELOAD|PYTHONHOME|PYTHONPATH"
+)
+_ARCHITECTURES = {"x86_64": "amd64", "x86-64": "amd64", "aarch64": "arm64"}
 
 
 class DockerDaemon:
@@ -25,6 +66,7 @@ class DockerDaemon:
     _sdk: Any
 
     def __init__(self, line: RunLine, env: Mapping[str, str]) -> None:
+        """Only the client's part of `line` counts here."""
         self._line, self._env = line, env
         # Distributions install Podman as `docker` too. It has no daemon, and names its own faults.
         self.is_podman = "podman" in self._docker("--version").stdout.lower()
@@ -33,68 +75,66 @@ class DockerDaemon:
             return
         self._address = self._find_address()
         if not _LOCAL.match(self._address):
-            raise LauncherError(
+            raise UncertainError(
                 f"the Docker daemon at {self._address} is on another machine, which cannot mount "
                 "the launcher from here; run this line there, or build the image"
             )
         # Behind sudo only `docker` can reach the daemon, and the single file has no SDK.
-        by_sdk = self._address.startswith("unix:") and not line.has_sudo
+        by_sdk = self._address.startswith("unix:") and not line.has_prefix
         self._sdk = _connect(self._address) if by_sdk else None
         self.info = self._ask_info()
 
-    def image(self, *, may_pull: bool) -> Image:
-        """Pulls it first, where the line's --pull says so."""
-        line = self._line
-        policy = (line.last("--pull") or "missing") if may_pull else "never"
-        found = None if policy == "always" else self._inspect()
-        if found is None and policy != "never":
-            quiet = ["--quiet"] if line.values("-q", "--quiet") else []
+    def image(self, line: RunLine, *, may_pull: bool) -> Image:
+        """The line's image. It is pulled first, where the line's --pull says so."""
+        policy = (line.last("--pull") or "missing").lower() if may_pull else "never"
+        found = self._inspect(line)
+        if policy in ("always", "newer") or (policy == "missing" and found is None):
             # Its progress goes where that of `docker run` does.
-            if self._docker("pull", *quiet, *self._platform, line.image, shown=True).returncode:
-                raise LauncherError(
-                    f"the image {line.image} could not be pulled; see Docker's reason above"
-                )
-            found = self._inspect()
+            done = self._docker("pull", *line.as_words(*_FOR_PULL), line.image, shown=True)
+            if done.returncode and (policy == "always" or found is None):
+                raise UncertainError(f"the image {line.image} could not be pulled")
+            found = self._inspect(line)
         if found is None:
-            why = (
-                "the line does not pull it" if may_pull else "--up-print pulls none; pull it first"
-            )
-            raise LauncherError(f"there is no image {line.image} here, and {why}")
+            why = "the line does not pull it" if may_pull else "none is pulled now; pull it first"
+            raise UncertainError(f"there is no image {line.image} here, and {why}")
         config = found.get("Config") or {}
         env = dict(entry.partition("=")[::2] for entry in config.get("Env") or ())
         entrypoint, command = (tuple(config.get(name) or ()) for name in ("Entrypoint", "Cmd"))
         return Image(entrypoint, command, env, config.get("User") or "")
 
-    def refusal_of(self, options: Sequence[str]) -> str | None:
-        """Why no container can be started with these options, if none can."""
-        done = self._try_launcher(options)
-        return _reason(done) if done.returncode else None
-
-    def require_launcher_runs(self, essentials: Sequence[str]) -> None:
-        line, done = self._line, self._try_launcher(essentials)
+    def try_launcher(
+        self,
+        line: RunLine,
+        env: Mapping[str, str],
+        additions: Additions,
+        host: Host,
+        gpu_options: Sequence[str] = (),
+    ) -> None:
+        """Raises unless the launcher runs in a container like the line's, and will see vLLM."""
+        options = ["--rm", "--network=none", *line.as_words(*_FOR_TRIAL)]
+        if line.last("--pull") == "never":
+            options.append("--pull=never")
+        # One of them may hold the container's Python.
+        options += [each.word for each in line.mounts if _is_there(each.source)]
+        options += [f"--env={name}={env[name]}" for name in filter(_TRIAL_VARIABLES.fullmatch, env)]
+        options += [*additions.as_options(host), *gpu_options]
+        done = self._docker("run", *options, f"--entrypoint={LAUNCHER}", line.image, "--version")
         if done.returncode and "python" in done.stderr.lower():
-            raise LauncherError(
-                f"the image {line.image} has no Python 3.10 or later as `python3` on its PATH, "
-                "which the launcher needs; is it an image of vLLM?"
+            raise UncertainError(
+                f"the image {line.image} has no Python 3.10 or later as `python3` on its PATH"
             )
         if done.returncode:
-            raise LauncherError(f"the launcher cannot run in {line.image}: {_reason(done)}")
-
-    def _try_launcher(self, options: Sequence[str]) -> "subprocess.CompletedProcess[str]":
-        line = self._line
-        own = [f"{names[-1]}={value}" for names in _NEEDED for value in line.values(*names)]
-        how = ("--rm", "--network=none", *self._platform, *own, *options)
-        return self._docker("run", *how, f"--entrypoint={LAUNCHER}", line.image, "--version")
-
-    @property
-    def _platform(self) -> list[str]:
-        return [f"--platform={name}" for name in self._line.values("--platform")[-1:]]
+            raise UncertainError(f"a trial run in {line.image} failed: {last_words(done)}")
+        scripts = [word for word in additions.command if re.fullmatch(r"[\w/.][\w/.-]*\.sh", word)]
+        if scripts and additions.place is None:
+            done = self._docker("run", *options, "--entrypoint=cat", line.image, *scripts)
+            require_shim_catches(done.stdout)
 
     def _find_address(self) -> str:
         line, options = self._line, dict(self._line.client_options)
         if given := options.get("-H") or options.get("--host"):
             return given
-        by_context = line.has_sudo or options.keys() & {"-c", "--context"}
+        by_context = line.has_prefix or options.keys() & {"-c", "--context"}
         if not by_context and (given := self._env.get("DOCKER_HOST")):
             return given
         done = self._docker("context", "inspect", "--format={{.Endpoints.docker.Host}}")
@@ -115,32 +155,33 @@ class DockerDaemon:
         denied = "permission denied" in said
         fix = "put sudo in front of docker" if denied else "start it, or check DOCKER_HOST"
         why = "refuses this user" if denied else "does not answer"
-        raise LauncherError(f"the Docker daemon at {self._address} {why}; {fix}")
+        raise UncertainError(f"the Docker daemon at {self._address} {why}; {fix}")
 
-    def _inspect(self) -> Mapping[str, Any] | None:
+    def _inspect(self, line: RunLine) -> Mapping[str, Any] | None:
+        """None if the image is not here, or is here for another platform."""
         if self._sdk is None:
             # Only the default format is the same in Podman: a list.
-            done = self._docker("image", "inspect", self._line.image)
-            return None if done.returncode else dict(json.loads(done.stdout)[0])
-        try:
-            return dict(self._sdk.inspect_image(self._line.image))
-        except OSError:
+            done = self._docker("image", "inspect", line.image)
+            found = None if done.returncode else dict(json.loads(done.stdout)[0])
+        else:
+            try:
+                found = dict(self._sdk.inspect_image(line.image))
+            except OSError:
+                found = None
+        platform = line.last("--platform") or self._env.get("DOCKER_DEFAULT_PLATFORM", "")
+        wanted = line.last("--arch") or "".join(platform.lower().split("/")[1:2])
+        wanted = _ARCHITECTURES.get(wanted, wanted)
+        if found and wanted and found.get("Architecture", wanted) != wanted:
             return None
+        return found
 
-    def _docker(self, *words: str, shown: bool = False) -> "subprocess.CompletedProcess[str]":
-        try:
-            return subprocess.run(
-                [*self._line.client, *words],
-                env=self._env,
-                # What is piped in is meant for the container. sudo asks at the terminal.
-                stdin=subprocess.DEVNULL,
-                stdout=_STDERR if shown else subprocess.PIPE,
-                stderr=None if shown else subprocess.PIPE,
-                text=True,
-                errors="replace",
-            )
-        except OSError as error:
-            raise SpawnError(self._line.client[0], error) from None
+    def _docker(self, *words: str, shown: bool = False) -> Done:
+        return ask((*self._line.client, *words), self._env, shown=shown)
+
+
+def _is_there(source: str) -> bool:
+    """Whether a mount's source is a path that exists, so that a trial run makes nothing."""
+    return source.startswith(("/", ".")) and os.path.exists(source)  # noqa: PTH110 (never raises)
 
 
 def _podmans_devices() -> Mapping[str, Any]:
@@ -163,11 +204,6 @@ def _connect(address: str) -> Any:
         return APIClient(address, version="auto", timeout=_TIMEOUT_S)
     except DockerException:
         return None
-
-
-def _reason(done: "subprocess.CompletedProcess[str]") -> str:
-    lines = [line for line in done.stderr.splitlines() if line.strip() and "--help" not in line]
-    return lines[-1] if lines else f"it ended with status {done.returncode}"
 
 
 def _parsed(text: str) -> Mapping[str, Any] | None:

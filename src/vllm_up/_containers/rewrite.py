@@ -1,18 +1,20 @@
 """Adds the launcher to a `docker run` line, with what only the outside can set. Pure."""
 
 import hashlib
+import json
 import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import PurePath
 
-from vllm_up._containers.line import RunLine
+from vllm_up._containers.line import RunLine, UncertainError
+from vllm_up._containers.models import IMAGE_CACHES, caches_of_image
 from vllm_up._machine.vendors.known import VENDORS
 from vllm_up._request.folders import SPARE_VOLUME
 from vllm_up._request.grammar import scan
 from vllm_up._request.invocation import find_server
-from vllm_up._request.wrappers import WRAPPERS, unsupervised, why_shim_is_passed
+from vllm_up._request.wrappers import WRAPPERS, why_shim_is_passed
 from vllm_up._situation import Change
 
 FOLDER = "/opt/vllm-up/bin"
@@ -22,6 +24,8 @@ PROFILE, PROFILE_PATH = "profile.sh", "/etc/profile.d/zz-vllm-up.sh"
 # Every queue and buffer of eight GPUs fits in half of this. A tmpfs takes RAM only as it is used.
 SHM_SIZE = "8g"
 _DOCKERS_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+# With these of Podman's, the image does not say what the container's PATH is.
+_HIDE_PATH = ("--env-host", "--env-merge", "--rootfs", "--unsetenv", "--unsetenv-all")
 _GPU_DEVICE = re.compile("|".join([r"[\w.]+/gpu=", *(vendor.devices for vendor in VENDORS)]))
 
 
@@ -43,32 +47,89 @@ class Host:
 
 
 @dataclass(frozen=True)
+class Additions:
+    """What puts the launcher into a container, whether by options or by compose's override."""
+
+    # The host's path for each of the container's.
+    mounts: Mapping[str, str]
+    env: Mapping[str, str]
+    needs_shm: bool
+    # The entrypoint, the whole command, and the launcher's place in it. None leaves it to the shim.
+    entrypoint: tuple[str, ...]
+    command: tuple[str, ...]
+    place: int | None
+
+    def as_options(self, host: Host) -> tuple[str, ...]:
+        options = [_mount(host, source, target) for target, source in self.mounts.items()]
+        options += [f"--env={name}={value}" for name, value in self.env.items()]
+        if self.needs_shm:
+            options.append(f"--shm-size={SHM_SIZE}")
+        return tuple(options)
+
+
+@dataclass(frozen=True)
 class Rewritten:
     words: tuple[str, ...]
-    changes: tuple[Change, ...]
-    # The options with which the image can run the launcher at all.
-    essentials: tuple[str, ...]
-    gpu_options: tuple[str, ...]
-    # Why the launcher will not be in front of vLLM, if it seems so.
+    changes: tuple[Change, ...] = ()
+    # What the user does not get, although the launcher is in.
     warning: str | None = None
+
+
+def has_launcher(line: RunLine) -> bool:
+    """Whether the line mounts it already, as one from --up-print does."""
+    return any(mount.target == PurePath(FOLDER) for mount in line.mounts)
+
+
+def command_of(line: RunLine, image: Image) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """The container's entrypoint, and its whole command."""
+    if (chosen := line.last("--entrypoint")) is None:
+        return image.entrypoint, (*image.entrypoint, *(line.args or image.command))
+    # Podman takes a list too.
+    entrypoint = tuple(json.loads(chosen) if chosen.startswith('["') else filter(None, [chosen]))
+    # Docker drops the image's command together with its entrypoint.
+    return entrypoint, (*entrypoint, *line.args)
+
+
+def additions_for(
+    line: RunLine, image: Image, host: Host, env: Mapping[str, str], ours: Mapping[str, str]
+) -> Additions:
+    """`env` is what the line gives the container, and `ours` the launcher's options to pass on."""
+    if hiding := [name for name, _value in line.options if name in _HIDE_PATH]:
+        raise UncertainError(f"with {hiding[0]} the container's PATH cannot be known")
+    if "PATH" in line.named_variables - env.keys():
+        raise UncertainError("the line names PATH without a value")
+    entrypoint, command = command_of(line, image)
+    place = launchers_place(command, len(entrypoint))
+    if place is None:
+        require_shim_catches(" ".join(command))
+    mounts = {FOLDER: host.folder}
+    if is_login_shell(command):
+        mounts[PROFILE_PATH] = f"{host.folder}/{PROFILE}"
+    if covered := next((target for target in mounts if _is_mounted(target, line)), None):
+        raise UncertainError(f"a mount of its own covers {covered}, where the launcher would go")
+    added = {"PATH": f"{FOLDER}:{env.get('PATH') or image.env.get('PATH') or _DOCKERS_PATH}"}
+    if caches := caches_of_image(image.env, {*env, *line.named_variables}):
+        added[IMAGE_CACHES] = caches
+    needs_shm = not _chooses_shm(line)
+    return Additions(mounts, {**added, **ours}, needs_shm, entrypoint, command, place)
+
+
+def require_shim_catches(text: str) -> None:
+    """Raises if this shell text starts the server past the shim."""
+    if why := why_shim_is_passed(text):
+        raise UncertainError(
+            f"the shim would miss vLLM, since {why}; write `vllm-up` directly before that command"
+        )
 
 
 def rewrite(
     line: RunLine, image: Image, host: Host, env: Mapping[str, str], ours: Mapping[str, str]
 ) -> Rewritten:
-    """`env` is what the line gives the container, and `ours` the launcher's options to pass on."""
-    env = {**image.env, **env}
-    essentials = (_mount(host, host.folder, FOLDER), f"--env=PATH={path_with_shim(env)}")
-    added = [*essentials, *(f"--env={name}={value}" for name, value in ours.items())]
+    """The line with those additions, and with a volume and GPUs where it lacks them."""
+    additions = additions_for(line, image, host, env, ours)
+    env, added = {**image.env, **env}, list(additions.as_options(host))
     changes = [Change("--mount", None, FOLDER, "the launcher and a `vllm` shim, first on PATH")]
-    chosen = line.last("--entrypoint")
-    entrypoint = image.entrypoint if chosen is None else tuple(filter(None, [chosen]))
-    # Docker drops the image's command together with its entrypoint.
-    command = (*entrypoint, *(line.args or (image.command if chosen is None else ())))
-    if is_login_shell(command):
-        added.append(_mount(host, f"{host.folder}/{PROFILE}", PROFILE_PATH))
-    if not _chooses_shm(line):
-        added.append(f"--shm-size={SHM_SIZE}")
+    if additions.needs_shm:
         changes.append(Change("--shm-size", None, SHM_SIZE, "several workers need over 64 MiB"))
     if _loses_compiled_code(line, image, {**env, **ours}):
         # One for each image, so that none runs what another has written.
@@ -77,20 +138,21 @@ def rewrite(
         changes.append(
             Change("--mount", None, volume, "compiled code outlasts --rm in this volume")
         )
-    gpu_options = () if _is_for_cpu(line, env) or _chooses_gpus(line) else host.gpu_options
-    if gpu_options:
-        added += gpu_options
-        for flag, _, value in (word.partition("=") for word in gpu_options):
-            changes.append(Change(flag, None, value, "the line gives the container no GPU"))
-    args, at = line.args, launchers_place(command, len(entrypoint))
-    if at == len(entrypoint):
-        args = (LAUNCHER, *command[at:])
+    for word in missing_gpu_options(line, host, env):
+        added.append(word)
+        flag, _, value = word.partition("=")
+        changes.append(Change(flag, None, value, "the line gives the container no GPU"))
+    args, command, at = line.args, additions.command, additions.place
+    if at is not None and at >= len(additions.entrypoint):
+        args = (*command[len(additions.entrypoint) : at], LAUNCHER, *command[at:])
     elif at is not None:
         command = (*command[:at], LAUNCHER, *command[at:])
         added, args = [*added, f"--entrypoint={command[0]}"], command[1:]
-    why = why_shim_is_passed(" ".join(command)) if at is None else None
-    words = (*line.client, *line.run, *added, line.image, *args)
-    return Rewritten(words, tuple(changes), essentials, gpu_options, why and unsupervised(why))
+    return Rewritten((*line.client, *line.run, *added, line.image, *args), tuple(changes))
+
+
+def missing_gpu_options(line: RunLine, host: Host, env: Mapping[str, str]) -> tuple[str, ...]:
+    return () if _is_for_cpu(line, env) or _chooses_gpus(line) else host.gpu_options
 
 
 def launchers_place(command: Sequence[str], entrypoint_words: int) -> int | None:
@@ -111,8 +173,8 @@ def is_login_shell(command: Sequence[str]) -> bool:
     return re.search(r"sh(?: -[\w-]+)* (?:-[a-z]*l[a-z]*|--login) ", " ".join(command)) is not None
 
 
-def path_with_shim(env: Mapping[str, str]) -> str:
-    return f"{FOLDER}:{env.get('PATH') or _DOCKERS_PATH}"
+def _is_mounted(path: str | PurePath, line: RunLine) -> bool:
+    return any(PurePath(path).is_relative_to(mount.target) for mount in line.mounts)
 
 
 def _mount(host: Host, source: str, target: str) -> str:
@@ -123,26 +185,21 @@ def _mount(host: Host, source: str, target: str) -> str:
 
 
 def _chooses_shm(line: RunLine) -> bool:
-    mounts = line.values("-v", "--volume", "--mount", "--tmpfs")
     return (
-        line.last("--shm-size", "--pod") is not None
+        line.last("--shm-size", "--pod", "--pod-id-file") is not None
         or line.last("--ipc") not in (None, "private", "shareable")
-        or any(re.search(r"(?:^|[:=])/dev/shm/?(?:$|[:,])", mount) for mount in mounts)
+        or _is_mounted("/dev/shm", line)
     )
 
 
 def _loses_compiled_code(line: RunLine, image: Image, env: Mapping[str, str]) -> bool:
     """Where the models are on a volume, the launcher inside uses that. A new volume is root's."""
     is_root = (line.last("-u", "--user") or image.user).partition(":")[0] in ("", "0", "root")
-    is_chosen = env.get("VLLMUP_CACHE_DIR") or any(
-        w.startswith("--up-cache-dir") for w in line.args
-    )
-    mounts = " ".join(line.values("-v", "--volume", "--mount"))
-    targets = re.findall(r"(?::|(?:dst|destination|target)=)(/[^:, ]*)", mounts)
+    is_chosen = env.get("VLLMUP_CACHE_DIR") or line.last("--volume-driver")
     models = PurePath(
         env.get("HF_HUB_CACHE") or f"{env.get('HF_HOME', '/root/.cache/huggingface')}/hub"
     )
-    has_volume = any(map(models.is_relative_to, targets))
+    has_volume = _is_mounted(models, line) or _is_mounted(SPARE_VOLUME, line)
     return line.last("--rm") in ("", "true") and is_root and not is_chosen and not has_volume
 
 

@@ -1,24 +1,45 @@
-"""A pasted line of Docker, compose, Podman or Apptainer, with the launcher put into its image."""
+"""A pasted line of Docker, compose, Podman or Apptainer, with the launcher put into its image.
+
+Whatever keeps the launcher out, a fault of our own included, ends in one place here: the line runs
+as it was typed, less the launcher's options, with one warning.
+"""
 
 import contextlib
+import functools
+import itertools
+import os
 import shlex
+import shutil
+import traceback
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
+from pathlib import Path, PurePath
+from typing import NoReturn
 
 from vllm_up._containers.apptainer import find_verb, rewrite_apptainer
 from vllm_up._containers.bundle import cached_folder
-from vllm_up._containers.compose import (
-    Project,
-    override_for,
-    read_project,
-    services_of_vllm,
-    write_override,
-)
+from vllm_up._containers.client import ask_switches, find_client
+from vllm_up._containers.compose import rewrite_compose
 from vllm_up._containers.daemon import DockerDaemon
-from vllm_up._containers.line import RunLine, read_run_line
-from vllm_up._containers.rewrite import Host, Rewritten, rewrite
-from vllm_up._errors import UsageError
+from vllm_up._containers.line import (
+    RunLine,
+    UncertainError,
+    client_start,
+    find_run,
+    has_unusual_option,
+    read_run_line,
+    split_own_options,
+)
+from vllm_up._containers.project import read_project
+from vllm_up._containers.rewrite import (
+    Host,
+    Rewritten,
+    additions_for,
+    has_launcher,
+    missing_gpu_options,
+    rewrite,
+)
+from vllm_up._errors import LauncherError
 from vllm_up._launch.handover import replace_by
 from vllm_up._machine.measure import measure
 from vllm_up._machine.vendors.known import vendor_of
@@ -26,7 +47,17 @@ from vllm_up._report import events
 from vllm_up._report.reporter import Reporter
 from vllm_up._request.options import GivenOptions, as_variables
 from vllm_up._request.secrets import find_secrets, secrets_in_words
-from vllm_up._situation import Change
+from vllm_up._request.wrappers import starts_server
+
+# Commands that make containers, and into which the launcher is not put.
+_OTHER_MAKERS = (
+    ("instance", "run"),
+    ("instance", "start"),
+    ("kube", "play"),
+    ("play", "kube"),
+    ("service", "create"),
+    ("stack", "deploy"),
+)
 
 
 def print_line(
@@ -37,72 +68,101 @@ def print_line(
     variables: Mapping[str, str],
 ) -> None:
     """`--up-print`: what would be run. It starts and pulls nothing."""
-    line = read_run_line(words)
-    reporter = reporter.hiding(find_secrets((), container_env(line, env) if line else {}))
-    if rewritten := _rewritten(words, given, env, reporter, only_printed=True):
-        words = rewritten.words
-    else:
-        reporter.warn("this line makes no container of vLLM's, so it would be run as it is")
-    words = (*(["env"] * bool(variables)), *map("=".join, variables.items()), *words)
+    reporter = _hiding_secrets_of(words, env, reporter)
+    rewritten = _rewritten_or_unchanged(words, given, env, may_run=False)
+    if rewritten.warning or not rewritten.changes:
+        reporter.warn(
+            rewritten.warning or "nothing is added to this line, so it would run as it is"
+        )
+    words = rewritten.words
+    if variables:
+        words = ("env", *map("=".join, variables.items()), *words)
     shown = reporter.hiding(secrets_in_words(words)).masked(words)
+    reporter.outputs.stderr.flush()
     reporter.outputs.distinct[0].write_lines(shlex.join(shown))
 
 
 def hand_over_to_container(
     words: Sequence[str], given: GivenOptions, env: Mapping[str, str], reporter: Reporter
-) -> None:
-    """Returns only if the line makes no container."""
-    line = read_run_line(words)
-    reporter = reporter.hiding(find_secrets((), container_env(line, env) if line else {}))
-    if rewritten := _rewritten(words, given, env, reporter, only_printed=False):
-        for change in rewritten.changes:
-            reporter.emit(events.changed(change))
-        reporter.outputs.stderr.flush()
-        replace_by(rewritten.words, env)
+) -> NoReturn:
+    if not shutil.which(words[0], path=env.get("PATH")):
+        # That gives the one error.
+        replace_by(words, env)
+    reporter = _hiding_secrets_of(words, env, reporter)
+    rewritten = _rewritten_or_unchanged(words, given, env, may_run=True)
+    if rewritten.warning:
+        reporter.warn(rewritten.warning)
+    for change in rewritten.changes:
+        reporter.emit(events.changed(change))
+    reporter.outputs.stderr.flush()
+    replace_by(rewritten.words, env)
+
+
+def _hiding_secrets_of(
+    words: Sequence[str], env: Mapping[str, str], reporter: Reporter
+) -> Reporter:
+    reporter = reporter.hiding(secrets_in_words(words))
+    with contextlib.suppress(LauncherError):
+        if line := read_run_line(words):
+            return reporter.hiding(find_secrets((), container_env(line, env)))
+    return reporter
+
+
+def _rewritten_or_unchanged(
+    words: Sequence[str], given: GivenOptions, env: Mapping[str, str], *, may_run: bool
+) -> Rewritten:
+    if find_client(words) is None:
+        return Rewritten(tuple(words))
+    among, plain = split_own_options(words)
+    given += among
+    # A mistake in our own options is an error, as on any other line.
+    as_variables(given, env)
+    try:
+        return _rewritten(plain, given, env, may_run=may_run)
+    except LauncherError as error:
+        why = str(error)
+    except OSError as error:
+        why = f"{error.filename or 'a call'}: {error.strerror}"
+    except Exception as error:  # noqa: BLE001 (a fault of ours must not cost the server)
+        # Its text may quote the project's secrets.
+        frame = traceback.extract_tb(error.__traceback__)[-1]
+        place = f"{PurePath(frame.filename).name}:{frame.lineno}"
+        why = f"a fault in the launcher ({type(error).__name__} at {place}); please report it"
+    lost = "".join(f" or {flag}" for flag in dict(given))
+    return Rewritten(plain, (), f"this line runs unchanged, without the launcher{lost}: {why}")
 
 
 def _rewritten(
-    words: Sequence[str],
-    given: GivenOptions,
-    env: Mapping[str, str],
-    reporter: Reporter,
-    *,
-    only_printed: bool,
-) -> Rewritten | None:
-    rewritten = None
-    if line := read_run_line(words):
-        rewritten = _rewritten_run(line, given, env, reporter, only_printed=only_printed)
+    words: Sequence[str], given: GivenOptions, env: Mapping[str, str], *, may_run: bool
+) -> Rewritten:
+    start, client = client_start(words), find_client(words) or 0
+    if start < client:
+        raise UncertainError(
+            f"{words[start]} stands before {words[client]}; write `vllm-up` directly before that"
+        )
+    if at := find_run(words):
+        switches = ask_switches(words[:at], env) if has_unusual_option(words, at) else ()
+        line = read_run_line(words, switches)
+        if line and not (has_launcher(line) and not given):
+            return _rewritten_run(line, given, env, may_run=may_run)
     elif verb := find_verb(words):
-        folder = str(cached_folder(env))
-        rewritten = rewrite_apptainer(words, verb, folder, as_variables(given, env))
+        folder, ours = str(cached_folder(env)), as_variables(given, env)
+        return rewrite_apptainer(words, verb, folder, ours, env, may_run=may_run)
     elif project := read_project(words, env):
-        rewritten = _with_override(project, given, env, reporter, only_printed=only_printed)
-    if rewritten and rewritten.warning:
-        reporter.warn(rewritten.warning)
-    return rewritten
+        inside = functools.partial(_options_inside, given, env)
+        return rewrite_compose(project, inside, may_run=may_run)
+    elif _may_start_server(words):
+        raise UncertainError(
+            "it is put only into a container that `run`, `create` or compose makes"
+        )
+    return Rewritten(tuple(words))
 
 
-def _with_override(
-    project: Project,
-    given: GivenOptions,
-    env: Mapping[str, str],
-    reporter: Reporter,
-    *,
-    only_printed: bool,
-) -> Rewritten | None:
-    services = {}
-    for name, service, image in services_of_vllm(project, env, may_pull=not only_printed):
-        ours = _options_inside(given, env, service.get("environment") or {})
-        services[name], warning = override_for(service, image, str(cached_folder(env)), ours)
-        if warning:
-            reporter.warn(f"service {name}: {warning}")
-    if not services:
-        return None
-    write_override(project, services)
-    reason = f"it puts the launcher into {', '.join(services)}"
-    return Rewritten(
-        project.words, (Change("--file", None, str(project.override), reason),), (), ()
-    )
+def _may_start_server(words: Sequence[str]) -> bool:
+    """Whether a line that we do not rewrite seems to start vLLM all the same."""
+    makes = any(pair in _OTHER_MAKERS for pair in itertools.pairwise(words))
+    by_image = {"run", "create"} & set(words) and "vllm" in " ".join(words)
+    return makes or bool(by_image) or starts_server(" ".join(words))
 
 
 def _options_inside(
@@ -113,42 +173,46 @@ def _options_inside(
 
 
 def _rewritten_run(
-    line: RunLine,
-    given: GivenOptions,
-    env: Mapping[str, str],
-    reporter: Reporter,
-    *,
-    only_printed: bool,
+    line: RunLine, given: GivenOptions, env: Mapping[str, str], *, may_run: bool
 ) -> Rewritten:
-    if misplaced := [name for name, _value in line.options if name.startswith("--up-")]:
-        raise UsageError(
-            f"{misplaced[0]} is no option of Docker's; put it before `docker`, or after the image"
-        )
+    for name in line.values("--env-file"):
+        if not _can_read_again(name):
+            raise UncertainError(
+                f"{name} cannot be read first, and it may set the container's PATH"
+            )
+    if line.has_prefix and "PATH" in line.values("-e", "--env"):
+        raise UncertainError("the line names PATH without a value")
     inside = container_env(line, env)
     ours = _options_inside(given, env, inside)
     daemon, gpus = DockerDaemon(line, env), measure({}, gpus=True).gpus
     options = vendor_of(gpus).docker_options(gpus, daemon.info) if gpus else ()
     host = Host(str(cached_folder(env)), options, daemon.is_podman)
-    image = daemon.image(may_pull=not only_printed)
-    rewritten = rewrite(line, image, host, inside, ours)
-    if only_printed:
-        return rewritten
-    if rewritten.gpu_options:
-        if not (why := daemon.refusal_of((*rewritten.essentials, *rewritten.gpu_options))):
-            return rewritten
-        rewritten = rewrite(line, image, replace(host, gpu_options=()), inside, ours)
-        reporter.warn(f"the container gets no GPU, since Docker refuses {options[0]}: {why}")
-    daemon.require_launcher_runs(rewritten.essentials)
-    return rewritten
+    image = daemon.image(line, may_pull=may_run)
+    if not may_run:
+        return rewrite(line, image, host, inside, ours)
+    additions, warning = additions_for(line, image, host, inside, ours), None
+    if options := missing_gpu_options(line, host, {**image.env, **inside}):
+        try:
+            daemon.try_launcher(line, inside, additions, host, options)
+            return rewrite(line, image, host, inside, ours)
+        except UncertainError as error:
+            warning = f"the container gets no GPU, since with {options[0]} {error}"
+    daemon.try_launcher(line, inside, additions, host)
+    rewritten = rewrite(line, image, replace(host, gpu_options=()), inside, ours)
+    return replace(rewritten, warning=warning)
+
+
+def _can_read_again(name: str) -> bool:
+    """A pipe can be read only once, and that is for Docker."""
+    return name == os.devnull or (os.access(name, os.R_OK) and Path(name).is_file())
 
 
 def container_env(line: RunLine, env: Mapping[str, str]) -> dict[str, str]:
+    """The variables that the line gives its container, as far as they can be known."""
     entries = []
-    for name in line.values("--env-file"):
-        # Docker reports a file that is missing. A pipe can be read only once, and that is for it.
+    for name in filter(_can_read_again, line.values("--env-file")):
         with contextlib.suppress(OSError):
-            if Path(name).is_file():
-                entries += Path(name).read_text("utf-8-sig", "replace").splitlines()
+            entries += Path(name).read_text("utf-8-sig", "replace").splitlines()
     pairs = (entry.lstrip().partition("=") for entry in (*entries, *line.values("-e", "--env")))
     return {
         name: value if given else env[name] for name, given, value in pairs if given or name in env
