@@ -4,6 +4,8 @@ import shlex
 
 import pytest
 
+from vllm_up._containers.client import find_client
+
 CLIENT = """\
 import json, os, sys
 with open(os.environ["SIM_DIR"] + "/asked.jsonl", "a") as file:
@@ -172,9 +174,17 @@ def test_options_stay_with_an_image_that_has_the_launcher(sim):
 
 
 def test_other_commands_of_a_client_run_without_a_word(sim):
-    for line in ("docker ps", "docker compose logs up", "docker compose down", "podman images"):
+    for line in ("docker ps", "docker compose logs up", "podman volume create vllm"):
         run = sim.launch(*line.split())
         assert (run.wait(), run.stderr) == (0, "")
+
+
+@pytest.mark.parametrize(
+    "line",
+    ["sudo -u docker uv run vllm serve M", "conda run -n docker vllm serve M", "M docker run"],
+)
+def test_a_name_that_is_docker_makes_no_containers_line(line):
+    assert find_client(line.split()) is None
 
 
 def test_a_mistake_in_our_own_option_is_an_error(sim):

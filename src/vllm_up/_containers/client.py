@@ -21,6 +21,7 @@ _CLIENTS = (
     "singularity",
 )
 _VERBS = frozenset(["compose", "create", "exec", "instance", "run", "scale", "up", "watch"])
+_NAME_A_USER = ("-g", "-u", "--group", "--user")
 _STDERR = 2
 
 
@@ -29,9 +30,10 @@ def find_client(words: Sequence[str]) -> int | None:
     names = [PurePath(word).name for word in words[: find_server(words)]]
     if not names or names[0] not in WRAPPERS:
         return 0 if names and names[0] in _CLIENTS else None
-    # A user, a group or an environment may be called `docker` too, and no verb follows that.
+    # A user, a group or an environment may be called `docker` too.
     last_verb = max((at for at, word in enumerate(names) if word in _VERBS), default=0)
-    return next((at for at, name in enumerate(names[:last_verb]) if name in _CLIENTS), None)
+    places = (at for at in range(1, last_verb) if names[at - 1] not in _NAME_A_USER)
+    return next((at for at in places if names[at] in _CLIENTS), None)
 
 
 def ask(

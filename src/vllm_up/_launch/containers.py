@@ -160,9 +160,10 @@ def _rewritten(
 
 def _may_start_server(words: Sequence[str]) -> bool:
     """Whether a line that we do not rewrite seems to start vLLM all the same."""
-    makes = any(pair in _OTHER_MAKERS for pair in itertools.pairwise(words))
-    by_image = {"run", "create"} & set(words) and "vllm" in " ".join(words)
-    return makes or bool(by_image) or starts_server(" ".join(words))
+    if any(pair in _OTHER_MAKERS for pair in itertools.pairwise(words)):
+        return True
+    text = " ".join(words)
+    return starts_server(text) or ("run" in words and "vllm" in text and "--help" not in words)
 
 
 def _options_inside(
