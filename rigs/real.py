@@ -14,15 +14,19 @@ from rigs.process import Running, fetch, free_port
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VLLM = ROOT / f".venv-vllm/cpu{os.environ.get('TEST_VLLM_RELEASE', '')}/bin"
 START_TIMEOUT_S = 600
-ENV = {
-    "VLLM_TARGET_DEVICE": "cpu",
-    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+# For any real vLLM: it keeps to this machine, and writes the bytecode that its install left out.
+LOCAL = {
     "VLLM_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
     "VLLM_NO_USAGE_STATS": "1",
     "DO_NOT_TRACK": "1",
-    "TORCH_COMPILE_DISABLE": "1",
     "PYTHONDONTWRITEBYTECODE": "",
+}
+ENV = {
+    **LOCAL,
+    "VLLM_TARGET_DEVICE": "cpu",
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "TORCH_COMPILE_DISABLE": "1",
     "VLLMUP_LOG_FORMAT": "json",
 }
 
