@@ -93,13 +93,13 @@ def with_mounts(mounts, command, *, may_mount=False):
     return (*unshare("-m"), "sh", "-c", script, "-", *drop, *command)
 
 
-def fetch(port, path, body=None, timeout_s=120):
+def fetch(port, path, body=None, timeout_s=120, status=200):
     connection = http.client.HTTPConnection("127.0.0.1", port, timeout=timeout_s)
     try:
         headers = {"Content-Type": "application/json"}
         connection.request("POST" if body else "GET", path, body and json.dumps(body), headers)
         with connection.getresponse() as response:
-            assert response.status == 200, response.read()
+            assert response.status == status, response.read()
             return json.load(response)
     finally:
         connection.close()

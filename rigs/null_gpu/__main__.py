@@ -7,15 +7,13 @@ import tempfile
 from pathlib import Path
 
 import click
+import pytest
 
 from rigs.hardware import GIB
-from rigs.installs import ROOT
 from rigs.null_gpu import cards, environments, holders
-from rigs.null_gpu.models import MODELS, make_model
+from rigs.null_gpu.models import MODELS, model_folder
 from rigs.process import with_mounts
 from rigs.real import LOCAL
-
-MODEL_FOLDERS = ROOT / ".cache/models"
 
 
 def with_models(command: tuple[str, ...]) -> list[str]:
@@ -26,11 +24,21 @@ def with_models(command: tuple[str, ...]) -> list[str]:
             name = word.removeprefix("model:")
             if name not in MODELS:
                 raise click.UsageError(f"there is no {word}; choose from {', '.join(MODELS)}")
-            if not (MODEL_FOLDERS / name / "config.json").exists():
-                make_model(name, MODEL_FOLDERS / name)
-            word = str(MODEL_FOLDERS / name)
+            word = str(model_folder(name))
         words.append(word)
     return words
+
+
+def become(line: list[str], mounts: list[str]) -> None:
+    """Runs the line in place of this process, so that it gets the signals."""
+    try:
+        if mounts:
+            line = list(with_mounts(mounts, line))
+        os.execvp(line[0], line)
+    except (pytest.skip.Exception, pytest.fail.Exception) as error:
+        raise click.ClickException(f"this {error}") from None
+    except OSError as error:
+        raise click.ClickException(f"cannot run {line[0]}: {error.strerror}") from None
 
 
 @click.command(
@@ -83,12 +91,7 @@ def main(
         mounts.append(shlex.join(["mount", "--bind", str(ledger / "meminfo"), "/proc/meminfo"]))
     if shm:
         mounts.append(shlex.join(["mount", "-t", "tmpfs", "-o", f"size={shm}", "shm", "/dev/shm"]))
-    if mounts:
-        line = list(with_mounts(mounts, line))
-    try:
-        os.execvp(line[0], line)
-    except OSError as error:
-        raise click.ClickException(f"cannot run {line[0]}: {error.strerror}") from None
+    become(line, mounts)
 
 
 if __name__ == "__main__":

@@ -43,7 +43,6 @@ def plug(ledger: Path, gpu: Gpu, count: int) -> None:
     sizes = (card.total_mib, card.reserved_mib, round(card.used_gib * GIB / MIB), gpu.context_mib)
     columns = (card.name, *sizes, *card.capability, gpu.multiprocessors, int(gpu.is_unified))
     (ledger / "held").mkdir(parents=True, exist_ok=True)
-    # Not truncated, since another command on this ledger may be reading it.
     text = ("|".join(map(str, columns)) + "\n") * count
     if not (ledger / "gpus").exists():
         (ledger / "gpus").write_text(text)

@@ -1,5 +1,6 @@
 """Models of real shapes with no weights, for `--load-format dummy`."""
 
+import fcntl
 import json
 import math
 import shutil
@@ -9,7 +10,9 @@ from pathlib import Path
 import huggingface_hub
 
 from rigs import real
+from rigs.installs import ROOT
 
+FOLDERS = ROOT / ".cache/models"
 TOKENIZER = ("tokenizer.json", "tokenizer_config.json")
 
 
@@ -84,11 +87,17 @@ def write_weights(path: Path, shape: Shape) -> None:
         file.truncate(file.tell() + end)
 
 
-def make_model(name: str, folder: Path) -> Path:
+def model_folder(name: str) -> Path:
+    """The folder of a model, which is written at its first use."""
+    folder, text = FOLDERS / name, json.dumps(config(MODELS[name]), indent=1)
     folder.mkdir(parents=True, exist_ok=True)
-    for file in TOKENIZER:
-        source = huggingface_hub.hf_hub_download(real.MODEL, file, revision=real.revision())
-        shutil.copyfile(source, folder / file)
-    write_weights(folder / "model.safetensors", MODELS[name])
-    (folder / "config.json").write_text(json.dumps(config(MODELS[name]), indent=1))
+    with (FOLDERS / "lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        written = folder / "config.json"
+        if not written.exists() or written.read_text() != text:
+            for file in TOKENIZER:
+                source = huggingface_hub.hf_hub_download(real.MODEL, file, revision=real.revision())
+                shutil.copyfile(source, folder / file)
+            write_weights(folder / "model.safetensors", MODELS[name])
+            written.write_text(text)
     return folder

@@ -358,8 +358,9 @@ API cudaFuncGetAttributes(struct cudaFuncAttributes *out, const void *f) {
     /* Its tail has grown over the releases, and the caller may have an older one. */
     memset(out, 0, offsetof(struct cudaFuncAttributes, preferredShmemCarveout));
     out->maxThreadsPerBlock = 1024, out->numRegs = 32, out->maxDynamicSharedSizeBytes = 48 << 10;
-    /* CUB refuses an architecture that its library was not built for. */
-    out->ptxVersion = out->binaryVersion = card->major * 10 + (card->major == 7 ? card->minor : 0);
+    /* CUB refuses an architecture that its library was not built for, as on x86-64 is Thor's. */
+    int major = card->major == 11 ? 10 : card->major;
+    out->ptxVersion = out->binaryVersion = major * 10 + (major == 7 ? card->minor : 0);
     return 0;
 }
 API cudaOccupancyMaxActiveBlocksPerMultiprocessor(int *out, const void *f, int block,
