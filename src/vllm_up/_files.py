@@ -2,9 +2,13 @@
 
 import contextlib
 import os
+import re
 import stat
 import time
 from pathlib import Path
+
+_SCRATCH_LIFE_S = 3600
+_HEAD_BYTES = 4096
 
 
 def read_head(path: Path, most_bytes: int, *, follow_links: bool = True) -> bytes:
@@ -28,8 +32,15 @@ def write_atomically(path: Path, text: str, *, sync: bool = False) -> None:
         scratch.unlink(missing_ok=True)
 
 
-def remove_older(folder: Path, pattern: str, age_s: float) -> None:
-    for path in folder.glob(pattern):
+def remove_old_scratch(folder: Path) -> None:
+    """Removes what a launcher that was killed in `write_atomically` has left."""
+    remove_older(folder, r"\.[0-9a-f]{12}\.tmp", rb'(?s)(?:\{\s*"format".*)?', _SCRATCH_LIFE_S)
+
+
+def remove_older(folder: Path, name: str, content: bytes, age_s: float) -> None:
+    """Removes old files whose name and content match these patterns. Others' may lie there too."""
+    for path in folder.glob("*"):
         with contextlib.suppress(OSError):
-            if time.time() - path.lstat().st_mtime > age_s:
+            is_old = re.fullmatch(name, path.name) and time.time() - path.lstat().st_mtime > age_s
+            if is_old and re.fullmatch(content, read_head(path, _HEAD_BYTES, follow_links=False)):
                 path.unlink()

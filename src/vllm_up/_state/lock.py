@@ -25,6 +25,7 @@ _STUCK_S = 60.0
 _LONGEST_HOLD_S = 900.0
 # Names differ with each boot.
 _FILE_LIFE_S = 7 * 24 * 3600
+_NAME, _CONTENT = r"[0-9a-f]{32}\.lock", rb'\{"name": .*"idle_s": .*'
 _FACTS = {"name": str, "idle_s": numbers.Real, "downloading": bool, "at": numbers.Real}
 
 
@@ -73,7 +74,7 @@ class StartLock:
             self.last_used = max(self.last_used, info.st_mtime if info.st_size else 0)
             self._held[path] = fd
         self.tell(idle_s=0, downloading=False)
-        remove_older(self._folder, "*.lock", _FILE_LIFE_S)
+        remove_older(self._folder, _NAME, _CONTENT, _FILE_LIFE_S)
         return None
 
     def tell(self, *, idle_s: float, downloading: bool) -> None:

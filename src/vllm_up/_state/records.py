@@ -8,13 +8,12 @@ import voluptuous as v
 
 from vllm_up._diagnosis.causes import BY_NAME
 from vllm_up._errors import StateError
-from vllm_up._files import remove_older, write_atomically
+from vllm_up._files import remove_old_scratch, write_atomically
 from vllm_up._policy.recall import HOPELESS, MAX_STEPS, TRYING, WORKED, Record, Step
 from vllm_up._situation import Failure
 from vllm_up._state import stored
 
 FORMAT = 1
-_SCRATCH_LIFE_S = 3600
 
 
 class NewerFormatError(StateError):
@@ -90,4 +89,4 @@ def save(path: Path, record: Record, flags: list[str]) -> None:
     }
     path.parent.mkdir(parents=True, exist_ok=True)
     write_atomically(path, json.dumps(data, indent=1), sync=True)
-    remove_older(path.parent, ".*.tmp", _SCRATCH_LIFE_S)
+    remove_old_scratch(path.parent)

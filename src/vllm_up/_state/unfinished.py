@@ -9,6 +9,7 @@ from vllm_up._files import remove_older
 
 # A container that was killed is started again within minutes.
 _LIFE_S = 24 * 3600
+_NAME = r"[0-9a-f]{32}\.[0-9a-f]{0,8}\.starting"
 
 
 class StartMark:
@@ -21,7 +22,7 @@ class StartMark:
         """Whether a killed launcher had left it. Where it cannot be set, nothing is noticed."""
         with contextlib.suppress(OSError):
             self._path.parent.mkdir(parents=True, exist_ok=True)
-            remove_older(self._path.parent, "*.starting", _LIFE_S)
+            remove_older(self._path.parent, _NAME, rb"1*", _LIFE_S)
             fd = os.open(self._path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW | os.O_NONBLOCK, 0o644)
             fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
             self._fd, was_left = fd, os.fstat(fd).st_size > 0
