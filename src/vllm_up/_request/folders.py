@@ -3,6 +3,7 @@
 import glob
 import os
 import re
+import string
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -83,6 +84,8 @@ def _repository(cache: Path, request: Request) -> Path:
 
 
 def _expanded(text: str, env: Mapping[str, str]) -> Path:
+    """With `~` and `$VAR` replaced, as huggingface_hub does where no shell has."""
+    text = string.Template(text).safe_substitute(env)
     if env.get("HOME") and text.partition("/")[0] == "~":
         return Path(env["HOME"] + text[1:])
     # Unlike pathlib's, this does not raise for a user with no passwd entry.
