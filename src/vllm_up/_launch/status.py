@@ -30,7 +30,7 @@ class Question:
     def find(self, env: Mapping[str, str]) -> list[Status]:
         return [
             status
-            for status in read_statuses(env)
+            for status in read_statuses(env, self.pid)
             if self.port in (None, status.endpoint and status.endpoint.port)
             and self.model in (None, status.model)
             and self.pid in (None, status.pid)

@@ -14,6 +14,7 @@ import voluptuous as v
 
 from vllm_up._files import write_atomically
 from vllm_up._machine.host import read_text
+from vllm_up._machine.volumes import is_in_container
 from vllm_up._request.endpoint import Endpoint
 from vllm_up._state import stored
 from vllm_up._supervisor.tree import stat_fields
@@ -127,13 +128,13 @@ class StatusFile:
         return True
 
 
-def read_statuses(env: Mapping[str, str]) -> list[Status]:
+def read_statuses(env: Mapping[str, str], asked_pid: int | None = None) -> list[Status]:
     """Those that matter most come first: the living, then servers, then the newest."""
     found = [
         replace(status, state="stopped")
         if status.state in ("starting", "ready") and not status.alive
         else status
-        for _path, status in _read_all(env)
+        for _path, status in _read_all(env, asked_pid)
     ]
     return sorted(found, key=lambda s: (s.alive, s.phase != HANDED_OVER, s.began), reverse=True)
 
@@ -142,7 +143,7 @@ def is_supervised(env: Mapping[str, str]) -> bool:
     """Whether this process is the engine of a launcher, which then needs no second one."""
     leader = stat_fields(os.getsid(0))
     parent = int(leader[1]) if len(leader) > 1 else 0
-    found = (_read(folder / f"{_prefix()}{parent}.json") for folder in _folders(env))
+    found = (_read(folder / f"{_prefix()}{parent}.json", env, parent) for folder in _folders(env))
     return any(status and status.alive and status.state == "starting" for status in found)
 
 
@@ -164,23 +165,40 @@ def _born(pid: int) -> str | None:
     return found[19].decode() if len(found) > 19 and found[0] != b"Z" else None
 
 
-def _read_all(env: Mapping[str, str]) -> Iterator[tuple[Path, Status]]:
+def _read_all(
+    env: Mapping[str, str], asked_pid: int | None = None
+) -> Iterator[tuple[Path, Status]]:
     first, spare = _folders(env)
     with contextlib.suppress(OSError):
         for folder in (first,) if os.access(first, os.W_OK) else (first, spare):
             for path in folder.glob(f"{_prefix()}*.json"):
-                if status := _read(path):
+                if status := _read(path, env, asked_pid):
                     yield path, status
 
 
-def _read(path: Path) -> Status | None:
+def _read(path: Path, env: Mapping[str, str], asked_pid: int | None) -> Status | None:
+    """Anyone can write here, so root heeds another user only on a process that root means."""
     try:
-        # Anyone can write here. Root may look at any user's launcher; others trust only root.
         owner = path.lstat().st_uid
-        is_trusted = os.geteuid() in (0, owner) or owner == 0
-        return stored.read_as(_STATUS, stored.read_json(path)) if is_trusted else None
+        status: Status = stored.read_as(_STATUS, stored.read_json(path))
+        if owner in (0, os.geteuid()):
+            return status
+        is_meant = status.pid == asked_pid or _is_service(status.pid, env)
+        return status if os.geteuid() == 0 and is_meant and _is_own(status, owner) else None
     except (OSError, ValueError):
         return None
+
+
+def _is_own(status: Status, owner: int) -> bool:
+    """Whether the process that it tells of is running, and is that user's."""
+    return status.alive and Path(f"/proc/{status.pid}").stat().st_uid == owner
+
+
+def _is_service(pid: int, env: Mapping[str, str]) -> bool:
+    """Whether it is what this container runs, or a service of the system's."""
+    if pid != 1 and stat_fields(pid)[1:2] != [b"1"]:
+        return False
+    return is_in_container(env) or "/system.slice/" in read_text(Path(f"/proc/{pid}/cgroup"))
 
 
 def is_entrypoint() -> bool:
