@@ -7,7 +7,7 @@ from vllm_up._errors import ConfigError, UsageError
 from vllm_up._request.command import write_command
 from vllm_up._request.options import Options, read_options, split_options
 from vllm_up._request.request import read_request
-from vllm_up._request.secrets import find_secrets, mask
+from vllm_up._request.secrets import mask
 
 
 @pytest.mark.parametrize(
@@ -187,8 +187,27 @@ def test_any_words_are_read_without_a_crash_and_written_back_unchanged(words):
         ("", "unrecognized: --api-key zzz --x", "unrecognized: --api-key *** --x"),
         ("", "https://h/m?X-Signature=zzz&a=1", "https://h/m?X-Signature=***&a=1"),
         ("", "hf_" + "a" * 30, "***"),
+        (
+            "",
+            '{"s3_secret_access_key": "a b,c", "n": 1}',
+            '{"s3_secret_access_key": "***", "n": 1}',
+        ),
+        ("", r'"{\"password\": \"zzz\"}"', r'"{\"password\": \"***\"}"'),
+        ("", r'{"token": "z\"z", "eos_token": "a"}', '{"token": "***", "eos_token": "a"}'),
+        ("", "AccountName=a;AccountKey=z/z==", "AccountName=a;AccountKey=***"),
+        ("", "https://h/m?sv=1&sig=z%2Fz&se=2", "https://h/m?sv=1&sig=***&se=2"),
+        (
+            "",
+            "https://h/m?X-Amz-Credential=z&token=z",
+            "https://h/m?X-Amz-Credential=***&token=***",
+        ),
+        ("", '{"Authorization": "Basic zzz"}', '{"Authorization": "Basic ***"}'),
+        ("", "OTEL=authorization=Api-Key zzz", "OTEL=authorization=***"),
+        ("", "--config.aws_access_key_id=zzz", "--config.aws_access_key_id=***"),
+        ("--extra-config.s3_secret_access_key zzz", "quoted zzz", "quoted ***"),
+        ("--max-prompt-adapter-token 8", "8 tokens; KeyError: 'a'", "8 tokens; KeyError: 'a'"),
         ("", "see https://h/a@b, max_tokens=5", "see https://h/a@b, max_tokens=5"),
     ],
 )
 def test_secrets_are_masked_and_other_text_is_not(line, text, masked):
-    assert mask(text, find_secrets(request(line).uses, {})) == masked
+    assert mask(text, request(line).secrets) == masked

@@ -131,6 +131,12 @@ _LONG = {
     **{"--en" + flag[5:]: (flag, True) for flag in _SWITCHES if flag.startswith("--disable-")},
     "--no-disable-extensible-kv-cache": ("--enable-extensible-kv-cache", False),
 }
+# How many words the flags that are not listed above take, as far as their names tell. Else one.
+_LIKE_A_SWITCH = re.compile(r"--(?:enable|disable|no|trust|skip|allow|return|use)-[\w-]+|-O\d")
+_TAKES_LIST = re.compile(
+    r"--(?:api-key|served-model-name|lora-(?:target-)?modules|allowed-media-domains|ignore-patterns"
+    r"|cuda-?graph-(?:capture-)?sizes|logits-processors|[\w-]+-(?:layers|params|nodes|cpus))"
+)
 
 
 @dataclass(frozen=True)
@@ -168,6 +174,27 @@ def scan(args: Sequence[str]) -> Iterator[Use]:
             values = list(itertools.takewhile(_is_value, words[:most]))
             end += len(values)
         yield Use(flag, tuple(values), not negated, start, end, spelling.partition(".")[2])
+
+
+def find_model(args: Sequence[str]) -> int | None:
+    """The place of the model that is given by position: first, or the one word of no flag's."""
+    if args and not args[0].startswith("-"):
+        return 0
+    loose: list[int] = []
+    for start, spelling, words in split_flags(args):
+        places = range(start + 1, start + 1 + len(words))
+        if args[start] != spelling:
+            loose += places[:-1]
+        elif not _TAKES_LIST.fullmatch(name := spelling.replace("_", "-")):
+            loose += places if _is_switch(name) else places[1:]
+    loose = [at for at in loose if args[at] != "--"]
+    return loose[0] if len(loose) == 1 else None
+
+
+def _is_switch(name: str) -> bool:
+    if found := resolve(name):
+        return found[0] in _SWITCHES
+    return _LIKE_A_SWITCH.fullmatch(name) is not None
 
 
 def asks_for_help(args: Sequence[str]) -> bool:

@@ -9,7 +9,7 @@ from vllm_up._request.config_file import read_config
 from vllm_up._request.grammar import Use
 from vllm_up._request.levers import LEVER_OF
 from vllm_up._request.options import Options
-from vllm_up._request.secrets import find_secrets
+from vllm_up._request.secrets import find_secrets, secrets_in_flags
 
 T = TypeVar("T")
 
@@ -66,12 +66,17 @@ class Request:
         return "--omni" in self.args
 
     @property
+    def maps_held_weights(self) -> bool:
+        """`vllm preload` holds the weights already, and they count inside the fraction."""
+        return (self.text("--load-format") or "").lower() == "ipc_cache"
+
+    @property
     def mentions_shm(self) -> bool:
         return any("/dev/shm" in text for text in (*self.program, *self.args, *self.env.values()))
 
     @property
     def secrets(self) -> frozenset[str]:
-        return find_secrets(self.uses, self.env)
+        return find_secrets(self.uses, self.env) | secrets_in_flags(self.args)
 
     @property
     def api_key(self) -> str | None:
@@ -148,6 +153,7 @@ class Request:
 
 def read_request(args: Sequence[str], options: Options, env: Mapping[str, str]) -> Request:
     request = Request(options, env, (*read_config(args), *grammar.scan(args)))
-    positional = bool(args) and not args[0].startswith("-")
-    model = args[0] if positional else request.text("--model")
+    at = grammar.find_model(args)
+    is_named = at != 0 and any(use.flag == "--model" for use in grammar.scan(args))
+    model = request.text("--model") if at is None or is_named else args[at]
     return replace(request, model=model, args=tuple(args))

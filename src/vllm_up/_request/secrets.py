@@ -5,27 +5,40 @@ import re
 import shlex
 from collections.abc import Iterable, Mapping, Sequence
 
-from vllm_up._request.grammar import Use, scan
+from vllm_up._request.grammar import Use, scan, split_flags
 
 MASK = "***"
 _FLAGS = ("--api-key", "--hf-token")
 _VARIABLES = ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "VLLM_API_KEY")
-_SECRET_NAME = re.compile(r"(?:TOKEN|KEY|SECRET|PASSWORD|PASSWD)$")
+_SECRET_NAME = re.compile(r"(?:TOKEN|KEY|SECRET|PASSWORD|PASSWD|CONNECTION_STRING|_HEADERS)$")
 # A shorter value is masked only as a whole word: it would turn up inside ordinary ones.
 _DISTINCTIVE_LENGTH = 8
 _MAX_QUOTE_CHARS = 300
 # A tokenizer's special tokens are no secrets.
 _SPECIAL = ("eos", "bos", "eot", "pad", "unk", "sep", "cls", "mask", "image", "video", "audio")
+# How the name of a secret ends: of a flag, a variable, a key in JSON or a parameter of a URL.
+_NAME_END = (
+    rf"(?:{''.join(f'(?<!{name})' for name in _SPECIAL)}[-_]token|secret(?:[-_]?(?:id|value))?"
+    r"|pass(?:word|wd|phrase)|(?<![a-z])creds|signature|connection[-_]?string"
+    r"|(?:api|access|account|app|auth|client|encryption|licen[cs]e|master|private|secret|shared"
+    r"|storage|subscription)[-_]?key(?:[-_]?id)?|(?:access|auth|refresh|sas|session)token)"
+)
+_SECRET_FLAG = re.compile(rf"-[\w.+-]*(?:{_NAME_END}|\.token|authorization)", re.IGNORECASE)
+# A quote, which JSON inside JSON escapes.
+_QUOTE = r"\\*['\"]"
 _LABELS = (
     r"Bearer ",
-    r"--(?:api[-_]?key|hf[-_]token) +['\"]?",
-    rf"(?:api[-_]?key|{''.join(f'(?<!{name})' for name in _SPECIAL)}[-_]token|secret|password"
-    r"|signature|(?-i:TOKEN|KEY|PASSWD)(?==))['\"]?(?:=|: ?)\[?['\"]?",
+    r"--(?:api[-_]?key|hf[-_]token) +",
+    rf"(?:{_NAME_END}|credential|(?<=['\".])token)(?:{_QUOTE})?(?:=|: ?)\[?",
+    r"(?:(?-i:TOKEN|KEY)|(?<=[?&;])(?:sig|key|token|code)|(?<![^\s=:'\"])sig)=",
 )
-# Secrets that vLLM may quote although the launcher was not given them as such. A URL's password
-# ends at its last `@`, and may hold a slash.
+# Secrets that vLLM may quote although the launcher was not given them as such. A header's value may
+# follow the name of its scheme. A URL's password ends at its last `@`, and may hold a slash.
 _SHAPES = re.compile(
-    rf"(?P<label>{'|'.join(_LABELS)})[^\s'\"&,]+"
+    rf"(?P<header>(?:authorization|cookie)(?:{_QUOTE})?(?:=|: ?)(?:{_QUOTE})?"
+    r"(?:(?:Bearer|Basic|Token|ApiKey|Digest|Negotiate) )?)[^'\"\\\n]+"
+    rf"|(?P<label>{'|'.join(_LABELS)})"
+    r"(?:(?P<quote>\\*['\"])(?:(?!(?P=quote))(?:\\.|.))+|[^\s'\"&,{][^\s'\"&,]*)"
     r"|(?P<scheme>://)(?:[^/\s:@]{1,512}:(?!\d+/)[^\s'\"]{0,512}|[^/\s'\"]{1,512})(?=@)"
     r"|\bhf_[A-Za-z0-9]{20,}",
     re.IGNORECASE,
@@ -42,10 +55,19 @@ def find_secrets(uses: Iterable[Use], env: Mapping[str, str]) -> frozenset[str]:
     return frozenset(value.strip() for value in given) - {""}
 
 
+def secrets_in_flags(args: Sequence[str]) -> frozenset[str]:
+    """The values of flags that are named like secrets, such as `--some-config.password VALUE`."""
+    flags = split_flags(args)
+    given = (values[0] for _at, name, values in flags if values and _SECRET_FLAG.fullmatch(name))
+    # A small number is a count of tokens.
+    return frozenset(value.strip() for value in given if not re.fullmatch(r"\s*\d{0,7}\s*", value))
+
+
 def secrets_in_words(words: Sequence[str]) -> frozenset[str]:
     """Those in a command, in the variables that it sets, and in shell text among its words."""
     assigned = (word.removeprefix("--env=").partition("=") for word in words)
     found = find_secrets(scan(words), {name: value for name, _, value in assigned})
+    found |= secrets_in_flags(words)
     for text in (word for word in words if len(word.split()) > 1):
         lexer = shlex.shlex(text.replace("\\\n", " "), posix=True, punctuation_chars=True)
         lexer.whitespace_split, lexer.commenters = True, ""
@@ -65,7 +87,7 @@ def mask(text: str, secrets: Iterable[str]) -> str:
                 text = text.replace(form, MASK)
             else:
                 text = re.sub(rf"(?<![\w.-]){re.escape(form)}(?![\w-]|\.\d)", MASK, text)
-    return _SHAPES.sub(lambda match: (match["label"] or match["scheme"] or "") + MASK, text)
+    return _SHAPES.sub(lambda match: "".join(match.groups("")) + MASK, text)
 
 
 def quote(lines: Iterable[str], secrets: Iterable[str]) -> tuple[str, ...]:

@@ -12,7 +12,7 @@ from vllm_up._files import read_head
 from vllm_up._machine.host import read_text
 from vllm_up._request.config_file import config_settings
 from vllm_up._request.folders import config_folder
-from vllm_up._request.grammar import split_flags
+from vllm_up._request.grammar import find_model, split_flags
 from vllm_up._request.request import Request
 from vllm_up._situation import Situation
 from vllm_up._situation.budget import pools
@@ -85,8 +85,16 @@ def _gpu_names(situation: Situation) -> list[str]:
 
 def _flags(args: Sequence[str], model: str | None) -> list[tuple[str, list[str]]]:
     """Each flag with its last values, in one spelling."""
+    if (at := find_model(args)) is not None and args[at] == model:
+        args = (*args[:at], *args[at + 1 :])
     found = {name.replace("_", "-"): values for _at, name, values in split_flags(args)}
-    return [use for use in found.items() if not _is_idle(use[0]) and use != ("--model", [model])]
+    flags = [use for use in found.items() if not _is_idle(use[0]) and use != ("--model", [model])]
+    if model is None:
+        # It may be among the words that follow an idle flag's own.
+        flags += [
+            ("", values[1:]) for name, values in found.items() if _is_idle(name) and values[1:]
+        ]
+    return flags
 
 
 def _is_idle(name: str) -> bool:
