@@ -13,7 +13,7 @@ from vllm_up._units import GIB, show_bytes
 
 def opening_plan(situation: Situation, checkpoint: Checkpoint | None) -> tuple[Plan, list[str]]:
     """The first plan with the forecast's advice, and its warnings."""
-    if checkpoint is None:
+    if checkpoint is None or situation.request.maps_held_weights:
         return first_plan(situation), []
     situation = replace(situation, seen_check=checkpoint.is_encoder)
     plan = first_plan(situation)
@@ -89,6 +89,8 @@ def _number_gpus(situation: Situation, plan: Plan) -> Plan:
 def _cap(situation: Situation, budget: Budget, plan: Plan) -> Plan:
     pool = budget.tightest
     reason = f"{pool.name} has {show_bytes(pool.free_bytes)} of {show_bytes(pool.total_bytes)} free"
+    if situation.request.maps_held_weights:
+        reason = f"{pool.name} has {show_bytes(pool.total_bytes)}, with the preloaded weights"
     if budget.allowance_bytes:
         reason += f"; vLLM needs about {show_bytes(budget.allowance_bytes)} beyond this share"
     if budget.reserve_bytes and not situation.cache_is_fixed:

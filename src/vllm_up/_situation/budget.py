@@ -135,6 +135,12 @@ def read_budget(situation: Situation) -> Budget | None:
     """None where no memory could be measured."""
     if not (memory := pools(situation)):
         return None
+    if situation.request.maps_held_weights:
+        # All that is in use may be those weights, and then none of it is a neighbour's.
+        memory = tuple(
+            replace(pool, free_bytes=pool.total_bytes, spare_bytes=pool.total_bytes)
+            for pool in memory
+        )
     reserve, kept = reserve_bytes(situation)
     if situation.cache_is_fixed and not situation.unified:
         # No fraction keeps memory from a cache of a given size. The guard still goes by one.

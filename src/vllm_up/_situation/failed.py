@@ -156,6 +156,9 @@ class FailedAttempt:
         # The CPU backend compares only the cache: what the worker holds is already out of `free`.
         if (cache := self.figure_bytes("cache_gib")) is not None:
             room += (self.figure_bytes("needed_gib") or cache) - cache
+        # vLLM asked only for that part of its fraction which the preloaded weights leave.
+        elif self.line.maps_held_weights and (needed := self.figure_bytes("needed_gib")):
+            room += self.fraction * total - needed
         reserve, kept = reserve_bytes(self.situation)
         limit = min(round_down((room - kept) / total), round_down(self.fraction - 0.001))
         fraction = min(limit, round_down((room - reserve - graph_bytes(self.situation)) / total))

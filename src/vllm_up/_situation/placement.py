@@ -27,6 +27,7 @@ def emptier_gpus(situation: Situation) -> OtherGpus | None:
     request, gpus, taken = situation.request, situation.machine.gpus, situation.gpus
     is_placed = request.names_ray or request.has("--device-ids") or not request.is_server
     is_placed |= situation.one_of_several_nodes or "HIP_VISIBLE_DEVICES" in request.env
+    is_placed |= request.maps_held_weights
     if is_placed or not taken or any(gpu.free_bytes is None or not gpu.total_bytes for gpu in gpus):
         return None
     free, total = [gpu.free_bytes or 0 for gpu in gpus], min(gpu.total_bytes or 0 for gpu in taken)

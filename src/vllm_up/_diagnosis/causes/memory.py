@@ -10,7 +10,7 @@ from vllm_up._diagnosis.signature import ECHO, GENERAL, HINT, count, from_vllm, 
 from vllm_up._errors import EXIT_NO_FIT
 
 _FREE = rf"\((?P<free_gib>{N})/(?P<total_gib>{N}) GiB\)"
-_WANTED = rf"(?:[^()]{{0,80}}\((?P<utilization>{N}), (?:(?P<needed_gib>{N}) GiB)?)?"
+_WANTED = rf"(?:[^()]{{0,100}}\((?P<utilization>{N}), (?:(?P<needed_gib>{N}) GiB)?)?"
 
 
 _ESTIMATE = rf"estimated maximum model length is {count('estimated_max_len')}(?=\D)"
