@@ -43,6 +43,8 @@ class Engine:
     torch: str | None = None
     # Whether its files show the API server learning of a fitted length. None without those files.
     reads_fitted_length: bool | None = None
+    # What it takes VLLM_USE_RUST_FRONTEND for, where that is not set.
+    default_frontend: str = field(default="0", compare=False)
     # Of an installation on this machine: the flags and variables that its files name, its Python,
     # and that one's import path.
     declared: frozenset[str] = field(default=frozenset(), repr=False, compare=False)
@@ -96,7 +98,9 @@ def describe_engine(
         if (source := read_source(name)) is not None and text in source:
             release = since
             break
-    declared = set(re.findall(r"[\"'](VLLM_\w+)[\"']:", read_source("envs.py") or ""))
+    variables = read_source("envs.py") or ""
+    declared = set(re.findall(r"[\"'](VLLM_\w+)[\"']:", variables))
+    frontend = re.search(r'"VLLM_USE_RUST_FRONTEND", "(\w+)"\)', variables)
     if (arguments := read_source("engine/arg_utils.py")) is not None:
         declared |= set(re.findall(r"[\"'](--[\w-]+)[\"']", arguments))
         if not stated:
@@ -121,5 +125,6 @@ def describe_engine(
         has_auto,
         parse_release(nccl),
         reads_fitted_length=reads_fitted_length,
+        default_frontend=frontend[1] if frontend else "0",
         declared=frozenset(declared),
     )

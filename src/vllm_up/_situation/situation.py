@@ -221,6 +221,9 @@ class Situation:
         request = self.request
         is_alone = (request.count("--data-parallel-size") or 1) == 1 and not request.names_ray
         is_ours = not (request.keeps("context") or "VLLM_PLUGINS" in request.env or request.is_omni)
+        # Left to choose, vLLM takes its Python front end wherever it finds a stranger's plugin.
+        frontend = request.env.get("VLLM_USE_RUST_FRONTEND", self.engine.default_frontend)
+        is_ours &= frontend.strip().lower() != "auto"
         return self.engine.may_be_fitted and is_alone and is_ours and not self.one_of_several_nodes
 
     @property
