@@ -13,6 +13,7 @@ from vllm_up._diagnosis.components import COMPONENTS
 from vllm_up._diagnosis.fixes import spell
 from vllm_up._diagnosis.origins import BROAD_ORIGINS, SURE_ORIGINS
 from vllm_up._engine.spans import Releases
+from vllm_up._errors import EXIT_NO_FIT
 from vllm_up._policy.remedies import REMEDIES
 
 PAGE = Path(__file__).parents[1] / "docs/causes.md"
@@ -107,7 +108,8 @@ def _extent(several: Iterable[Releases]) -> str:
 
 
 def _exit_code(cause: Cause) -> str:
-    return str(cause.exit_code or "vLLM's code")
+    code = str(cause.exit_code or "vLLM's code")
+    return f"{code}, or {EXIT_NO_FIT} if it may pass" if cause.passing else code
 
 
 def _capital(text: str) -> str:

@@ -260,7 +260,11 @@ def test_after_a_kill_at_any_moment_the_state_loads_and_the_next_start_works(sim
         run = sim.serve(*["--up-fresh"] * (kill % 2))
         if kill % 2:
             wait_for(lambda run=run: "failed to start" in run.stdout, every_s=0.002)
-        time.sleep(chance.uniform(0, span_s * chance.choice([0.03, 0.5])))
+        if kill == 1:
+            # At least one falls between two attempts, however busy the machine is.
+            wait_for(lambda run=run: run.events("attempt_failed"), every_s=0.002)
+        else:
+            time.sleep(chance.uniform(0, span_s * chance.choice([0.03, 0.5])))
         run.send(signal.SIGKILL)
         assert run.wait() == -signal.SIGKILL, run.output
         assert not run.events("warning")

@@ -201,10 +201,9 @@ def test_a_kill_lowers_the_fraction_only_where_the_cache_is_in_ram():
 
 
 def test_a_variable_of_the_users_is_not_overridden_even_to_cure():
-    env = {"MAX_JOBS": "16", "NCCL_P2P_DISABLE": "0"}
+    env = {"NCCL_P2P_DISABLE": "0"}
     case = situation("-tp 2 --disable-custom-all-reduce", cards=(L4, L4), env=env)
 
-    assert after(case, "host_oom").env == {}
     assert isinstance(after(case, "p2p"), Verdict)
 
 

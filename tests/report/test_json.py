@@ -31,7 +31,7 @@ EVENTS = {
     "change": CHANGE,
     "waiting": {"holder": str},
     "recalled": {"outcome": str},
-    "attempt": {"attempt": int},
+    "attempt": {"attempt": int, "plugin": bool},
     "heartbeat": {"phase": str, "silent_s": int, "downloaded_bytes": (int, NULL)},
     "attempt_failed": {"attempt": int, **FAILURE, **ORIGIN},
     "ready": {

@@ -1,5 +1,7 @@
 """The engine core's start: the memory arithmetic of vLLM's five regimes, in vLLM's own order."""
 
+from pathlib import Path
+
 from .config import Config
 from .parts import run_parts
 from .world import GIB
@@ -169,10 +171,21 @@ class Core:
         world.build(world["build_job_bytes"] * int(world.env.get("MAX_JOBS", "18")))
         if self.args.enforce_eager or self.config.v0:
             return
+        self._load_artifact()
         if world["compiler"] == "broken":
             raise InductorError("LoweringException: an operator that Inductor cannot lower")
         if world["compiler"] == "damaged" and world.env.get("VLLM_DISABLE_COMPILE_CACHE") != "1":
             raise FileNotFoundError(2, "No such file", "/cache/vllm/torch_compile_cache/a1/graph")
+
+    def _load_artifact(self):
+        """A test has put it there. One that is stale loads, and fails when it is run."""
+        env = self.world.env
+        if "VLLM_CACHE_ROOT" not in env or env.get("VLLM_DISABLE_COMPILE_CACHE") == "1":
+            return
+        if (artifact := Path(env["VLLM_CACHE_ROOT"], "artifact")).exists():
+            self.log(f"Directly load AOT compilation from path {artifact}")
+            if artifact.read_text() == "stale":
+                raise AttributeError("'NoneType' object has no attribute 'size'")
 
     def _fit_context(self, cache, reduced):
         tokens = max(0, int(cache // self.token_bytes) // 16 * 16)

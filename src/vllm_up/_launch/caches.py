@@ -3,13 +3,16 @@
 import contextlib
 import os
 import pwd
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from vllm_up._engine.release import Engine
 from vllm_up._errors import StateError
 from vllm_up._helper import ARCHIVE
-from vllm_up._machine.volumes import is_in_container, is_on_volume
+from vllm_up._machine.volumes import Volume, is_in_container, is_on_volume, volume_of
+from vllm_up._policy.kept_code import is_cleared
+from vllm_up._report import events
 from vllm_up._report.reporter import Reporter
 from vllm_up._request.folders import (
     SPARE_VOLUME,
@@ -20,30 +23,91 @@ from vllm_up._request.folders import (
     user_cache,
 )
 from vllm_up._request.request import Request
-from vllm_up._situation import Situation
+from vllm_up._situation import Plan, Situation
 from vllm_up._state.compiled import CompiledCode
 from vllm_up._state.key import build_digest
+from vllm_up._state.private import require_safe_parents
 
 BYTECODE = "PYTHONPYCACHEPREFIX"
 
 
-def open_caches(
-    situation: Situation, reporter: Reporter
-) -> tuple[CompiledCode | None, dict[str, str]]:
-    """The kept code, and the variables that lead vLLM and its libraries there."""
+@dataclass(frozen=True)
+class Kept:
+    """What an attempt has of the kept code."""
+
+    # The variables that lead vLLM and its libraries there.
+    env: Mapping[str, str] = field(default_factory=dict)
+    folder: str | None = None
+    # It held code before this start.
+    is_warm: bool = False
+
+
+class Caches:
+    """The kept code of one launcher, over all its attempts and restarts."""
+
+    def __init__(self, situation: Situation, reporter: Reporter) -> None:
+        self._situation, self._reporter = situation, reporter
+        self._lost = _lost_caches(situation)
+        self._code: CompiledCode | None = None
+        self._kept = Kept()
+        self._is_open = False
+
+    def for_attempt(self, plan: Plan) -> Kept:
+        if not self._is_open:
+            self._is_open = True
+            self._open()
+        if self._code is None or not (plan.may_use_caches and self._kept.folder):
+            return Kept()
+        if count := self._code.remove_unfinished():
+            self._reporter.warn(
+                f"{count} files of compiled code were unfinished, and are made anew"
+            )
+        return self._kept
+
+    def set_aside(self) -> None:
+        if self._code:
+            self._code.set_aside()
+
+    def after_start(self, plan: Plan) -> Callable[[], None]:
+        """The tidying that is due now that the server is ready. A restart looks anew."""
+        code, self._is_open = self._code, False
+        if code is None:
+            return lambda: None
+        if self._kept.folder is None or not (plan.may_use_caches or is_cleared(plan)):
+            self._code = None
+            return code.discard
+        return code.evict
+
+    def _open(self) -> None:
+        if self._code:
+            self._code.close()
+        self._code, self._kept = None, Kept()
+        try:
+            if self._lost:
+                self._code = _open_code(self._situation)
+        except StateError as error:
+            self._reporter.warn(f"compiled code is not kept: {error}; see --up-cache-dir")
+        if (code := self._code) is None:
+            return
+        if code.is_set_aside:
+            self._reporter.warn(f"starting without the code in {code.folder}, which is set aside")
+            return
+        env = {name: str(code.folder / name.lower()) for name in self._lost}
+        self._kept = Kept(env, str(code.folder), code.is_warm)
+        self._reporter.emit(events.caches(str(code.folder), env, code.is_warm))
+
+
+def _lost_caches(situation: Situation) -> list[str]:
+    """The variables of those that would be lost."""
     request = situation.request
-    if not (root := _root(request)) or not situation.engine.version:
-        return None, {}
+    is_wanted = cache_folder(request) or (not request.options.cache_dir and _volumes(request))
+    if not is_wanted or not situation.engine.version:
+        return []
     lost = [name for name, usual in _usual_places(request) if _would_be_lost(name, usual, request)]
     may_write = not request.env.get("PYTHONDONTWRITEBYTECODE") and BYTECODE not in request.env
     if may_write and not image_bytecode(request) and _lacks_bytecode(situation.engine):
         lost.append(BYTECODE)
-    try:
-        kept = CompiledCode(root, build_digest(situation.engine)) if lost else None
-    except StateError as error:
-        reporter.warn(f"compiled code is not kept in {root}: {error}; see --up-cache-dir")
-        return None, {}
-    return kept, {name: str(kept.folder / name.lower()) for name in lost} if kept else {}
+    return lost
 
 
 def image_bytecode(request: Request) -> dict[str, str]:
@@ -53,13 +117,39 @@ def image_bytecode(request: Request) -> dict[str, str]:
     return {BYTECODE: str(folder)} if is_there and BYTECODE not in request.env else {}
 
 
-def _root(request: Request) -> Path | None:
+def _volumes(request: Request) -> dict[Volume, Path]:
+    """The volumes of a container that could keep it, best first, each with the place on it."""
     env = request.env
-    if request.options.cache_dir or not is_in_container(env):
-        return cache_folder(request)
-    volumes = (hf_home(env), hub_cache(env), request.text("--download-dir"), SPARE_VOLUME)
-    found = next((Path(each) for each in volumes if each and is_on_volume(Path(each))), None)
-    return found and found.absolute() / "vllm-up" / f"compiled-{os.geteuid()}"
+    if not is_in_container(env):
+        return {}
+    given = (hf_home(env), hub_cache(env), request.text("--download-dir"), SPARE_VOLUME)
+    places: dict[Volume, Path] = {}
+    for place in (Path(each).absolute() for each in given if each):
+        if volume := volume_of(place):
+            places.setdefault(volume, place)
+    return places
+
+
+def _open_code(situation: Situation) -> CompiledCode:
+    """In the folder that the user named, or in the first that is safe. Raises StateError."""
+    request, build = situation.request, build_digest(situation.engine)
+    # Kubernetes' fsGroup lets a group of the pod's own write everywhere on a volume.
+    in_pod = "KUBERNETES_SERVICE_HOST" in request.env
+    groups = frozenset([os.getegid(), *os.getgroups()] if in_pod else [])
+    if given := cache_folder(request):
+        return CompiledCode(given, build, groups)
+    errors = []
+    for volume, place in _volumes(request).items():
+        root = place / "vllm-up" / f"compiled-{os.geteuid()}"
+        try:
+            # Between hosts `flock` may be local to each, and their compilers then race.
+            if not volume.is_local:
+                raise StateError(f"{place} is on {volume.kind}, which other hosts may share")
+            require_safe_parents(root, volume.mount_point, groups)
+            return CompiledCode(root, build, groups)
+        except StateError as error:
+            errors.append(error)
+    raise errors[0] if errors else StateError("its volume is gone")
 
 
 def _usual_places(request: Request) -> Iterator[tuple[str, Path]]:

@@ -201,6 +201,8 @@ class _Runner:
                 self._events = self._await_memory()
             case Do.INSPECT:
                 self._events = iter([self._supervisor.perform(self._inspect)])
+            case Do.SET_CODE_ASIDE:
+                self._supervisor.in_background(self._speed.caches.set_aside, _SAVE_S)
             case Do.SERVE:
                 self._serve()
 
@@ -210,8 +212,9 @@ class _Runner:
         self._supervisor.sleep(0)
         self._status.update(attempt=launch.attempt, phase=LogSummary.phase)
         limit = situation.request.options.attempts
-        self._reporter.emit(events.attempt_began(launch.attempt, limit))
         shortcuts = self._speed.prepare(plan)
+        with_plugin = shortcuts.fitting is not None
+        self._reporter.emit(events.attempt_began(launch.attempt, limit, with_plugin=with_plugin))
         attempt = Attempt(self._supervisor, self._reporter.outputs, situation, plan, shortcuts)
         self._heartbeat.attempt = attempt
         for event in attempt.run():
@@ -293,7 +296,7 @@ class _Runner:
             trim_heap()
 
         self._heartbeat.stop()
-        saved = self._speed.finish(was_fitted=launch.was_fitted)
+        saved = self._speed.finish(launch.plan, was_fitted=launch.was_fitted)
         self._supervisor.in_background(settle)
         self._status.update(
             state="ready", phase="serving", downloaded_bytes=None, saved=saved, **NO_FAILURE

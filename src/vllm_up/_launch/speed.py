@@ -1,7 +1,6 @@
 """All that a launch does to start sooner than plain vLLM, until it serves."""
 
-from vllm_up._launch.caches import image_bytecode, open_caches
-from vllm_up._report import events
+from vllm_up._launch.caches import Caches, image_bytecode
 from vllm_up._report.reporter import Reporter
 from vllm_up._situation import Plan, Situation
 from vllm_up._state.status import Saved
@@ -14,11 +13,7 @@ from vllm_up._supervisor.supervisor import Supervisor
 class Speed:
     def __init__(self, situation: Situation, supervisor: Supervisor, reporter: Reporter) -> None:
         self._situation, self._supervisor, self._reporter = situation, supervisor, reporter
-        self._kept, self._cache_env = open_caches(situation, reporter)
-        if self._kept:
-            reporter.emit(
-                events.caches(str(self._kept.folder), self._cache_env, self._kept.is_warm)
-            )
+        self.caches = Caches(situation, reporter)
         self._obstacle = why_not_forkable(situation)
         if self._obstacle and situation.request.options.fast == "on":
             reporter.warn(f"--up-fast is not applied, because {self._obstacle}")
@@ -26,18 +21,15 @@ class Speed:
 
     def prepare(self, plan: Plan) -> Shortcuts:
         situation, parent, fitting = self._situation, self.current.parent, self.current.fitting
-        if self._kept and not plan.may_use_caches:
-            self._supervisor.perform(self._kept.discard)
-            self._kept, self._cache_env = None, {}
+        kept = self._supervisor.perform(lambda: self.caches.for_attempt(plan))
         if situation.wants_forking and plan.may_fork and not self._obstacle:
             parent = parent or Parent(self._supervisor)
         elif parent:
             parent.close()
             parent = None
         fitting = fitting or (Fitting() if situation.may_fit_in_place else None)
-        env = {**self._cache_env, **image_bytecode(situation.request)}
-        folder = str(self._kept.folder) if self._kept else None
-        self.current = Shortcuts(parent, fitting, env, folder, self._is_warm)
+        env = {**kept.env, **image_bytecode(situation.request)}
+        self.current = Shortcuts(parent, fitting, env, kept.folder, kept.is_warm)
         return self.current
 
     def after_failure(self) -> None:
@@ -45,21 +37,17 @@ class Speed:
         if self.current.parent and self._situation.unified:
             self.current.parent.close()
 
-    def finish(self, *, was_fitted: bool) -> Saved:
+    def finish(self, plan: Plan, *, was_fitted: bool) -> Saved:
         """The server is ready. A restart begins anew."""
-        parent, fitting, self.current = self.current.parent, self.current.fitting, Shortcuts()
+        parent, fitting, is_warm = self.current.parent, self.current.fitting, self.current.is_warm
+        self.current = Shortcuts()
         if parent:
             parent.close()
         if fitting:
             fitting.close()
-        if self._kept:
-            self._supervisor.in_background(self._kept.evict, wait_s=0)
+        self._supervisor.in_background(self.caches.after_start(plan), wait_s=0)
         forks, imports_s = (parent.forks, parent.imports_s or 0) if parent else (0, 0)
-        return Saved(forks, round(imports_s, 1), was_fitted, self._is_warm, self._hint(parent))
-
-    @property
-    def _is_warm(self) -> bool:
-        return bool(self._kept and self._kept.is_warm)
+        return Saved(forks, round(imports_s, 1), was_fitted, is_warm, self._hint(parent))
 
     def _hint(self, parent: Parent | None) -> str | None:
         if parent and parent.declined:

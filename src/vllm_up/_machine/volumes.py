@@ -3,11 +3,24 @@
 import os
 import re
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 
 from vllm_up._machine.host import read_text
 
 _IN_MEMORY = ("tmpfs", "ramfs")
+_LOCAL = ("bcachefs", "btrfs", "ext2", "ext3", "ext4", "f2fs", "overlay", "xfs", "zfs")
+
+
+@dataclass(frozen=True)
+class Volume:
+    mount_point: Path
+    # The type of its file system.
+    kind: str
+
+    @property
+    def is_local(self) -> bool:
+        return self.kind in _LOCAL
 
 
 def is_in_container(env: Mapping[str, str]) -> bool:
@@ -16,10 +29,17 @@ def is_in_container(env: Mapping[str, str]) -> bool:
 
 
 def is_on_volume(path: Path) -> bool:
+    return volume_of(path) is not None
+
+
+def volume_of(path: Path) -> Volume | None:
+    """None on the container's own file system, and in memory."""
     real, kinds = Path(os.path.realpath(path)), {}
     # "1432 1371 254:1 /volumes/a/_data /root/.cache/huggingface rw,relatime - ext4 /dev/vda1 rw"
     for line in read_text(Path("/proc/self/mountinfo")).splitlines():
         if found := re.match(r"(?:\S+ ){4}(\S+) .*? - (\S+)", line):
             kinds[Path(found[1].replace(r"\040", " "))] = found[2]
     mount = next((each for each in (real, *real.parents[:-1]) if each in kinds), None)
-    return mount is not None and mount != mount.parent and kinds[mount] not in _IN_MEMORY
+    if mount is None or mount == mount.parent or kinds[mount] in _IN_MEMORY:
+        return None
+    return Volume(mount, kinds[mount])

@@ -65,6 +65,8 @@ class Do(enum.Enum):
     AWAIT_MEMORY = enum.auto()
     # Look at the installed packages and the model's files. `Inspected` follows.
     INSPECT = enum.auto()
+    # Have later starts do without the kept code, until one of them has worked.
+    SET_CODE_ASIDE = enum.auto()
     # Say that the server is ready, and let others start on its GPUs.
     SERVE = enum.auto()
 

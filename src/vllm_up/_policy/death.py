@@ -8,6 +8,7 @@ from vllm_up._errors import EXIT_FAILURE, EXIT_NO_FIT
 from vllm_up._policy.actions import Action, Died, Do, Exit, RememberDeaths, Warn
 from vllm_up._policy.decide import Verdict
 from vllm_up._policy.events import Ended
+from vllm_up._policy.kept_code import for_next_start, suspects_kept_code
 from vllm_up._policy.lessons import MAX_DEATHS, worth_learning
 from vllm_up._policy.recall import WORKED
 from vllm_up._policy.state import Launch, Stage
@@ -26,7 +27,14 @@ def after_death(launch: Launch, ended: Ended) -> tuple[Launch, list[Action]]:
     # vLLM exits with 0 when its engine has died, and no restart policy would act on that.
     code = EXIT_NO_FIT if ending.guard else ending.exit_code or EXIT_FAILURE
     verdict, actions = Verdict(failure, advice_for(failed), code), list[Action]()
-    if death := worth_learning(failed, ending, ended.at):
+    death = worth_learning(failed, ending, ended.at)
+    if suspects_kept_code(failure, ending):
+        verdict = for_next_start(verdict)
+        actions.append(Do.SET_CODE_ASIDE)
+        # A second fault would cost graphs before a server without that code has been tried.
+        if any(each.failure.cause == failure.cause == "gpu_fault" for each in launch.began.deaths):
+            death = None
+    if death:
         deaths = (*launch.began.deaths, death)[-MAX_DEATHS:]
         launch = replace(launch, began=replace(launch.began, deaths=deaths))
         actions.append(RememberDeaths(deaths))

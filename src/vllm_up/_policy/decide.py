@@ -35,6 +35,8 @@ def decide(
     history = (*plan.history, (plan, failure))
     # An engine that ends without being asked to has failed, whatever its own code says.
     final_code = BY_NAME[failed.failure.cause].exit_code or exit_code or EXIT_FAILURE
+    if failed.shows(*BY_NAME[failed.failure.cause].passing):
+        final_code = EXIT_NO_FIT
     if remedy is None:
         return Verdict(failed.failure, advice_for(failed), final_code)
     untried = shlex.join(remedy.words) or "the same line again"

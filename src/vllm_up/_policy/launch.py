@@ -34,6 +34,7 @@ from vllm_up._policy.events import (
 )
 from vllm_up._policy.first import opening_plan
 from vllm_up._policy.inspected import with_findings
+from vllm_up._policy.kept_code import for_next_start, suspects_kept_code
 from vllm_up._policy.lessons import with_lessons
 from vllm_up._policy.lost import gained_bytes, make_way, missing_bytes
 from vllm_up._policy.offered import mismatch_warning, offered_too_much
@@ -236,9 +237,16 @@ def _retry(launch: Launch, failure: Failure, ending: Ending) -> Transition:
     )
     decision = answer(failure)
     launch = replace(launch, steps=without_cleared(launch.steps, failure))
-    blamed = blame_shortcut(failure, ending, has_remedy=not isinstance(decision, Verdict))
+    blamed = blame_shortcut(failure, ending)
     if blamed and left and not situation.one_of_several_nodes:
         failure, decision = blamed, answer(blamed)
+    elif isinstance(decision, Verdict) and suspects_kept_code(failure, ending):
+        # Nothing is remembered of a failure that the next start may not have.
+        launch, verdict = (
+            replace(launch, tried=(*launch.tried, (plan, failure))),
+            for_next_start(decision),
+        )
+        return launch, [Do.SET_CODE_ASIDE, Exit(verdict.exit_code, "failed", verdict)]
     decision = launch.lost.review(decision, failure)
     tried = (*launch.tried, (plan, failure))
     launch = replace(launch, stage=Stage.RECOVERING, tried=tried, recalled=None)

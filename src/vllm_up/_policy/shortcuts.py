@@ -1,6 +1,5 @@
 """What saves time in a start, and when that is itself suspected of a failure."""
 
-import re
 from dataclasses import replace
 
 from vllm_up._diagnosis.causes import BY_NAME, RULES
@@ -9,12 +8,11 @@ from vllm_up._diagnosis.log import read_on
 from vllm_up._diagnosis.scan import Scanner
 from vllm_up._policy.actions import Action, Fit, Remember
 from vllm_up._policy.decide import decide
+from vllm_up._policy.kept_code import names_kept_code, suspects_kept_code
 from vllm_up._policy.recall import TRYING, Step
 from vllm_up._policy.state import Launch
 from vllm_up._request.grammar import MAX_MODEL_LEN, UTILIZATION
 from vllm_up._situation import Ending, Failure, Plan
-
-_BAD_BYTECODE = r"marshal data|Non-code object|EOF read where"
 
 
 def fit_in_place(launch: Launch, error: bytes) -> tuple[Launch, list[Action]]:
@@ -38,17 +36,14 @@ def fit_in_place(launch: Launch, error: bytes) -> tuple[Launch, list[Action]]:
     return launch, [Remember(launch.record(TRYING)), *new.changes_since(plan), Fit(length)]
 
 
-def blame_shortcut(failure: Failure, ending: Ending, *, has_remedy: bool) -> Failure | None:
+def blame_shortcut(failure: Failure, ending: Ending) -> Failure | None:
     """Its details hold the cause that it stands for, and no figure that a remedy could go by."""
-    may_be_ours = BY_NAME[failure.cause].may_be_our_shortcut
-    text = " ".join([*failure.evidence, failure.exception or ""])
-    shows_damage = "damaged_cache" in failure.details or re.search(_BAD_BYTECODE, text)
-    is_named = ending.caches and (ending.caches in text or failure.cause == "disk_full")
-    if is_named or (ending.had_kept_code and shows_damage):
-        cause = "kept_code"
-    elif ending.forked and may_be_ours:
+    row = BY_NAME[failure.cause]
+    if not failure.details.isdisjoint(row.passing):
+        return None
+    if ending.forked and row.may_be_our_fork and not names_kept_code(failure, ending):
         cause = "forking"
-    elif ending.had_kept_code and not has_remedy and may_be_ours:
+    elif suspects_kept_code(failure, ending):
         cause = "kept_code"
     else:
         return None

@@ -56,8 +56,11 @@ def describe_change(change: Mapping[str, Any]) -> str:
     return f"{change['setting']}: {old} -> {new} ({change['reason']})"
 
 
-def attempt_began(number: int, limit: int) -> Notice:
-    return Notice("attempt", f"starting vLLM, attempt {number} of {limit}", {"attempt": number})
+def attempt_began(number: int, limit: int, *, with_plugin: bool) -> Notice:
+    message = f"starting vLLM, attempt {number} of {limit}"
+    if with_plugin:
+        message += ", with a plugin on PYTHONPATH that can fit the context in place"
+    return Notice("attempt", message, {"attempt": number, "plugin": with_plugin})
 
 
 def attempt_failed(number: int, failure: Failure) -> Notice:

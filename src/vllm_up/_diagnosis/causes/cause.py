@@ -36,6 +36,8 @@ class Cause:
     # The command that failed may be run again, after this long at first and twice that each time.
     may_repeat: bool = False
     pause_s: float = 0
+    # The details with which it ends by itself, so that whoever restarts the launcher should.
+    passing: tuple[str, ...] = ()
     # The packages and the model's files are looked at after it.
     inspects: bool = False
     holds: Holds = Holds.LINE
@@ -43,8 +45,9 @@ class Cause:
     wants_cache: bool = False
     # It is also how vLLM refuses a flag that the launcher added.
     may_be_our_flag: bool = False
-    # A fork, or damage in compiled code that was kept, can fail so too.
-    may_be_our_shortcut: bool = False
+    # A fork can fail so too, and so can compiled code that is damaged or stale.
+    may_be_our_fork: bool = False
+    may_be_kept_code: bool = False
     # Any program can fail so, with no vLLM involved.
     not_only_vllm: bool = False
     # It can end a server that has begun to listen. Other errors then are those of single requests.

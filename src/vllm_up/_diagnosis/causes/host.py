@@ -47,12 +47,21 @@ DRIVER = cause(
         detail="build",
         advice="use a vLLM and a torch built for this GPU and its CUDA or ROCm version",
     ),
+    # With NVSwitches, until the fabric manager has come up after a boot.
+    signature(
+        "CUDA",
+        r"system not yet initialized",
+        r"cudaErrorSystemNotReady",
+        r"CUDA_ERROR_SYSTEM_NOT_READY",
+        weight=GENERAL,
+        detail="not_ready",
+        advice="wait for the driver, and see `systemctl status nvidia-fabricmanager`",
+    ),
     signature(
         "CUDA",
         r"Unexpected error from cudaGetDeviceCount\(\)(?!.{0,200}out of memory)",
         r"CUDA driver initialization failed",
         r"CUDA unknown error",
-        r"system not yet initialized",
         r"busy or unavailable",
         r"Failed to initialize NVML",
         weight=GENERAL,
@@ -65,11 +74,14 @@ DRIVER = cause(
         detail="no_gpu",
     ),
     advice=fixes.check_the_driver,
-    remedies=("turn_off_component", "spawn_on_wsl"),
+    remedies=("wait_for_the_driver", "turn_off_component", "spawn_on_wsl"),
+    may_repeat=True,
+    pause_s=15,
+    passing=("not_ready",),
     inspects=True,
     holds=Holds.NEVER,
     raised_in=(r"torch/cuda/__init__\.py, line \d+, in _lazy_init",),
-    may_be_our_shortcut=True,
+    may_be_our_fork=True,
 )
 
 PARALLEL_LAYOUT = cause(
@@ -185,7 +197,7 @@ ENVIRONMENT = cause(
     remedies=("adapt_to_the_host",),
     holds=Holds.HOST,
     not_only_vllm=True,
-    may_be_our_shortcut=True,
+    may_be_our_fork=True,
 )
 
 # Failures with known advice but no name of their own, and some that only look like a named one.
@@ -238,5 +250,6 @@ OTHER = cause(
     holds=Holds.NEVER,
     may_be_our_flag=True,
     exit_code=None,
-    may_be_our_shortcut=True,
+    may_be_our_fork=True,
+    may_be_kept_code=True,
 )

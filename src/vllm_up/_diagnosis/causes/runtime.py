@@ -79,7 +79,7 @@ P2P = cause(
     holds=Holds.HOST,
     remedies=("drop_custom_all_reduce", "drop_p2p"),
     raised_in=(r"device_communicators/custom_all_reduce(?:_utils)?\.py",),
-    may_be_our_shortcut=True,
+    may_be_our_fork=True,
 )
 
 COMPILE = cause(
@@ -167,5 +167,6 @@ COMPILE = cause(
         r"torch/utils/cpp_extension\.py",
         r"flashinfer/jit/",
     ),
-    may_be_our_shortcut=True,
+    may_be_our_fork=True,
+    may_be_kept_code=True,
 )

@@ -32,7 +32,8 @@ KERNEL = cause(
     holds=Holds.NEVER,
     inspects=True,
     may_be_our_flag=True,
-    may_be_our_shortcut=True,
+    may_be_our_fork=True,
+    may_be_kept_code=True,
 )
 
 GPU_FAULT = cause(
@@ -65,7 +66,8 @@ GPU_FAULT = cause(
     holds=Holds.NEVER,
     ends_a_server=True,
     exit_code=None,
-    may_be_our_shortcut=True,
+    may_be_our_fork=True,
+    may_be_kept_code=True,
 )
 
 HANG = cause(
@@ -90,7 +92,8 @@ HANG = cause(
     holds=Holds.NEVER,
     ends_a_server=True,
     exit_code=None,
-    may_be_our_shortcut=True,
+    may_be_our_fork=True,
+    may_be_kept_code=True,
 )
 
 BROKEN_INSTALL = cause(
@@ -122,5 +125,6 @@ ENGINE_BUG = cause(
     may_be_our_flag=True,
     not_only_vllm=True,
     exit_code=None,
-    may_be_our_shortcut=True,
+    may_be_our_fork=True,
+    may_be_kept_code=True,
 )

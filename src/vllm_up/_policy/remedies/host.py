@@ -32,6 +32,11 @@ def take_another_port(failed: FailedAttempt) -> Plan | None:
     return try_again(failed) if failed.shows("internal_port") else None
 
 
+def wait_for_the_driver(failed: FailedAttempt) -> Plan | None:
+    """While the system is not yet initialized, the same command in 15, 30 and 60 s."""
+    return try_again(failed) if failed.shows("not_ready") else None
+
+
 def ask_the_hub_again(failed: FailedAttempt) -> Plan | None:
     """After a 5xx or a 429, the same command in 5, 10 and 20 s."""
     return try_again(failed) if failed.shows("busy") else None
@@ -63,7 +68,7 @@ def spawn_as_usual(failed: FailedAttempt) -> Plan | None:
 
 def drop_kept_code(failed: FailedAttempt) -> Plan | None:
     """The same command, without that code."""
-    change = Change("--up-cache-dir", "on", "off", "what was kept is discarded, and compiled anew")
+    change = Change("--up-cache-dir", "on", "off", "what was kept is set aside, and compiled anew")
     return replace(failed.plan.noting(change), may_use_caches=False)
 
 
@@ -80,8 +85,11 @@ def use_less_ram(failed: FailedAttempt) -> Plan | None:
     if not failed.shows("swap"):
         jobs = 1 if harder else max(1, min(_FEW_JOBS, (situation.machine.cpus or 2) // 2))
         reason = "kernels that are built at start-up take several GiB for each job"
-        if failed.plan.env.get("MAX_JOBS") != str(jobs) and "MAX_JOBS" not in situation.request.env:
-            lighter = lighter.with_plan(failed.plan.with_variable("MAX_JOBS", str(jobs), reason))
+        # Images set it for the machine that built them, so a given one is only a ceiling.
+        given = failed.plan.environment(situation.request.env).get("MAX_JOBS")
+        if not (given and given.strip().isdecimal() and 0 < float(given) <= jobs):
+            fewer = failed.plan.with_variable("MAX_JOBS", str(jobs), reason, given)
+            lighter = lighter.with_plan(fewer)
     if harder or not failed.shows("build"):
         size_gib = 0 if harder else 1
         if situation.uses_v0 or failed.shows("swap"):
