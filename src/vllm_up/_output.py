@@ -5,6 +5,8 @@ import queue
 import select
 import threading
 
+from vllm_up._threads import contained, start_thread
+
 # How long one message may wait for a reader.
 _POST_TIMEOUT_S = 0.5
 
@@ -30,7 +32,7 @@ class Output:
     def post(self, text: str) -> None:
         """The same on another thread: a stalled reader must not keep the caller from a signal."""
         if self._last is None:
-            threading.Thread(target=self._write_posted, daemon=True).start()
+            start_thread("writing events", self._write_posted)
         stalled = self._last is not None and not self._last.is_set()
         self._last = threading.Event()
         self._queue.put((text, self._last))
@@ -44,7 +46,8 @@ class Output:
     def _write_posted(self) -> None:
         while True:
             text, written = self._queue.get()
-            self.write_lines(text)
+            with contained("writing events"):
+                self.write_lines(text)
             written.set()
 
     def _write(self, data: bytes) -> None:

@@ -183,7 +183,7 @@ class LogReader:
             # Each rank gives its own, and the tightest sizes the cache.
             tighter = known.get("available_gib", math.inf) < figures.get("available_gib", -math.inf)
             # Once vLLM has chosen a length, it calls that its `max_model_len`.
-            if "fitted_len" in known:
+            if "fitted_len" in known and "max_model_len" in known:
                 figures = {**figures, "max_model_len": known["max_model_len"]}
             if tighter:
                 return

@@ -69,7 +69,7 @@ class Rule(Generic[T]):
 class Hit(Generic[T]):
     meaning: T
     figures: Mapping[str, float]
-    # The lines that it stands on, without their prefixes, and the number of the first.
+    # The lines that it stands on, at least one, without their prefixes, and the first's number.
     lines: tuple[str, ...]
     number: int
     process: bytes
@@ -181,7 +181,7 @@ class _Page:
         times = re.findall(_TIME, raw[: 2 * _LOOK_BACK])
         last = min(self._line_at(match.end() - 1), index + _MAX_QUOTED_LINES - 1)
         lines = [_from_column(body, start - line_start), *self._body[index + 1 : last + 1]]
-        quotes = (line[:_MAX_QUOTE_BYTES].decode(errors="replace").strip() for line in lines)
+        quotes = map(_quote, lines)
         before = self._flat[max(0, start - 2 * _LOOK_BACK) : start] if rule.in_context else b""
         return Hit(
             rule.meaning,
@@ -208,7 +208,7 @@ class _Page:
             last += 1
         gaps = [b"" if last > first and self._cuts_words else b" "] * (last - first)
         parts = itertools.zip_longest(self._body[first : last + 1], gaps, fillvalue=b"")
-        return b"".join(map(b"".join, parts))[:_MAX_QUOTE_BYTES].decode(errors="replace").strip()
+        return _quote(b"".join(map(b"".join, parts)))
 
     @functools.cached_property
     def _width(self) -> int:
@@ -273,10 +273,15 @@ def _number(text: bytes) -> float | None:
 
 def _from_column(line: bytes, column: int) -> bytes:
     """A line, or the part from its match on if much else comes first. `column` is squeezed."""
-    if column <= _LOOK_BACK:
+    # Squeezing drops any amount of space and of other scripts, so the column alone says too little.
+    if column <= _LOOK_BACK and len(_squeeze(line[: _MAX_QUOTE_BYTES // 2])) > column:
         return line
     ends = range(1, len(line) + 1)
     return line[bisect.bisect_right(ends, column, key=lambda end: len(_squeeze(line[:end]))) :]
+
+
+def _quote(line: bytes) -> str:
+    return line.lstrip()[:_MAX_QUOTE_BYTES].decode(errors="replace").strip()
 
 
 def _squeeze(text: bytes) -> bytes:

@@ -12,6 +12,7 @@ from vllm_up._report.systemd import Notifier
 from vllm_up._state.lock import StartLock
 from vllm_up._state.status import StatusFile
 from vllm_up._supervisor.attempt import Attempt
+from vllm_up._threads import start_thread
 
 _TICK_S = 1.0
 _STALLED_S = 60.0
@@ -38,11 +39,18 @@ class Heartbeat:
 
     def start(self) -> None:
         self.stop()
-        self._stopped = threading.Event()
-        threading.Thread(target=self._beat, args=(self._stopped,), daemon=True).start()
+        self._stopped = stopped = threading.Event()
+        start_thread("the heartbeat", lambda: self._keep_beating(stopped))
 
     def stop(self) -> None:
         self._stopped.set()
+
+    def _keep_beating(self, stopped: threading.Event) -> None:
+        try:
+            self._beat(stopped)
+        finally:
+            # systemd would end a start that was last seen to stand still.
+            self._notifier.is_stalled = False
 
     def _beat(self, stopped: threading.Event) -> None:
         size, interval_s, last_beat = None, _FIRST_BEAT_S, 0.0

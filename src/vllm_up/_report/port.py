@@ -4,7 +4,6 @@ import contextlib
 import json
 import socket
 import socketserver
-import threading
 from collections.abc import Callable
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
@@ -13,6 +12,7 @@ from typing import Any
 from vllm_up._errors import LauncherError
 from vllm_up._report.status import is_healthy, status_as_json
 from vllm_up._state.status import Status
+from vllm_up._threads import start_thread
 
 _STATES = ("starting", "ready", "failed", "stopped")
 _TIMEOUT_S = 5
@@ -72,7 +72,7 @@ def serve_status(host: str, port: int, current: Callable[[], Status]) -> None:
         why = getattr(error, "strerror", None) or "its host is not valid"
         raise LauncherError(f"--up-status-port {port} cannot be opened: {why}") from None
     # With no interval it sleeps until a client comes.
-    threading.Thread(target=server.serve_forever, args=(None,), daemon=True).start()
+    start_thread("the status port", lambda: server.serve_forever(None))  # type: ignore[arg-type]
 
 
 def _answer(path: str, status: Status) -> tuple[HTTPStatus, str, str]:

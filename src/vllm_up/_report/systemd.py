@@ -3,11 +3,11 @@
 import contextlib
 import os
 import socket
-import threading
 import time
 from collections.abc import Mapping
 
 from vllm_up._state.status import HUNG, Status
+from vllm_up._threads import contained, start_thread
 
 _LONGEST_TICK_S = 5.0
 # A start is given this much more for as long as it makes progress.
@@ -24,7 +24,7 @@ class Notifier:
         usec, pid = env.get("WATCHDOG_USEC", ""), env.get("WATCHDOG_PID", str(os.getpid()))
         self._watchdog_s = int(usec) / 1e6 if usec.isdecimal() and pid == str(os.getpid()) else 0
         if self._address:
-            threading.Thread(target=self._keep_telling, daemon=True).start()
+            start_thread("telling systemd", self._keep_telling)
 
     def tell(self, status: Status) -> None:
         self._status = status
@@ -37,14 +37,18 @@ class Notifier:
 
     def _keep_telling(self) -> None:
         while True:
-            is_starting = self._status.state == "starting"
-            if is_starting and not self.is_stalled:
-                self._send(f"EXTEND_TIMEOUT_USEC={_EXTENSION_S * 10**6}")
-            # systemd's watchdog stays armed through a restart in place.
-            is_well = not self.is_stalled if is_starting else self._status.phase != HUNG
-            if self._watchdog_s and is_well:
-                self._send("WATCHDOG=1")
+            with contained("telling systemd"):
+                self._tell_alive()
             time.sleep(min(_LONGEST_TICK_S, self._watchdog_s / 3 or _LONGEST_TICK_S))
+
+    def _tell_alive(self) -> None:
+        is_starting = self._status.state == "starting"
+        if is_starting and not self.is_stalled:
+            self._send(f"EXTEND_TIMEOUT_USEC={_EXTENSION_S * 10**6}")
+        # systemd's watchdog stays armed through a restart in place.
+        is_well = not self.is_stalled if is_starting else self._status.phase != HUNG
+        if self._watchdog_s and is_well:
+            self._send("WATCHDOG=1")
 
     def _send(self, text: str) -> None:
         if not self._address:

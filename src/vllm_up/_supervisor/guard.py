@@ -9,8 +9,10 @@ from pathlib import Path
 
 from vllm_up._machine.host import read_ram
 from vllm_up._situation.floor import GuardLimits
+from vllm_up._threads import contained, start_thread
 from vllm_up._units import GIB, show_bytes
 
+_FEATURE = "the memory guard"
 # Memory has been seen to fall by 4.4 GiB a second.
 _START_POLL_S = 0.04
 _STRICT_POLL_S, _SERVING_POLL_S = 0.1, 1.0
@@ -63,9 +65,10 @@ class Guard:
         self._serving, self._mutex = False, threading.Lock()
         self._limits, self._end_engine, self._warn = limits, end_engine, warn
         self._may_end, self._cancelled = may_end, threading.Event()
+        self._trend, self._has_warned = Trend(limits), False
 
     def start(self) -> None:
-        threading.Thread(target=self._watch, daemon=True).start()
+        start_thread(_FEATURE, self._watch)
 
     def admit(self) -> bool:
         """Takes the start for finished, unless the guard has just ended it."""
@@ -77,23 +80,27 @@ class Guard:
         self._cancelled.set()
 
     def _watch(self) -> None:
-        limits, fall, warned = self._limits, Trend(self._limits), False
-        serving_poll_s = _STRICT_POLL_S if limits.strict else _SERVING_POLL_S
-        while not self._cancelled.wait(serving_poll_s if self._serving else _START_POLL_S):
-            if (ram := read_ram(Path("/"))) is None:
-                continue
-            available = ram.available_bytes
-            low = available <= limits.floor_bytes
-            with self._mutex:
-                if not self._serving or (low and limits.strict):
-                    danger = fall.danger(time.monotonic(), available)
-                    self.reason = danger if danger and (limits.strict or self._may_end()) else None
-            if self.reason:
-                self._end_engine()
+        serving_poll_s = _STRICT_POLL_S if self._limits.strict else _SERVING_POLL_S
+        while not self.reason:
+            if self._cancelled.wait(serving_poll_s if self._serving else _START_POLL_S):
                 return
-            if low and not warned:
-                self._warn(
-                    f"only {show_bytes(available)} of memory is available, and the host may "
-                    "hang if it runs out; raise --up-reserve, or set --up-memory-floor"
-                )
-            warned = low or (warned and available < _RECOVERED * limits.floor_bytes)
+            with contained(_FEATURE):
+                if ram := read_ram(Path("/")):
+                    self._judge(ram.available_bytes)
+        self._end_engine()
+
+    def _judge(self, available: int) -> None:
+        limits = self._limits
+        low = available <= limits.floor_bytes
+        with self._mutex:
+            if not self._serving or (low and limits.strict):
+                danger = self._trend.danger(time.monotonic(), available)
+                self.reason = danger if danger and (limits.strict or self._may_end()) else None
+        is_news = low and not self._has_warned and not self.reason
+        is_near = available < _RECOVERED * limits.floor_bytes
+        self._has_warned = low or (self._has_warned and is_near)
+        if is_news:
+            self._warn(
+                f"only {show_bytes(available)} of memory is available, and the host may "
+                "hang if it runs out; raise --up-reserve, or set --up-memory-floor"
+            )

@@ -5,7 +5,9 @@ from collections.abc import Callable
 
 from vllm_up._request.endpoint import Endpoint
 from vllm_up._supervisor.endpoint import accepts, answers, is_held_by
+from vllm_up._threads import contained, start_thread
 
+_FEATURE = "the check of readiness"
 _POLL_S = 0.05
 # A server that listens but is not well logs every question.
 _UNWELL_POLL_S = 0.25
@@ -25,20 +27,21 @@ class Readiness:
 
     def start(self) -> None:
         if self._endpoint:
-            threading.Thread(target=self._poll, daemon=True).start()
+            start_thread(_FEATURE, self._poll)
 
     def refresh(self) -> None:
         """Ask now, and wait a moment for the answer."""
-        probe = threading.Thread(target=self._probe, daemon=True)
-        probe.start()
-        probe.join(_REFRESH_TIMEOUT_S)
+        start_thread(_FEATURE, self._probe).join(_REFRESH_TIMEOUT_S)
 
     def cancel(self) -> None:
         self._cancelled.set()
 
     def _poll(self) -> None:
         while not self.answered:
-            if self._cancelled.wait(_UNWELL_POLL_S if self._probe() else _POLL_S):
+            listens = True
+            with contained(_FEATURE):
+                listens = self._probe()
+            if self._cancelled.wait(_UNWELL_POLL_S if listens else _POLL_S):
                 return
 
     def _probe(self) -> bool:
@@ -47,7 +50,9 @@ class Readiness:
         if endpoint is None or not accepts(endpoint):
             return False
         # Where the kernel does not tell whose socket it is, the port was at least free at first.
-        is_ours = is_held_by(endpoint, self._members()) is not False
+        is_ours = True
+        with contained(_FEATURE):
+            is_ours = is_held_by(endpoint, self._members()) is not False
         self.listening |= is_ours
         if is_ours and answers(endpoint, _ANSWER_TIMEOUT_S):
             self.answered = True

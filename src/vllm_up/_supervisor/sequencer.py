@@ -27,8 +27,8 @@ class Sequencer:
 
     def stdout(self, data: bytes) -> None:
         with self._lock:
-            self._see_stdout(data)
             self._stdout_bytes += len(data) or math.inf
+            self._see_stdout(data)
             self._release()
 
     def stderr(self, data: bytes, after_bytes: int) -> None:

@@ -15,7 +15,7 @@ _LONGEST_GAP_S = 1.5
 # Less than this is a process that polls or logs, not one that loads, downloads or builds.
 _WORK_BYTES = 4 * MIB
 _WORK_TICKS = os.sysconf("SC_CLK_TCK")
-_PAGE_BYTES = 4096
+_PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
 _TRAFFIC = re.compile(rb"^(?:rchar|wchar|read_bytes): (\d+)", re.MULTILINE)
 
 

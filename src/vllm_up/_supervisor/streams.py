@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import math
 import os
 import select
 import sys
@@ -13,8 +14,12 @@ from collections.abc import Callable
 
 from vllm_up._output import Output, Outputs
 from vllm_up._supervisor.sequencer import Sequencer, Watcher
+from vllm_up._threads import contained, start_thread
 
+READER = "the log reader"
 _CHUNK_BYTES = 64 * 1024
+# A write that takes this long has waited for whoever reads our output.
+_SLOW_WRITE_S = 0.2
 
 
 class _Channel:
@@ -29,9 +34,20 @@ class _Channel:
         self._fd_lock = threading.Lock()
         self._closed = False
         self._read_bytes = 0
+        self._last_byte = math.inf
+        # When the present write began, and when the last slow one ended.
+        self._writing_since, self._slow_until = math.inf, -math.inf
         self.resize()
-        self.thread = threading.Thread(target=self._copy, daemon=True)
-        self.thread.start()
+        self.thread = start_thread("copying vLLM's output", self._copy)
+
+    def was_held_up(self, since: float) -> bool:
+        return time.monotonic() - self._writing_since > _SLOW_WRITE_S or self._slow_until > since
+
+    def hand_over(self) -> dict[int, int]:
+        """Copy no further than what has come by now. Gives where the rest comes from and goes."""
+        self._last_byte = self.written_bytes()
+        with self._fd_lock:
+            return {} if self._closed else {os.dup(self._read_fd): self._output.fd}
 
     def resize(self) -> None:
         with self._fd_lock, contextlib.suppress(OSError):
@@ -55,7 +71,7 @@ class _Channel:
         poll = select.poll()
         poll.register(self._read_fd, select.POLLIN)
         poll.register(self._finish_read, select.POLLIN)
-        while self._read_fd in dict(poll.poll()):
+        while self._read_bytes < self._last_byte and self._read_fd in dict(poll.poll()):
             try:
                 with self._fd_lock:
                     data = os.read(self._read_fd, _CHUNK_BYTES)
@@ -67,13 +83,22 @@ class _Channel:
                 break
             if not data:
                 break
-            self._see(data)
-            self._output.write(data)
-        self._see(b"")
+            with contained(READER):
+                self._see(data)
+            self._write(data)
+        with contained(READER):
+            self._see(b"")
         with self._fd_lock:
             self._closed = True
             os.close(self._read_fd)
             os.close(self._finish_read)
+
+    def _write(self, data: bytes) -> None:
+        self._writing_since = time.monotonic()
+        self._output.write(data)
+        if (now := time.monotonic()) - self._writing_since > _SLOW_WRITE_S:
+            self._slow_until = now
+        self._writing_since = math.inf
 
 
 def _connection(output: Output) -> tuple[int, int]:
@@ -109,6 +134,14 @@ class Streams:
     def finish(self) -> None:
         for channel in self._channels:
             channel.finish()
+
+    def was_held_up(self, since: float) -> bool:
+        """Whether our own reader has been slow since then. vLLM stands still while it waits."""
+        return any(channel.was_held_up(since) for channel in self._channels)
+
+    def hand_over(self) -> dict[int, int]:
+        """Each descriptor on which more may come after `finish`, with the one that it leads to."""
+        return dict(pair for channel in self._channels for pair in channel.hand_over().items())
 
     def drained(self, timeout_s: float) -> bool:
         deadline = time.monotonic() + timeout_s

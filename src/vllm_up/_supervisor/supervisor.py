@@ -5,7 +5,6 @@ import ctypes
 import os
 import signal
 import subprocess
-import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -15,6 +14,7 @@ from vllm_up._errors import SpawnError, StoppedError
 from vllm_up._helper import module_command
 from vllm_up._supervisor.private_shm import mounter
 from vllm_up._supervisor.signals import Signals
+from vllm_up._threads import report_faults_to, start_thread
 
 T = TypeVar("T")
 
@@ -33,6 +33,7 @@ class Supervisor:
     def __init__(self, warn: Callable[[str], None]) -> None:
         self.signals = Signals()
         self.warn = warn
+        report_faults_to(warn)
         self._keeper: subprocess.Popen[bytes] | None = None
         self.adopts_orphans = True
         # The kernel gives PID 1 every orphan, and ends every process when it dies.
@@ -59,7 +60,7 @@ class Supervisor:
                 errors.append(error)
             self.signals.wake()
 
-        threading.Thread(target=run, daemon=True).start()
+        start_thread("preparing the start", run)
         while not results and not errors:
             self._obey_stop(None)
         if errors:
@@ -68,9 +69,7 @@ class Supervisor:
 
     def in_background(self, work: Callable[[], None], wait_s: float = _BACKGROUND_WAIT_S) -> None:
         """Do something that may block while an engine runs. It is usually done on return."""
-        thread = threading.Thread(target=work, daemon=True)
-        thread.start()
-        thread.join(wait_s)
+        start_thread("work in the background", work).join(wait_s)
 
     def sleep(self, duration_s: float) -> None:
         """Wait while no engine runs. A stop that has already arrived is obeyed even at zero."""
