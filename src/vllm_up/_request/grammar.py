@@ -18,6 +18,7 @@ _SWITCHES = [
     "--enable-elastic-ep",
     "--enable-extensible-kv-cache",
     "--enable-prefix-caching",
+    "--enable-sleep-mode",
     "--grpc",
     "--headless",
     "--help",
@@ -38,6 +39,7 @@ _VALUED = [
     "--device-ids",
     "--distributed-executor-backend",
     "--download-dir",
+    "--ec-transfer-config",
     "--hf-config-path",
     "--hf-overrides",
     "--hf-token",
@@ -58,6 +60,7 @@ _VALUED = [
     "--pipeline-parallel-size",
     "--port",
     "--prefill-context-parallel-size",
+    "--profiler-config",
     "--quantization",
     "--revision",
     "--rope-scaling",
@@ -69,6 +72,7 @@ _VALUED = [
     "--ssl-cert-reqs",
     "--ssl-certfile",
     "--uds",
+    "--weight-transfer-config",
 ]
 
 
@@ -104,6 +108,7 @@ ENCODER_ATTENTION = _known("--mm-encoder-attn-backend")
 AUTOTUNE = _known("--enable-flashinfer-autotune", _SWITCHES)
 LINEAR_BACKEND = _known("--linear-backend")
 MOE_BACKEND = _known("--moe-backend")
+QUIET_PATHS = _known("--disable-access-log-for-endpoints")
 
 _SHORT = {
     "-ac": "--attention-config",
