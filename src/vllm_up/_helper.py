@@ -22,14 +22,18 @@ _early: dict[tuple[str, ...], "subprocess.Popen[bytes]"] = {}
 def module_command(module: str) -> list[str]:
     """A command that runs `main()` of one of our modules, on this process's import path."""
     code = f"import sys; sys.path[:] = sys.argv[1:]; from {module} import main; main()"
-    return [sys.executable, "-S", "-c", code, *sys.path]
+    # From 3.13 on, Python imports a module before the code, with the working folder on the path.
+    options = ["-S", "-P"] if sys.version_info >= (3, 11) else ["-S"]
+    return [sys.executable, *options, "-c", code, *sys.path]
 
 
 def own_command() -> tuple[str, ...]:
-    """What starts this launcher again, from any folder and with any PATH."""
+    """What starts this launcher again, from any folder and with any PATH.
+
+    It is never `-m`, which would import from the working folder of whoever runs it.
+    """
     script = ARCHIVE or os.path.abspath(sys.argv[0])  # noqa: PTH100 (a link's name has to stay)
-    is_module = script.endswith("/__main__.py")
-    return (sys.executable, "-m", "vllm_up") if is_module else (sys.executable, script)
+    return sys.executable, script
 
 
 def with_hooks(env: Mapping[str, str]) -> dict[str, str]:

@@ -290,6 +290,7 @@ class _Forks:
 
 
 def _reap(pid: int) -> None:
+    _prctl(_PR_SET_NAME, b"vllm-up-reaper")
     with contextlib.suppress(ChildProcessError):
         os.waitpid(pid, 0)
 
@@ -335,8 +336,6 @@ def main() -> None:
     sys.argv = words[1:] if words[0] == "-m" else words
     if words[0] != "-m":
         _prctl(_PR_SET_NAME, os.fsencode(Path(words[0]).name))
-    if sys.path[0] == "":
-        sys.path[0] = str(Path.cwd() if words[0] == "-m" else Path(words[0]).resolve().parent)
     os.environ.update(_CPU_VARIABLES if device == "cpu" else {})
     imports = None
     with contextlib.suppress(Exception):

@@ -24,7 +24,7 @@ _MAX_SCRIPT_BYTES = 256 * KIB
 _SHELLS = ("sh", "bash", "dash", "zsh", "sbatch")
 # Its arguments are the launcher's two words, and then its options up to a `--`.
 _IF_THERE = (
-    'if [ -x "$1" ] && { [ "$2" = -m ] || [ -r "$2" ]; }; then exec "$@"; fi; '
+    'if [ -x "$1" ] && [ -r "$2" ]; then exec "$@"; fi; '
     'echo "vllm-up: warning: the launcher cannot be reached from here, so vLLM runs without it; '
     'install it where vLLM is" >&2; while [ "$1" != -- ]; do shift; done; shift; exec "$@"'
 )

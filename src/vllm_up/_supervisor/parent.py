@@ -4,18 +4,27 @@ import contextlib
 import json
 import socket
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 from vllm_up._engine.features import FORKS
 from vllm_up._engine.locate import python_words
 from vllm_up._helper import HOOK_FOLDER
 from vllm_up._situation import Plan, Situation
+from vllm_up._supervisor.deadlock import is_deadlocked
 from vllm_up._supervisor.supervisor import Supervisor
 
-# Its folder leaves the path again, since vLLM's children would inherit that.
-_BOOT = (
-    "import sys; sys.path.insert(0, sys.argv.pop(1)); import vllm_up_fork; "
-    "del sys.path[0]; vllm_up_fork.main()"
-)
+# `-c` puts the working folder on the path, where a script has its own folder. That is mended before
+# any import. The hook's folder leaves the path again, since vLLM's children would inherit it.
+_BOOT = """\
+import sys
+head = sys.argv.pop(1)
+if sys.path[0] == "":
+    sys.path[0] = head
+sys.path.insert(0, sys.argv.pop(1))
+import vllm_up_fork
+del sys.path[0]
+vllm_up_fork.main()
+"""
 _ANSWER_TIMEOUT_S = 10.0
 _MAX_NOTE_BYTES = 4096
 
@@ -29,6 +38,13 @@ def why_not_forkable(situation: Situation) -> str | None:
     return None
 
 
+def _path_head(words: Sequence[str]) -> str:
+    """What Python puts first on `sys.path` when it is given these words."""
+    with contextlib.suppress(OSError):
+        return str(Path.cwd() if words[0] == "-m" else Path(words[0]).resolve().parent)
+    return ""
+
+
 class Parent:
     """Starts each attempt: as a fork of the last one's imports, where those still hold."""
 
@@ -38,8 +54,16 @@ class Parent:
         self._shm_bytes: int | None = None
         # How long the imports took, if forks can be made of them, and what became of each request.
         self.imports_s: float | None = None
-        self.forks = 0
+        self.forked: list[int] = []
         self.declined: list[str] = []
+
+    @property
+    def forks(self) -> int:
+        return len(self.forked)
+
+    def has_deadlocked(self) -> bool:
+        self.listen()
+        return any(map(is_deadlocked, self.forked))
 
     def start(
         self, situation: Situation, plan: Plan, env: Mapping[str, str], stdout: int, stderr: int
@@ -47,9 +71,9 @@ class Parent:
         command = situation.command(plan)
         words = python_words(command, situation.engine) or ()
         self.listen()
-        self.forks, self.declined = 0, []
+        self.forked, self.declined = [], []
         if plan.shm_bytes == self._shm_bytes and (pid := self._fork(words, env, stdout, stderr)):
-            self.forks += 1
+            self.forked.append(pid)
             self._supervisor.tell_keeper(pid)
             return pid
         self.close()
@@ -58,7 +82,7 @@ class Parent:
         with theirs:
             theirs.set_inheritable(True)
             how = (HOOK_FOLDER, str(theirs.fileno()), "cpu" if situation.on_cpu else "gpu")
-            boot = (situation.engine.python or "", "-c", _BOOT, *how, *words)
+            boot = (situation.engine.python or "", "-c", _BOOT, _path_head(words), *how, *words)
             return self._supervisor.spawn(
                 boot, env, stdout, stderr, shm_bytes=plan.shm_bytes, dies_first=situation.unified
             )
@@ -69,7 +93,7 @@ class Parent:
                 self._channel.setblocking(False)
                 note = json.loads(self._channel.recv(_MAX_NOTE_BYTES))
                 self.imports_s = note.get("imports_s", self.imports_s)
-                self.forks += "pid" in note
+                self.forked += [note["pid"]] if "pid" in note else []
                 self.declined += [note["declined"]] if "declined" in note else []
 
     def close(self) -> None:
