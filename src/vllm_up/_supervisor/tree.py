@@ -52,6 +52,12 @@ def members(session: int, outputs: frozenset[str] = frozenset()) -> set[int]:
     return set(found)
 
 
+def children(parent: int) -> set[int]:
+    """Those that live."""
+    found = ((pid, stat_fields(pid)[:2]) for pid in pids())
+    return {pid for pid, fields in found if fields[1:] == [b"%d" % parent] and fields[0] != b"Z"}
+
+
 def send(pid: int, number: int) -> None:
     """Signal a process, or a group by its negative id, unless it is gone or not ours to signal."""
     try:
@@ -95,9 +101,8 @@ def runs_any(among: set[int], programs: frozenset[bytes]) -> bool:
 
 def runs_launcher(among: set[int]) -> bool:
     words = (word for pid in among for word in read_proc(pid).split(b"\0")[:3])
-    return any(
-        word.endswith((b"/vllm-up", b"/vllm-up/bin/vllm")) or word == b"vllm_up" for word in words
-    )
+    endings = (b"/vllm-up", b"/vllm-up/bin/vllm", b"/vllm_up/__main__.py")
+    return any(word.endswith(endings) or word == b"vllm_up" for word in words)
 
 
 def proc_is_ours() -> bool:
