@@ -73,6 +73,7 @@ BEHAVIOUR = {
     # The indices of the GPUs, if not the first.
     "ray_gives": (),
     "sizing_bytes_per_token": 0,
+    "waits_for_requests": False,
     "wind_down_s": 0,
 }
 

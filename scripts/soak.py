@@ -35,7 +35,7 @@ LINE = ("--kv-cache-memory-bytes=200M", "--max-model-len=2048")
 class Soak:
     def __init__(self, docker: Docker, image: str, hang_timeout_s: float) -> None:
         self.docker, self.port, self.rest_s = docker, free_port(), hang_timeout_s * 1.5
-        env = {**ENV, **HUB, "VLLM_SERVER_DEV_MODE": "1"}
+        env = {**ENV, **HUB}
         words = (image, *from_hub(), "--port", self.port, *FLAGS, *LINE)
         timeout = f"--up-hang-timeout={hang_timeout_s}"
         # Under an init, since PID 1 cannot stop itself.
@@ -53,7 +53,6 @@ class Soak:
         self.rest("idle again", lambda: None, lambda: None)
         assert self._counted_requests() == counted, "the watchdog's questions were counted"
         with self._load():
-            self.rest("asleep", self._poster("/sleep?level=0&mode=keep"), self._poster("/wake_up"))
             self.rest("docker pause", self._teller("pause"), self._teller("unpause"))
             self.rest("Ctrl-Z", *(self._signaller(n) for n in (signal.SIGTSTP, signal.SIGCONT)))
             print(f"saturated for {seconds:.0f} s", file=sys.stderr)
@@ -93,12 +92,6 @@ class Soak:
         return [
             line for line in lines if line.startswith(("http_requests_total", "vllm:request_succ"))
         ]
-
-    def _poster(self, path: str) -> Callable[[], object]:
-        def post() -> None:
-            assert get(self.port, path, method="POST", timeout_s=3600)[0] == 200
-
-        return post
 
     def _teller(self, verb: str) -> Callable[[], object]:
         return lambda: self.docker(verb, self.container)

@@ -11,6 +11,9 @@ def check_features(subject: Subject) -> Findings:
     route = wheel.paths(r"entrypoints/.*", '"/health_generate"')
     assumed = has(features.ENGINE_HEALTH_ROUTE)
     yield unless(assumed == bool(route), f"it has {'no' if assumed else 'a'} /health_generate")
+    if assumed:
+        says = "does not implement probe_forward" in wheel.text("v1/worker/worker_base.py")
+        yield unless(says, "a worker without a dummy step now says so in other words")
     shares = has(features.SHARES_FITTED_LENGTH)
     yield unless(
         subject.engine.shares_fitted_length == shares,

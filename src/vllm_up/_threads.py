@@ -54,5 +54,6 @@ def _name(error: Exception) -> str:
     trace, place = error.__traceback__, ""
     while trace:
         file = trace.tb_frame.f_code.co_filename.rpartition("/")[2]
-        trace, place = trace.tb_next, f" at {file}:{trace.tb_lineno}"
+        place = f" at {file}:{trace.tb_lineno}"
+        trace = trace.tb_next
     return f"{type(error).__name__}{place}"

@@ -12,8 +12,9 @@ import yaml
 
 from rigs.hardware import LLAMA_8B
 from rigs.installs import ROOT
-from rigs.process import descendants, is_running, read_proc, unavailable, wait_for
+from rigs.process import descendants, is_running, read_proc, state_of, unavailable, wait_for
 from rigs.simulation import SPAWNING
+from vllm_up._supervisor.deadlock import is_deadlocked
 
 FAST = "--up-fast=on"
 
@@ -148,3 +149,50 @@ def test_no_parent_outlasts_a_launcher_that_ends_during_a_start(sim, number):
         assert run.wait() in (143, -9)
         wait_for(lambda: not any(map(is_running, pids)))
     assert "very-secret" not in run.output
+
+
+def test_a_fork_that_waits_for_a_download_is_left_to(sim):
+    install(sim, child="waits_for_a_download", load_s=3)
+
+    assert sim.serve(FAST, "--up-stall-timeout=1").ready(60)["attempt"] == 1
+
+
+@pytest.mark.parametrize(
+    ("wait", "is_proof"),
+    [
+        ("lock.acquire()", True),
+        ("time.sleep(600)", False),
+        ("lock.acquire(timeout=600)", False),
+        ("fcntl.flock(open('lock'), fcntl.LOCK_EX)", False),
+        ("ours.recv(1)", False),
+        ("threading.Thread(target=ours.recv, args=(1,)).start(); lock.acquire()", False),
+        ("multiprocessing.Semaphore(0).acquire()", False),
+    ],
+)
+def test_only_a_wait_that_nothing_could_end_is_a_deadlock(sim, wait, is_proof):
+    code = f"""
+import fcntl, multiprocessing, socket, threading, time
+lock, (ours, theirs), file = threading.Lock(), socket.socketpair(), open('lock', 'w')
+lock.acquire(), fcntl.flock(file, fcntl.LOCK_EX), print('waits')
+{wait}"""
+    run = sim.start(sys.executable, "-c", code)
+    wait_for(lambda: run.stdout and state_of(run.pid) == "S")
+
+    wait_for(lambda: all(is_deadlocked(run.pid) == is_proof for _ in range(20)), 5)
+
+
+@pytest.mark.parametrize("as_module", [False, True])
+def test_the_import_path_is_plain_vllms(sim, as_module):
+    install(sim)
+    module = (sys.executable, "-m", "vllm.entrypoints.cli.main")
+    line = (*module, *sim.line()[1:]) if as_module else sim.line()
+    for name in () if as_module else ("random", "json", "runpy"):
+        (sim.folder / f"{name}.py").write_text("open('imported', 'w')")
+
+    assert sim.launch(*line, FAST).ready()["saved"]["forks"]
+
+    assert not (sim.folder / "imported").exists()
+    head = sim.folder if as_module else sim.folder / "bin"
+    path = sim.records("spawned")[0]["path"]
+    assert (path[0], path[1]) == (str(head), str(sim.folder / "site"))
+    assert "" not in path

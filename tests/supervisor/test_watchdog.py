@@ -8,7 +8,7 @@ import time
 import pytest
 
 from rigs.models import printed_json
-from rigs.process import fetch, free_port, is_running, send_request, wait_for
+from rigs.process import fetch, free_port, get, is_running, send_request, wait_for
 
 TIMEOUT = "--up-hang-timeout=3"
 # Well past the time at which a hang would have been ended.
@@ -143,3 +143,90 @@ def test_it_asks_with_the_key_over_tls_on_a_socket_file(sim):
 
     assert run.wait() == 1
     assert "very-secret" not in run.stderr
+
+
+def test_a_server_that_waits_for_our_own_reader_is_left_alone(sim):
+    sim.install("0.19.0")
+    read_fd, write_fd = os.pipe()
+    run = sim.serve(TIMEOUT, stdout=write_fd)
+    os.close(write_fd)
+    run.ready()
+
+    request = send_request(sim.port, does="log", seconds=0)
+    time.sleep(LONG_S)
+
+    assert request.is_alive()
+    assert_left_alone(run)
+    with os.fdopen(read_fd, "rb") as output:
+        assert len(output.read(1 << 20)) == 1 << 20
+    request.join()
+
+
+@pytest.mark.parametrize(
+    ("flags", "env"),
+    [(("--profiler-config={}",), {}), ((), {"VLLM_SERVER_DEV_MODE": "1"})],
+    ids=["profiler", "weights"],
+)
+def test_a_long_call_to_the_profiler_or_for_weights_is_left_alone(sim, flags, env):
+    run = serving(sim, "0.35.0", *flags, env=env)
+    send_request(sim.port, max_tokens=100_000)
+
+    fetch(sim.port, "/stop_profile", {"seconds": LONG_S})
+
+    assert_left_alone(run)
+    assert "only a stopped process shows a hang" in run.events("warning")[0]["message"]
+    assert "/health_generate" not in {each["path"] for each in sim.records("asked")}
+
+
+def test_the_probes_stay_out_of_the_access_log_with_health(sim):
+    flag = "--disable-access-log-for-endpoints"
+
+    serving(sim, "0.35.0", flag, "/ping,/health")
+
+    assert f"{flag}=/ping,/health,/metrics,/health_generate" in sim.records("starts")[0]["argv"]
+
+
+def with_request_in_flight(sim, version, timeout_s, **request):
+    sim.install(version, waits_for_requests=True)
+    run = sim.serve(f"--up-hang-timeout={timeout_s}")
+    run.ready()
+    send_request(sim.port, **request)
+    wait_for(lambda: "running{" in (text := get(sim.port, "/metrics")[1]) and text[-4:] == "1.0\n")
+    return run
+
+
+def test_a_server_that_hangs_while_it_drains_is_ended(sim):
+    run = with_request_in_flight(sim, "0.19.0", 3, does="wait", seconds=600)
+
+    run.send(signal.SIGTERM)
+
+    assert run.wait() == 137
+    assert "hung as it stopped" in run.events("warning")[-1]["message"]
+    assert not is_running(sim.served["core"])
+
+
+@pytest.mark.parametrize("how", ["suspected", "stopped"])
+def test_a_second_ctrl_c_ends_a_hung_server_before_its_timeout(sim, how):
+    run = with_request_in_flight(sim, "0.35.0", 9 if how == "suspected" else 600, seconds=600)
+    if how == "suspected":
+        wait_for(lambda: run.events("hang_suspected"))
+    else:
+        os.kill(sim.served["core"], signal.SIGSTOP)
+
+    run.send(signal.SIGINT)
+    wait_for(lambda: get(sim.port, "/health")[0] is None)
+    run.send(signal.SIGINT)
+
+    assert run.wait() == 137
+    assert "for 9 s" not in run.stderr
+
+
+def test_repeated_stops_do_not_cut_a_healthy_drain_short(sim):
+    run = with_request_in_flight(sim, "0.19.0", 3, max_tokens=400)
+
+    while run.process.poll() is None:
+        run.send(signal.SIGTERM)
+        time.sleep(0.5)
+
+    assert run.wait() == 0
+    assert sim.records("drained") == [{"core_alive": True}]

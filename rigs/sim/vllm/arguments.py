@@ -48,6 +48,8 @@ def make_parser(release, serve, lacks=()):
         add(flag, action="store_true")
     add("--disable-custom-all-reduce", action="store_true")
     add("--disable-log-stats", action="store_true")
+    add("--disable-access-log-for-endpoints")
+    add("--profiler-config")
     for flag in ("--served-model-name", "--distributed-executor-backend", "--master-addr"):
         add(flag)
     add("--speculative-config", type=json.loads)

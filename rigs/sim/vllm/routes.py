@@ -1,6 +1,7 @@
 """The API server's routes, by release."""
 
 import json
+import os
 import time
 from http.server import BaseHTTPRequestHandler
 
@@ -14,11 +15,13 @@ class Handler(BaseHTTPRequestHandler):
             time.sleep(world["health_s"])
             self._send(200, "")
         elif path == "/v1/models":
-            self._send(200, json.dumps({"data": [{**facts, "max_model_len": facts["offered"]}]}))
+            card = {**facts, "id": "org/model", "max_model_len": facts["offered"]}
+            self._send(200, json.dumps({"data": [card]}))
         elif path == "/metrics":
             self._send(200, "" if args.disable_log_stats else client.metrics())
-        elif path == "/is_paused" and world.release >= (0, 12):
-            self._send(200, json.dumps({"is_paused": not client.awake.is_set()}))
+        elif path == "/is_sleeping" and os.environ.get("VLLM_SERVER_DEV_MODE"):
+            client.call()
+            self._send(200, json.dumps({"is_sleeping": not client.awake.is_set()}))
         elif path == "/health_generate" and world.release >= (0, 35):
             reason = client.health(float(query.removeprefix("timeout_s=") or 20))
             self._send(*((503, json.dumps({"reason": reason})) if reason else (200, "")))
@@ -30,6 +33,8 @@ class Handler(BaseHTTPRequestHandler):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         if self.path == "/pause":
             (client.awake.clear if body["paused"] else client.awake.set)()
+        elif self.path == "/stop_profile":
+            client.call(**body)
         else:
             client.generate(**body)
         self._send(200, json.dumps({"choices": [{"text": "three"}]}))

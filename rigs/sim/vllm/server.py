@@ -1,6 +1,8 @@
 """The API server: binds first, listens only when its core is up, and exits 0 if the core dies."""
 
 import contextlib
+import errno
+import io
 import json
 import os
 import signal
@@ -42,13 +44,18 @@ def serve(args):
     # From here on a stop ends the core too, which would otherwise keep the port.
     record("ready", **facts, pid=os.getpid(), core=core)
     listener.listen()
-    server = (args, facts, Client(channel, WORLD), WORLD)
+    client = Client(channel, WORLD)
+    server = (args, facts, client, WORLD)
     threading.Thread(target=_accept, args=(listener, args, server), daemon=True).start()
     print("INFO:     Application startup complete.", file=sys.stderr, flush=True)
     while not stops:
         if core and os.waitpid(core, os.WNOHANG)[0]:
             log("EngineDeadError: EngineCore encountered an issue.", "ERROR")
             return
+        time.sleep(0.05)
+    # As uvicorn does, it takes no new connection, and waits for its requests.
+    listener.shutdown(socket.SHUT_RDWR)
+    while client.running and WORLD["waits_for_requests"]:
         time.sleep(0.05)
     time.sleep(WORLD["drain_s"])
     record("drained", core_alive=bool(core) and not os.waitpid(core, os.WNOHANG)[0])
@@ -92,7 +99,14 @@ def _start_core(engine):
         code = os.waitstatus_to_exitcode(os.waitpid(core, 0)[1])
         failed = f"Failed core proc(s): {{'EngineCore': {code}}}"
         raise RuntimeError(f"Engine core initialization failed. See root cause above. {failed}")
-    return core, json.loads(facts), ours.makefile("rw")
+    return core, json.loads(facts), _open_channel(ours)
+
+
+def _open_channel(connection):
+    """By read and write, which the kernel counts, as it does those with which ZeroMQ wakes vLLM."""
+    fd = connection.detach()
+    pair = io.BufferedRWPair(io.FileIO(fd, "r"), io.FileIO(os.dup(fd), "w"))
+    return io.TextIOWrapper(pair)
 
 
 def _accept(listener, args, server):
@@ -105,5 +119,8 @@ def _accept(listener, args, server):
         tls.load_cert_chain(args.ssl_certfile, args.ssl_keyfile)
         listener = tls.wrap_socket(listener, server_side=True)
     while True:
-        with contextlib.suppress(OSError):
+        try:
             threading.Thread(target=answer, args=listener.accept()[:1], daemon=True).start()
+        except OSError as error:
+            if error.errno == errno.EINVAL:
+                return

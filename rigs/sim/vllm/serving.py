@@ -21,7 +21,7 @@ def run_core(core, channel):
             for text in lines:
                 core.log(text, "ERROR")
             os._exit(1)
-        print(file=channel, flush=True)
+        print("an output", file=channel, flush=True)
     while True:
         time.sleep(60)
 
@@ -30,6 +30,8 @@ def _step(core, does=None, seconds=0, scratch_bytes=0):
     end = time.monotonic() + seconds
     if does == "compile":
         subprocess.run(["nvcc", str(seconds)], executable="sleep")
+    if does == "log":
+        print("x" * (1 << 20), flush=True)
     while does == "spin" and time.monotonic() < end:
         pass
     time.sleep(max(0, end - time.monotonic()))
@@ -52,7 +54,7 @@ class Client:
         self._world.log(f"Received request cmpl-1: prompt: {prompt!r}, params: SamplingParams()")
         self.requests += 1
         for number in range(max_tokens):
-            self._call(**(second_step if number == 1 else {}))
+            self.call(**(second_step if number == 1 else {}))
             self.steps += 1
             self.running += number == 0
             self.awake.wait()
@@ -61,7 +63,7 @@ class Client:
 
     def health(self, timeout_s):
         if self._probe is None or not self._probe.is_alive():
-            self._probe = threading.Thread(target=self._call, daemon=True)
+            self._probe = threading.Thread(target=self.call, daemon=True)
             self._probe.start()
         self._probe.join(timeout_s)
         if self._probe.is_alive():
@@ -73,7 +75,7 @@ class Client:
         labels = '{engine="0",model_name="org/model"}'
         return "".join(f"vllm:{name}{labels} {value:.1f}\n" for name, value in samples.items())
 
-    def _call(self, **step):
+    def call(self, **step):
         with self._lock:
             if self._channel:
                 print(json.dumps(step), file=self._channel, flush=True)

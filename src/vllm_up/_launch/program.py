@@ -3,17 +3,16 @@
 import contextlib
 import json
 import os
-import shlex
 import shutil
-import tempfile
-from collections.abc import Iterator, Mapping
+import signal
 from dataclasses import replace
-from pathlib import Path
+from functools import partial
 
-from vllm_up._engine.locate import has_shim, read_engine
+from vllm_up._engine.locate import read_engine
 from vllm_up._helper import own_command, with_hooks
 from vllm_up._hook.vllm_up_cap import VARIABLE
 from vllm_up._launch.observe import observe, report_situation
+from vllm_up._launch.shim import make_shim
 from vllm_up._launch.wrapped import shell_text, warn_if_unsupervised
 from vllm_up._policy.events import Ended
 from vllm_up._policy.program import plan_program, program_warnings, verdict_for_program
@@ -24,17 +23,22 @@ from vllm_up._request.request import Request
 from vllm_up._request.wrappers import starts_server
 from vllm_up._state.status import HANDED_OVER, StatusFile
 from vllm_up._supervisor.attempt import Attempt
+from vllm_up._supervisor.relay import copy, leave_relay
 from vllm_up._supervisor.shortcuts import Shortcuts
-from vllm_up._supervisor.supervisor import Supervisor
-
-# The second line is how the launcher knows a `vllm` on PATH for its own.
-_SHIM = '#!/bin/sh\n# from vllm_up.__main__\nexec {} vllm "$@"\n'
+from vllm_up._supervisor.supervisor import STOP_SIGNALS, Supervisor
+from vllm_up._threads import start_thread
 
 
 def run_program(request: Request, given: GivenOptions, reporter: Reporter) -> int:
-    with contextlib.closing(Supervisor(reporter.warn)) as supervisor, _shim(request.env) as path:
+    with contextlib.ExitStack() as stack:
+        supervisor = stack.enter_context(contextlib.closing(Supervisor(reporter.warn)))
         engine = supervisor.perform(lambda: read_engine(request.program, request.env))
-        env = {**with_hooks(request.env), **as_variables(given, {}), "PATH": path}
+        path = os.get_exec_path(request.env)
+        removal = stack.enter_context(contextlib.ExitStack())
+        if folder := make_shim(request.env, engine.python):
+            path.insert(0, folder)
+            removal.callback(shutil.rmtree, folder, ignore_errors=True)
+        env = {**with_hooks(request.env), **as_variables(given, {}), "PATH": os.pathsep.join(path)}
         env[VARIABLE] = json.dumps(own_command())
         situation = supervisor.perform(lambda: observe(replace(request, env=env), engine))
         report_situation(situation, reporter)
@@ -46,7 +50,10 @@ def run_program(request: Request, given: GivenOptions, reporter: Reporter) -> in
             reporter.emit(events.changed(change))
         status, changes = StatusFile(request.env), list(map(events.change_as_json, plan.changes))
         status.update(state="ready", phase=HANDED_OVER, attempt=1, changes=changes)
-        (ended,) = Attempt(supervisor, reporter.outputs, situation, plan, Shortcuts()).run()
+        attempt = Attempt(supervisor, reporter.outputs, situation, plan, Shortcuts())
+        (ended,) = attempt.run()
+        if attempt.left_behind is not None and _hand_over(attempt.left_behind, folder, reporter):
+            removal.pop_all()
     assert isinstance(ended, Ended)
     failed = ended.ending.exit_code and not ended.stopped_by
     status.update(state="failed" if failed else "stopped")
@@ -55,17 +62,19 @@ def run_program(request: Request, given: GivenOptions, reporter: Reporter) -> in
     return ended.ending.exit_code or 0
 
 
-@contextlib.contextmanager
-def _shim(env: Mapping[str, str]) -> Iterator[str]:
-    """A PATH on which a script's own `vllm serve` leads to a launcher."""
-    path = os.pathsep.join(os.get_exec_path(env))
-    with contextlib.ExitStack() as stack:
-        with contextlib.suppress(OSError):
-            # Without a vLLM on PATH, a shim would make the program believe in one.
-            if shutil.which("vllm", path=path) and not has_shim(env):
-                folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="vllm-up-"))
-                shim = Path(folder, "vllm")
-                shim.write_text(_SHIM.format(shlex.join(own_command())))
-                shim.chmod(0o755)
-                path = f"{folder}:{path}"
-        yield path
+def _hand_over(streams: dict[int, int], folder: str | None, reporter: Reporter) -> bool:
+    """Whether a relay has taken over the output and the shim of what the program left running."""
+    # When PID 1 exits, the kernel ends all the rest, as it would after the program itself.
+    if os.getpid() == 1 or not (streams or folder):
+        return False
+    try:
+        leave_relay(streams, folder)
+    except OSError as error:
+        reporter.warn(f"staying to copy the output of what still runs (relay: {error.strerror})")
+        for number in STOP_SIGNALS:
+            signal.signal(number, signal.SIG_DFL)
+        copies = [start_thread("the relay", partial(copy, *pair)) for pair in streams.items()]
+        for thread in copies:
+            thread.join()
+        return False
+    return True

@@ -47,7 +47,19 @@ def _watch_warnings(situation: Situation) -> Iterator[str]:
     watch, given = read_watch(situation), situation.request.options.hang_timeout_s
     if watch is None and given and given < math.inf:
         yield "--up-hang-timeout is not applied, because this vLLM has no HTTP address to ask"
-    if watch and watch.endpoint and watch.no_gauges and not watch.asks_engine:
+    if watch is None or watch.endpoint is None:
+        return
+    if watch.may_block:
+        yield (
+            f"with {watch.may_block} a client can keep a healthy engine from answering, "
+            "so only a stopped process shows a hang"
+        )
+    elif watch.is_stage and not watch.has_health_route:
+        yield (
+            f"with {watch.is_stage} this vLLM's engine cannot be asked safely, "
+            "so only a silent API server shows a hang"
+        )
+    elif watch.no_gauges and not watch.has_health_route:
         yield f"{watch.no_gauges}, so only a stopped process or a silent API server shows a hang"
 
 

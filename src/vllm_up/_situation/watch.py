@@ -2,19 +2,27 @@
 
 import contextlib
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from vllm_up._engine import features
 from vllm_up._request.endpoint import Endpoint, read_endpoint
-from vllm_up._request.grammar import KV_TRANSFER
+from vllm_up._request.grammar import KV_TRANSFER, QUIET_PATHS
 from vllm_up._request.options import DEFAULT_HANG_TIMEOUT_S
+from vllm_up._request.request import Request
 from vllm_up._situation.situation import Situation
 
 _SUSPECT_S = 60
-# Each question is a line in vLLM's access log.
+# Each round is a line in vLLM's access log.
 _LONGEST_ROUND_S, _SHORTEST_ROUND_S = 15, 0.5
 _LEAST_ROUNDS = 6
 _MASTER_PORT = 29501
+# The first opens the routes for sleep, weight transfer and any call to the workers. One of them
+# blocks until a trainer joins. From 0.36 the last opens those for checkpoints.
+_CHANGES_WEIGHTS = ("VLLM_SERVER_DEV_MODE", "--weight-transfer-config", "--enable-sleep-mode")
+# /stop_profile blocks the engine for ten minutes or more, and nothing shows that it was called.
+_PROFILES = ("--profiler-config", "VLLM_TORCH_PROFILER_DIR", "VLLM_TORCH_CUDA_PROFILE")
+_STAGES = (KV_TRANSFER, "--ec-transfer-config")
 
 
 @dataclass(frozen=True)
@@ -24,15 +32,28 @@ class Watch:
     master_port: int | None
     timeout_s: float
     # vLLM has a route that the engine itself answers.
-    asks_engine: bool
+    has_health_route: bool
     # Why its metrics do not show that work waits, if they do not.
     no_gauges: str | None
-    # Not where a request may wait for a cache that another server has yet to send.
-    counts_waiting: bool
+    # The setting by which a client can keep a healthy engine from answering, for any time.
+    may_block: str | None
+    # Its weights may be away or half written, so nothing of ours may run the model.
+    may_change_weights: bool
+    # The setting that makes it one stage of several. A request from outside can crash such a one.
+    is_stage: str | None
     # A step on a CPU can take minutes. On a GPU, ranks that hang keep their CPUs busy too.
     counts_cpu: bool
     # The user wants the server to stay when its engine has died.
     outlives_engine: bool
+
+    @property
+    def may_send_request(self) -> bool:
+        return not (self.may_change_weights or self.is_stage)
+
+    @property
+    def drains_by_steps(self) -> bool:
+        """A healthy server that was told to stop waits for nothing but its engine's steps."""
+        return bool(self.endpoint) and not (self.may_block or self.is_stage)
 
     @property
     def round_s(self) -> float:
@@ -56,16 +77,38 @@ def read_watch(situation: Situation) -> Watch | None:
         no_gauges = "--disable-log-stats hides the engine's steps"
     elif has(features.STALE_REQUEST_GAUGES) and not situation.uses_v0:
         no_gauges = "this vLLM's request gauges can be out of date"
+    changes_weights = _first_given(request, _CHANGES_WEIGHTS)
     return Watch(
         endpoint,
         (request.count("--master-port") or _MASTER_PORT) if has_nodes else None,
         timeout_s,
-        asks_engine=has(features.ENGINE_HEALTH_ROUTE),
+        has_health_route=has(features.ENGINE_HEALTH_ROUTE),
         no_gauges=no_gauges,
-        counts_waiting=not request.has(KV_TRANSFER),
+        may_block=changes_weights or _first_given(request, _PROFILES),
+        may_change_weights=bool(changes_weights),
+        is_stage="--omni" if request.is_omni else _first_given(request, _STAGES),
         counts_cpu=situation.on_cpu,
-        outlives_engine=request.env.get("VLLM_KEEP_ALIVE_ON_ENGINE_DEATH", "0") not in ("", "0"),
+        outlives_engine=bool(_first_given(request, ("VLLM_KEEP_ALIVE_ON_ENGINE_DEATH",))),
     )
+
+
+def quiet_paths(situation: Situation) -> str | None:
+    """The line's paths that stay out of the access log, with ours, if /health is among them."""
+    given = situation.request.text(QUIET_PATHS) or ""
+    paths, watch = [path.strip() for path in given.split(",")], read_watch(situation)
+    if "/health" not in paths or watch is None or watch.endpoint is None:
+        return None
+    ours = ["/metrics", "/health_generate"] if watch.has_health_route else ["/metrics"]
+    missing = [path for path in ours if path not in paths]
+    return ",".join([given, *missing]) if missing else None
+
+
+def _first_given(request: Request, settings: Sequence[str]) -> str | None:
+    """The first of these flags and variables that is on."""
+    for name in settings:
+        if request.switch(name) or request.env.get(name, "").strip() not in ("", "0"):
+            return name
+    return None
 
 
 def _default_timeout_s(situation: Situation) -> float:

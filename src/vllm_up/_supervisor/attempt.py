@@ -20,16 +20,18 @@ from vllm_up._situation import Ending, Failure, Plan, Situation
 from vllm_up._situation.floor import memory_limits
 from vllm_up._situation.watch import read_watch
 from vllm_up._supervisor import tree
+from vllm_up._supervisor.background import find_staying, pass_stop_on
 from vllm_up._supervisor.guard import Guard
 from vllm_up._supervisor.leftovers import Leftovers
 from vllm_up._supervisor.readiness import Readiness
 from vllm_up._supervisor.sequencer import Watcher
 from vllm_up._supervisor.shortcuts import Shortcuts
 from vllm_up._supervisor.stall import COMPILERS, Activity
-from vllm_up._supervisor.streams import Streams
+from vllm_up._supervisor.streams import READER, Streams
 from vllm_up._supervisor.supervisor import STOP_SIGNALS, Supervisor
 from vllm_up._supervisor.tail import Tail
 from vllm_up._supervisor.watchdog import Watchdog
+from vllm_up._threads import contained
 from vllm_up._waiting import wait_while
 
 # A loading engine may ignore SIGTERM. With the three waits after it, and a last report, a stop
@@ -58,6 +60,8 @@ class Attempt:
         plan: Plan,
         shortcuts: Shortcuts,
     ) -> None:
+        # Set where a program has left processes that go on: their output, by `Streams.hand_over`.
+        self.left_behind: dict[int, int] | None = None
         self._shortcuts = shortcuts
         self._supervisor, self._situation, self._plan = supervisor, situation, plan
         # The user's own program has no readiness, and is stopped only by itself.
@@ -70,14 +74,16 @@ class Attempt:
         self._streams = Streams(outputs, self._watch)
         self._readiness = Readiness(self._endpoint, self._members, supervisor.signals.wake)
         # The first is for another thread.
-        self._activity, self._moving = Activity(self._members), Activity(self._members)
-        self._computing = Activity(self._members, counts_cpu=True)
+        self._activity, self._moving = self._new_activity(), self._new_activity()
+        self._computing = self._new_activity(counts_cpu=True)
         limits = memory_limits(situation, plan)
         self._guard = limits and Guard(
             limits, self._end_for_memory, supervisor.warn, self._is_loading
         )
         watch, key = read_watch(situation), situation.request.api_key
-        self._watchdog = watch and Watchdog(watch, key, self._members, supervisor.signals.wake)
+        self._watchdog = watch and Watchdog(
+            watch, key, self._members, self._streams.was_held_up, supervisor.signals.wake
+        )
         self._suspicion = Suspected()
         self._stalled = self._building = self._is_unwanted = False
         self._hang: Failure | None = None
@@ -93,20 +99,30 @@ class Attempt:
         """It goes on only while its events are being taken. The last is `Ended`."""
         streams, situation, plan, guard = self._streams, self._situation, self._plan, self._guard
         oom_kills = read_oom_kills(Path("/"))
+        others = set() if self._is_server else tree.children(os.getpid())
         try:
             outputs = (streams.stdout, streams.stderr)
             self._pid = self._shortcuts.start(self._supervisor, situation, plan, *outputs)
         finally:
             streams.close_child_ends()
-        self._readiness.start()
+        with contained("the check of readiness"):
+            self._readiness.start()
         if guard:
-            guard.start()
+            with contained("the memory guard"):
+                guard.start()
         try:
             exit_code = yield from self._wait()
             if self._ready and self._stopped_by:
                 wait_while(self._members, _TIDY_S, _TICK_S / 2)
+            if not self._is_server and exit_code is not None:
+                self._leave_background(exit_code - 128, others)
         finally:
             self._clear()
+        if self._hang and self._stopped_by:
+            exit_code = 128 + signal.SIGKILL
+            self._supervisor.warn(
+                f"vLLM hung as it stopped, and was killed: {self._hang.evidence[0]}"
+            )
         if exit_code is not None and exit_code - 128 in self._forwarded:
             self._stopped_by = self._stopped_by or exit_code - 128
         summary = self._summary()
@@ -137,10 +153,25 @@ class Attempt:
     def _end_for_memory(self) -> None:
         # Stopped, they take no more while we look who they are.
         tree.send(-self._pid, signal.SIGSTOP)
-        members = self._members()
-        self._building = tree.runs_any(members, COMPILERS)
-        for pid in (-self._pid, *members):
-            tree.send(pid, signal.SIGKILL)
+        members = set()
+        try:
+            members = self._members()
+            self._building = tree.runs_any(members, COMPILERS)
+        finally:
+            for pid in (-self._pid, *members):
+                tree.send(pid, signal.SIGKILL)
+
+    def _new_activity(self, *, counts_cpu: bool = False) -> Activity:
+        return Activity(self._members, self._streams.was_held_up, counts_cpu=counts_cpu)
+
+    def _leave_background(self, ended_by: int, others: set[int]) -> None:
+        """What a program has left running goes on, as it would without the launcher."""
+        if self._guard and self._guard.reason:
+            return
+        if ended_by in self._forwarded and ended_by in STOP_SIGNALS:
+            pass_stop_on(self._supervisor, self._pid, ended_by, self._members)
+        if find_staying(self._supervisor, others):
+            self.left_behind = self._streams.hand_over()
 
     def _is_loading(self) -> bool:
         """A program is ended only while its log shows a start that no launcher inside guards."""
@@ -159,15 +190,18 @@ class Attempt:
             for number in self._supervisor.signals.wait(_TICK_S if self._starting else None):
                 if self._starting and number in STOP_SIGNALS and not self._stopped_by:
                     # Clients may have found the server before we did. Their requests are to drain.
-                    self._readiness.refresh()
-                    yield from self._follow_start()
-                self._forward(number)
+                    with contained("following the start"):
+                        self._readiness.refresh()
+                        yield from self._follow_start()
+                with contained("passing signals on"):
+                    self._forward(number)
             ended = self._supervisor.reap()
             if self._starting and not self._stopped_by:
-                yield from self._follow_start()
+                with contained("following the start"):
+                    yield from self._follow_start()
             if self._pid in ended:
                 return ended[self._pid]
-            if self._watchdog and not self._stopped_by:
+            if self._watchdog:
                 yield from self._follow_server(self._watchdog)
         return None
 
@@ -180,16 +214,19 @@ class Attempt:
 
     def _follow_start(self) -> Iterator[Event]:
         yield Logged(summary := self._summary())
-        self._leftovers.look(self._members, only_fresh=not self._readiness.answered)
+        with contained("noting shared memory"):
+            self._leftovers.look(self._members, only_fresh=not self._readiness.answered)
         if self._kill_at == 0:
             return
-        if (fitting := self._shortcuts.fitting) and (error := fitting.question(self._members)):
-            yield TooSmall(error)
+        with contained("fitting in place"):
+            if (fitting := self._shortcuts.fitting) and (error := fitting.question(self._members)):
+                yield TooSmall(error)
         if self._readiness.answered or self._log_shows_ready(summary):
             if not self._guard or self._guard.admit():
                 self._ready, self._kill_at = True, math.inf
                 if self._watchdog:
-                    self._watchdog.start(self._pid)
+                    with contained("the watchdog"):
+                        self._watchdog.start(self._pid)
                 yield Ready(summary)
         elif self._may_serve(summary):
             return
@@ -201,12 +238,12 @@ class Attempt:
     def _has_stalled(self, summary: LogSummary) -> bool:
         if summary.connecting:
             return self._moving.idle_s() >= self._situation.stall_timeout_s
-        # A process that a fork has left with a held lock does nothing, or only spins.
-        if self._shortcuts.has_forked() and not summary.tuning:
-            timeout_s = self._situation.stall_timeout_s
-            return self._computing.idle_s() >= timeout_s or self._moving.idle_s() >= 5 * timeout_s
+        # A start that stands still may be waiting for a download, so a fork has to be seen to hang.
+        if (parent := self._shortcuts.parent) and not summary.tuning:
+            is_still = self._moving.idle_s() >= self._situation.stall_timeout_s
+            return is_still and parent.has_deadlocked()
         if summary.tuning != self._tuning_steps:
-            self._tuning_steps, self._moving = summary.tuning, Activity(self._members)
+            self._tuning_steps, self._moving = summary.tuning, self._new_activity()
         return summary.tuning > 0 and self._moving.idle_s() >= self._situation.tuning_timeout_s
 
     def _has_given_up(self, summary: LogSummary) -> bool:
@@ -248,13 +285,16 @@ class Attempt:
             self._stopped_by = self._stopped_by or number
             tree.send(-self._pid, number)
         else:
-            if number in (signal.SIGTERM, signal.SIGINT):
-                self._stopped_by = self._stopped_by or number
             self._forwarded.add(number)
             # A server's core has to live on while requests drain, so only its top process is told.
             # A program gets Ctrl-C as from a terminal: a shell script alone would ignore it.
             everyone = not self._is_server and number in (signal.SIGINT, signal.SIGQUIT)
             tree.send(-self._pid if everyone else self._pid, number)
+            if number in (signal.SIGTERM, signal.SIGINT):
+                self._stopped_by = self._stopped_by or number
+                if self._watchdog:
+                    self._watchdog.note_stop()
+                    self._watchdog.start(self._pid)
 
     def _watch(self) -> Watcher:
         scanner, stream = Scanner(RULES, live=True), next(self._stream_numbers)
@@ -268,7 +308,8 @@ class Attempt:
                 hits = list(scanner.feed(data))
                 with self._reader_lock:
                     for hit in hits:
-                        self._reader.take(hit)
+                        with contained(READER):
+                            self._reader.take(hit)
 
         return see
 
@@ -283,7 +324,12 @@ class Attempt:
         for watcher in (self._readiness, self._guard, self._watchdog):
             if watcher:
                 watcher.cancel()
-        self._leftovers.look(self._members)
+        if self.left_behind is not None:
+            self._supervisor.tell_keeper(0)
+            self._drain()
+            return
+        with contained("noting shared memory"):
+            self._leftovers.look(self._members)
         tree.kill_but_trackers(self._members(), _TRACKER_TIMEOUT_S)
         if stuck := tree.kill_all(self._pid, self._streams.names, _KILL_TIMEOUT_S):
             self._supervisor.warn(f"{len(stuck)} of vLLM's processes are slow to die of SIGKILL")
@@ -291,7 +337,6 @@ class Attempt:
         self._supervisor.reap()
         self._leftovers.remove()
         self._drain()
-        self._streams.sequencer.stop_waiting()
         # The last lines have been read only now.
         self._leftovers.remove(self._summary().segments)
 
@@ -308,4 +353,6 @@ class Attempt:
                 if number in STOP_SIGNALS and not self._ready:
                     self._stopped_by = self._stopped_by or number
             if drained or time.monotonic() - began > (_HURRIED_DRAIN_S if hurried else _DRAIN_S):
-                return
+                break
+        with contained(READER):
+            self._streams.sequencer.stop_waiting()

@@ -4,7 +4,7 @@ import errno
 import os
 import socket
 import struct
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 
 from vllm_up._errors import LauncherError
@@ -84,18 +84,31 @@ def get(
     endpoint: Endpoint, path: str, timeout_s: float, key: str | None = None
 ) -> tuple[int, bytes]:
     """The status and the body. Raises TimeoutError, or another OSError for any other trouble."""
+    return exchange(endpoint, path, timeout_s, {"Authorization": f"Bearer {key}"} if key else {})
+
+
+def exchange(
+    endpoint: Endpoint,
+    path: str,
+    timeout_s: float,
+    headers: Mapping[str, str],
+    body: bytes | None = None,
+    connected: Callable[[socket.socket], None] = lambda _socket: None,
+) -> tuple[int, bytes]:
+    """As `get`, but a `body` is posted, and `connected` is shown the socket."""
     import http.client
 
-    headers = {"Connection": "close", **({"Authorization": f"Bearer {key}"} if key else {})}
+    method = "GET" if body is None else "POST"
     connection = http.client.HTTPConnection(
         "localhost" if endpoint.uds else _peer(endpoint), endpoint.port or None
     )
     try:
         connection.sock = _connect(endpoint)
+        connected(connection.sock)
         connection.sock.settimeout(timeout_s)
         if endpoint.protocol == "https":
             connection.sock = _with_tls(connection.sock)
-        connection.request("GET", path, headers=headers)
+        connection.request(method, path, body, {"Connection": "close", **headers})
         with connection.getresponse() as response:
             return response.status, response.read(_MAX_BODY_BYTES)
     except (ValueError, http.client.HTTPException):

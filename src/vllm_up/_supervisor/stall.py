@@ -22,8 +22,14 @@ _TRAFFIC = re.compile(rb"^(?:rchar|wchar|read_bytes): (\d+)", re.MULTILINE)
 class Activity:
     """Ranks at work move data or start processes. Hung ones spin, so CPU time is only a hint."""
 
-    def __init__(self, members: Callable[[], set[int]], *, counts_cpu: bool = False) -> None:
-        self._members, self._counts_cpu = members, counts_cpu
+    def __init__(
+        self,
+        members: Callable[[], set[int]],
+        was_held_up: Callable[[float], bool],
+        *,
+        counts_cpu: bool = False,
+    ) -> None:
+        self._members, self._was_held_up, self._counts_cpu = members, was_held_up, counts_cpu
         self._looked_at, self._idle_s = 0.0, 0.0
         self._work: dict[int, tuple[int, int]] = {}
 
@@ -37,7 +43,9 @@ class Activity:
             for at in (0, 1)
         )
         computes = self._counts_cpu and ticks > _WORK_TICKS
-        if work.keys() - self._work.keys() or moved > _WORK_BYTES or computes:
+        is_at_work = work.keys() - self._work.keys() or moved > _WORK_BYTES or computes
+        # An engine whose output nobody takes cannot get anywhere.
+        if is_at_work or self._was_held_up(self._looked_at):
             self._idle_s, self._work = 0, work
         elif gap_s < _LONGEST_GAP_S and all(stat_fields(pid)[:1] != [b"T"] for pid in work):
             self._idle_s += gap_s

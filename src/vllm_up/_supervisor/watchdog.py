@@ -1,7 +1,6 @@
 """Finds a serving engine that has hung. A false kill is worse than a missed hang."""
 
 import math
-import os
 import threading
 import time
 from collections.abc import Callable
@@ -9,14 +8,18 @@ from collections.abc import Callable
 from vllm_up._policy.events import Suspected
 from vllm_up._situation import Failure
 from vllm_up._situation.watch import Watch
-from vllm_up._supervisor import tree
+from vllm_up._supervisor.processes import Processes
 from vllm_up._supervisor.progress import Progress, Sign
-from vllm_up._supervisor.stall import COMPILERS, read_work
-from vllm_up._units import MIB
+from vllm_up._supervisor.question import FEATURE
+from vllm_up._threads import contained, start_thread
 
-# A process that builds kernels or loads weights moves more. Requests that queue up move less.
-_WORK_BYTES_PER_S = MIB
-_WORK_TICKS_PER_S = os.sysconf("SC_CLK_TCK") / 10
+_DRAIN_ROUND_S = 1.0
+# A server reads a little as it begins to stop, whether its engine has hung or not.
+_BEGINS_TO_STOP_S = 2.0
+# ZeroMQ wakes a server by an eventfd, of which a read has this size. A signal adds a single byte.
+_OUTPUT_BYTES = 8
+# After a repeated stop, a server of which a part is stopped gets no longer than this.
+_STOPPED_PATIENCE_S = 5.0
 
 
 class Watchdog:
@@ -27,93 +30,124 @@ class Watchdog:
         watch: Watch,
         api_key: str | None,
         members: Callable[[], set[int]],
+        was_held_up: Callable[[float], bool],
         wake: Callable[[], None],
     ) -> None:
+        """`was_held_up` says whether vLLM's output has had to wait for a reader since some time."""
         self.suspicion = Suspected()
         # What it saw, once the time is up.
         self.verdict: Failure | None = None
         self._watch, self._progress = watch, Progress(watch, api_key)
-        self._members, self._wake = members, wake
-        self._cancelled = threading.Event()
+        self._members, self._was_held_up, self._wake = members, was_held_up, wake
+        self._has_started = self._is_cancelled = self._is_urged = False
+        self._nudge = threading.Event()
+        self._stop_began = math.inf
+        self._read_bytes: int | None = None
+        # The first sign of the present silence, and how long that has lasted.
+        self._first, self._still_s = Sign.NONE, 0.0
 
     def start(self, server_pid: int) -> None:
-        threading.Thread(target=self._keep_watch, args=(server_pid,), daemon=True).start()
+        if not self._has_started:
+            self._has_started = True
+            start_thread(FEATURE, lambda: self._keep_watch(Processes(server_pid, self._members)))
+
+    def note_stop(self) -> None:
+        """The server is told to stop. Told again, it is ended as soon as a hang is suspected."""
+        self._is_urged = self._stop_began < math.inf
+        self._stop_began = min(self._stop_began, time.monotonic())
+        self._progress.drop_question()
+        self._nudge.set()
+        if self._is_urged and (suspicion := self.suspicion).sign:
+            self.verdict = Failure("hang", (suspicion.seen,))
 
     def cancel(self) -> None:
-        self._cancelled.set()
+        self._is_cancelled = True
+        self._progress.drop_question()
+        self._nudge.set()
 
-    def _keep_watch(self, server_pid: int) -> None:
-        watch, processes = self._watch, _Processes(server_pid, self._members)
-        looked_at, still_s, first = time.monotonic(), 0.0, None
-        self._progress.note_nodes()
-        while not self._cancelled.wait(max(0, looked_at + watch.round_s - time.monotonic())):
-            before, looked_at = looked_at, time.monotonic()
-            sign = processes.weigh(self._progress.look(), counts_cpu=watch.counts_cpu)
+    @property
+    def _is_stopping(self) -> bool:
+        return self._stop_began < math.inf
+
+    def _keep_watch(self, processes: Processes) -> None:
+        watch, looked_at = self._watch, time.monotonic()
+        with contained(FEATURE):
+            self._progress.begin()
+            processes.find()
+        while not self.verdict:
+            round_s = min(watch.round_s, _DRAIN_ROUND_S) if self._is_stopping else watch.round_s
+            was_nudged = self._nudge.wait(max(0, looked_at + round_s - time.monotonic()))
+            self._nudge.clear()
+            if self._is_cancelled:
+                break
+            if was_nudged:
+                continue
+            before, looked_at, sign = looked_at, time.monotonic(), Sign.NONE
+            with contained(FEATURE):
+                sign = self._look(processes, since=before)
             # Any more than a round with all its questions can take, the launcher was suspended.
-            passed_s = min(looked_at - before, 2 * watch.round_s + 2)
-            still_s = still_s + passed_s if first and sign.is_bad else 0
-            first = (first or sign) if sign.is_bad else None
-            now = Suspected()
-            if first and still_s >= watch.suspect_s:
-                now = Suspected(first.name.lower(), first.value, watch.timeout_s - still_s)
-            # A closed connection is no matter of patience.
-            if still_s >= watch.timeout_s or (still_s and sign is Sign.NODE_LOST):
-                cause = "node_lost" if sign is Sign.NODE_LOST else "hang"
-                self.verdict = Failure(cause, (f"for {still_s:.0f} s, {sign.value}",))
-                self.cancel()
-            if now.sign != self.suspicion.sign or self.verdict:
-                self.suspicion = now
-                self._wake()
+            self._judge(sign, min(looked_at - before, 2 * watch.round_s + 2))
+        self._progress.drop_question()
 
-
-class _Processes:
-    """What vLLM's processes do can excuse its silence, or show a hang that its metrics hide."""
-
-    def __init__(self, server_pid: int, members: Callable[[], set[int]]) -> None:
-        self._server_pid, self._members = server_pid, members
-        self._ranks = self._find()
-        self._work: dict[int, tuple[int, int]] = {}
-        self._measured_at = -math.inf
-
-    def weigh(self, sign: Sign, *, counts_cpu: bool) -> Sign:
-        if sign in (Sign.WELL, Sign.NODE_LOST):
-            self._work = {}
+    def _look(self, processes: Processes, since: float) -> Sign:
+        if self._first is not Sign.NONE or self._is_stopping:
+            processes.find()
+        if (stopped := processes.stopped()) is None:
+            return Sign.NONE
+        sign = Sign.NONE if self._is_stopping else self._progress.look(stopped)
+        # The stop may also have come during that look, and have cut its question short.
+        if self._is_stopping:
+            sign = self._look_at_drain(processes, has_stopped_part=bool(stopped))
+        if sign in (Sign.NONE, Sign.NODE_LOST, Sign.STOPPED_PROCESS):
+            processes.forget_work()
             return sign
-        # A search of all processes is too dear for each round of an idle server.
-        self._ranks = self._find() if sign.is_bad else self._ranks
-        states = {b"".join(tree.stat_fields(pid)[:1]) for pid in self._ranks} - {b""}
-        # Whoever has stopped them all, or one in a debugger, means to let them go on.
-        if states == {b"T"} or b"t" in states:
-            return Sign.UNKNOWN
-        if b"T" in states:
+        if self._first is Sign.NONE:
+            processes.find()
+        # Without statistics, an engine sends nothing during a long prefill.
+        is_unseen = self._is_stopping and bool(self._watch.no_gauges)
+        is_at_work = processes.are_at_work(
+            counts_engine_cpu=self._watch.counts_cpu or is_unseen,
+            counts_server_cpu=sign in (Sign.NO_ANSWER, Sign.NO_EXIT),
+        )
+        return Sign.NONE if is_at_work or self._was_held_up(since) else sign
+
+    def _look_at_drain(self, processes: Processes, *, has_stopped_part: bool) -> Sign:
+        """A draining server takes no question. The stop is the call that it has to answer."""
+        self._progress.drop_question()
+        before, self._read_bytes = self._read_bytes, processes.read_by_servers()
+        has_begun = time.monotonic() - self._stop_began > _BEGINS_TO_STOP_S + _DRAIN_ROUND_S
+        if has_begun and before and (self._read_bytes or 0) - before >= _OUTPUT_BYTES:
+            return Sign.NONE
+        if not has_begun and self._first is Sign.NONE:
+            return Sign.NONE
+        if has_stopped_part:
             return Sign.STOPPED_PROCESS
-        if not sign.is_bad:
-            self._work = {}
-            return sign
-        # An API server that is too busy to answer is at work. Else only the engine's work counts.
-        server = {self._server_pid}
-        engine = (self._ranks - server) or server
-        computing = (engine if counts_cpu else set()) | (
-            server if sign is Sign.NO_ANSWER else set()
-        )
-        return Sign.UNKNOWN if self._are_at_work(engine | computing, computing) else sign
+        if self._first not in (Sign.NONE, Sign.STOPPED_PROCESS, Sign.NODE_LOST):
+            return Sign.NO_EXIT
+        return Sign.NO_EXIT if self._read_bytes and self._watch.drains_by_steps else Sign.NONE
 
-    def _are_at_work(self, pids: set[int], computing: set[int]) -> bool:
-        before, self._work = self._work, read_work(pids)
-        then, self._measured_at = self._measured_at, time.monotonic()
-        passed_s = self._measured_at - then
-        gains = {
-            pid: [new - old for new, old in zip(now, before[pid], strict=True)]
-            for pid, now in self._work.items()
-            if pid in before
-        }
-        return (
-            tree.runs_any(pids, COMPILERS)
-            or bool(before and self._work.keys() - before.keys())
-            or any(moved > _WORK_BYTES_PER_S * passed_s for moved, _ticks in gains.values())
-            or any(gains[pid][1] > _WORK_TICKS_PER_S * passed_s for pid in computing & gains.keys())
-        )
+    def _judge(self, sign: Sign, passed_s: float) -> None:
+        watch = self._watch
+        if sign is Sign.NONE or self._first is Sign.NONE:
+            self._first, self._still_s = sign, 0
+        else:
+            self._still_s += passed_s
+        first, still_s, now = self._first, self._still_s, Suspected()
+        if still_s >= watch.suspect_s:
+            now = Suspected(first.name.lower(), first.value, watch.timeout_s - still_s)
+        if still_s and still_s >= self._patience_s(sign):
+            cause = "node_lost" if sign is Sign.NODE_LOST else "hang"
+            self.verdict = Failure(cause, (f"for {still_s:.0f} s, {sign.value}",))
+        if now.sign != self.suspicion.sign or self.verdict:
+            self.suspicion = now
+            self._wake()
 
-    def _find(self) -> set[int]:
-        members = self._members()
-        return members - tree.trackers(members)
+    def _patience_s(self, sign: Sign) -> float:
+        # A closed connection is no matter of patience.
+        if sign is Sign.NODE_LOST:
+            return 0
+        if not self._is_urged:
+            return self._watch.timeout_s
+        if sign is Sign.STOPPED_PROCESS:
+            return min(self._watch.suspect_s, _STOPPED_PATIENCE_S)
+        return self._watch.suspect_s

@@ -5,6 +5,7 @@ import os
 import resource
 import subprocess
 import sys
+import threading
 import time
 
 from vllm.arguments import parse
@@ -49,14 +50,21 @@ def _run(pipe, name, *more):
         parent=os.getppid(),
         is_fork=is_fork,
         env=dict(os.environ),
+        path=sys.path,
         read_at_import=imports.READ_AT_IMPORT,
         open_files=resource.getrlimit(resource.RLIMIT_NOFILE)[0],
     )
     if WORLD["child"] == "fails" or (WORLD["child"] == "fails_in_a_fork" and is_fork):
         raise SystemError("a library has lost its state")
     if WORLD["child"] == "hangs_in_a_fork" and is_fork:
-        time.sleep(3600)
+        threading.Event().wait()
+    if WORLD["child"] == "waits_for_a_download" and name == "worker":
+        time.sleep(WORLD["load_s"])
     if more:
         _spawn(*more)
     pipe.send("up")
     pipe.close()
+
+
+if __name__ == "__main__":
+    main()
