@@ -5,9 +5,10 @@ from dataclasses import replace
 from vllm_up._engine.features import REFUSES_GPU_UUIDS
 from vllm_up._forecast.checkpoint import Checkpoint
 from vllm_up._policy.shm import prepare_shm
-from vllm_up._request.grammar import MAX_MODEL_LEN, UTILIZATION
+from vllm_up._request.grammar import MAX_MODEL_LEN, QUIET_PATHS, UTILIZATION
 from vllm_up._situation import Change, Plan, Situation, defaults
 from vllm_up._situation.budget import Budget, budgeted_fraction, read_budget
+from vllm_up._situation.watch import quiet_paths
 from vllm_up._units import GIB, show_bytes
 
 
@@ -31,6 +32,9 @@ def first_plan(situation: Situation) -> Plan:
     request = situation.request
     may_retry = request.options.attempts > 1 and not situation.one_of_several_nodes
     plan = prepare_host(situation, request.workers, may_retry=may_retry)
+    if paths := quiet_paths(situation):
+        reason = "the watchdog's probes stay out of the access log, as /health does"
+        plan = plan.with_flag(QUIET_PATHS, request.text(QUIET_PATHS), paths, reason)
     budget = read_budget(situation)
     if budget is None or not situation.may_be_capped:
         return plan
