@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import os
-import threading
 import time
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -47,6 +46,7 @@ from vllm_up._supervisor.attempt import Attempt
 from vllm_up._supervisor.endpoint import describe_holder, is_taken, taken_error
 from vllm_up._supervisor.models import offered_tokens
 from vllm_up._supervisor.supervisor import Supervisor, trim_heap
+from vllm_up._threads import contained, start_thread
 from vllm_up._waiting import wait_while
 
 # A driver takes some seconds to clear tens of GiB.
@@ -136,14 +136,28 @@ class _Runner:
         event: Event = self._begin()
         try:
             while True:
-                self._launch, actions = step(self._launch, event)
-                for action in actions:
+                for action in self._decide(event):
                     if isinstance(action, Exit):
                         return self._exit(action)
-                    self._carry_out(action)
+                    with self._sparing_server("acting on a decision"):
+                        self._carry_out(action)
                 event = next(self._events)
         finally:
             self._supervisor.in_background(self._record.mark.clear)
+
+    def _decide(self, event: Event) -> list[Action]:
+        with self._sparing_server("deciding the next step"):
+            self._launch, actions = step(self._launch, event)
+            return actions
+        if not isinstance(event, Ready):
+            return []
+        # Or /readyz and systemd would wait for ever for a server that answers.
+        self._launch = replace(self._launch, stage=Stage.SERVING)
+        return [Do.SERVE]
+
+    def _sparing_server(self, feature: str) -> contextlib.AbstractContextManager[None]:
+        """While vLLM runs, a fault of ours must not end the launcher, which would end vLLM."""
+        return contained(feature) if self._heartbeat.attempt else contextlib.nullcontext()
 
     def _begin(self) -> Began:
         perform, situation = self._supervisor.perform, self._launch.situation
@@ -222,26 +236,26 @@ class _Runner:
                 self._heartbeat.attempt = None
                 self._speed.after_failure()
             elif isinstance(event, Logged) and event.summary.phase != self._status.current.phase:
-                self._status.update(phase=event.summary.phase)
+                with contained("the status"):
+                    self._status.update(phase=event.summary.phase)
             if isinstance(event, Logged) and self._readings:
                 yield Measured(self._readings.pop())
             if isinstance(event, Ready) and self._launch.held_tokens:
-                offered = offered_tokens(
-                    read_endpoint(situation.request), situation.request.api_key
-                )
-                event = replace(event, offered_tokens=offered)
+                with contained("the check of the context"):
+                    request = situation.request
+                    offered = offered_tokens(read_endpoint(request), request.api_key)
+                    event = replace(event, offered_tokens=offered)
             yield event
 
     def _measure_later(self) -> None:
         readings, is_new = self._readings, time.monotonic() - self._started < _OFTEN_FOR_S
 
         def measure() -> None:
+            time.sleep(_OFTEN_S if is_new else _SELDOM_S)
             if self._launch.stage is Stage.STARTING and readings is self._readings:
                 readings.append(self._measure())
 
-        timer = threading.Timer(_OFTEN_S if is_new else _SELDOM_S, measure)
-        timer.daemon = True
-        timer.start()
+        start_thread("measuring memory", measure)
 
     def _await_memory(self) -> Iterator[Measured]:
         """Until an ended attempt's memory is back, and steady if it has been seen to move."""
@@ -289,15 +303,19 @@ class _Runner:
         launch = self._launch
 
         def settle() -> None:
-            for warning in budget_warnings(launch.situation.as_run(launch.plan), self._measure):
-                self._reporter.warn(warning)
+            with contained("the check of the budget"):
+                for warning in budget_warnings(launch.situation.as_run(launch.plan), self._measure):
+                    self._reporter.warn(warning)
             self._queue.lock.release()
             self._record.mark.clear()
             trim_heap()
 
         self._heartbeat.stop()
-        saved = self._speed.finish(launch.plan, was_fitted=launch.was_fitted)
-        self._supervisor.in_background(settle)
+        saved = None
+        with contained("finishing the start"):
+            saved = self._speed.finish(launch.plan, was_fitted=launch.was_fitted)
+        with contained("finishing the start"):
+            self._supervisor.in_background(settle)
         self._status.update(
             state="ready", phase="serving", downloaded_bytes=None, saved=saved, **NO_FAILURE
         )
