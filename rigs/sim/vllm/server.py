@@ -53,10 +53,11 @@ def serve(args):
             log("EngineDeadError: EngineCore encountered an issue.", "ERROR")
             return
         time.sleep(0.05)
-    # As uvicorn does, it takes no new connection, and waits for its requests.
-    listener.shutdown(socket.SHUT_RDWR)
-    while client.running and WORLD["waits_for_requests"]:
-        time.sleep(0.05)
+    if WORLD["waits_for_requests"]:
+        # As with uvicorn, it takes no new connection meanwhile.
+        listener.shutdown(socket.SHUT_RDWR)
+        while client.running:
+            time.sleep(0.05)
     time.sleep(WORLD["drain_s"])
     record("drained", core_alive=bool(core) and not os.waitpid(core, os.WNOHANG)[0])
     if core:
