@@ -206,8 +206,30 @@ def test_any_words_are_read_without_a_crash_and_written_back_unchanged(words):
         ("", "--config.aws_access_key_id=zzz", "--config.aws_access_key_id=***"),
         ("--extra-config.s3_secret_access_key zzz", "quoted zzz", "quoted ***"),
         ("--max-prompt-adapter-token 8", "8 tokens; KeyError: 'a'", "8 tokens; KeyError: 'a'"),
+        ("", '{"secret_key"  :  "zzz"}', '{"secret_key"  :  "***"}'),
+        ("", '{"api_keys":["a", "b"],"n":1}', '{"api_keys":["***"],"n":1}'),
+        ("", '{"Authorization":["Basic zzz"]}', '{"Authorization":["Basic ***"]}'),
+        ("", '{"credentials":"z","pwd":9}', '{"credentials":"***","pwd":***}'),
+        ("", "REDIS_PASS=zzz MY_TOKEN=zzz TOKEN=zzz", "REDIS_PASS=*** MY_TOKEN=*** TOKEN=***"),
         ("", "see https://h/a@b, max_tokens=5", "see https://h/a@b, max_tokens=5"),
     ],
 )
 def test_secrets_are_masked_and_other_text_is_not(line, text, masked):
     assert mask(text, request(line).secrets) == masked
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "/etc/passwd:/etc/passwd:ro",
+        "./hf_token:/run/hf_token:ro",
+        "open /etc/passwd: no such file",
+        '{"classifier_from_token":["no","yes"],"num_experts_per_token":4}',
+        '{"add_special_token":false,"allow_credentials":true}',
+        "HF_HUB_DISABLE_IMPLICIT_TOKEN=1 PWD=/srv",
+        "docker://image:v1@sha256:0123",
+        "-v huggingface:/root/.cache/huggingface",
+    ],
+)
+def test_what_only_sounds_like_a_secret_is_left(text):
+    assert mask(text, request("--secret huggingface").secrets) == text

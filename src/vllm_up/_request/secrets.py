@@ -10,36 +10,50 @@ from vllm_up._request.grammar import Use, scan, split_flags
 MASK = "***"
 _FLAGS = ("--api-key", "--hf-token")
 _VARIABLES = ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "VLLM_API_KEY")
-_SECRET_NAME = re.compile(r"(?:TOKEN|KEY|SECRET|PASSWORD|PASSWD|CONNECTION_STRING|_HEADERS)$")
+_SECRET_NAME = re.compile(
+    r"(?:TOKEN|KEY|SECRET|PASSWORD|PASSWD|PASSPHRASE|_PASS|CONNECTION_STRING|_HEADERS)$"
+)
 # A shorter value is masked only as a whole word: it would turn up inside ordinary ones.
 _DISTINCTIVE_LENGTH = 8
 _MAX_QUOTE_CHARS = 300
-# A tokenizer's special tokens are no secrets.
-_SPECIAL = ("eos", "bos", "eot", "pad", "unk", "sep", "cls", "mask", "image", "video", "audio")
+# A tokenizer's tokens are no secrets, and neither are settings that speak of tokens.
+_SPECIAL = (
+    *("eos", "bos", "eot", "pad", "unk", "sep", "cls", "mask", "image", "video", "audio"),
+    *("special", "[-_]per", "[-_]from", "implicit"),
+)
 # How the name of a secret ends: of a flag, a variable, a key in JSON or a parameter of a URL.
 _NAME_END = (
     rf"(?:{''.join(f'(?<!{name})' for name in _SPECIAL)}[-_]token|secret(?:[-_]?(?:id|value))?"
     r"|pass(?:word|wd|phrase)|(?<![a-z])creds|signature|connection[-_]?string"
     r"|(?:api|access|account|app|auth|client|encryption|licen[cs]e|master|private|secret|shared"
-    r"|storage|subscription)[-_]?key(?:[-_]?id)?|(?:access|auth|refresh|sas|session)token)"
+    r"|storage|subscription)[-_]?key(?:s|[-_]?id)?|(?:access|auth|refresh|sas|session)token)"
 )
-_SECRET_FLAG = re.compile(rf"-[\w.+-]*(?:{_NAME_END}|\.token|authorization)", re.IGNORECASE)
+# Podman's own `--secret` takes a name.
+_SECRET_FLAG = re.compile(
+    rf"(?!--secret$)-[\w.+-]*(?:{_NAME_END}|\.token|authorization)", re.IGNORECASE
+)
 # A quote, which JSON inside JSON escapes.
-_QUOTE = r"\\*['\"]"
+_QUOTE = r"\\{0,7}['\"]"
+# What stands between a name and its value. A mount's colon is followed by a path or a mode.
+_IS = rf"(?:{_QUOTE}\s{{0,20}}[=:]\s{{0,20}}|=|:(?!/|r[ow]\b|z\b) ?)"
 _LABELS = (
     r"Bearer ",
     r"--(?:api[-_]?key|hf[-_]token) +",
-    rf"(?:{_NAME_END}|credential|(?<=['\".])token)(?:{_QUOTE})?(?:=|: ?)\[?",
-    r"(?:(?-i:TOKEN|KEY)|(?<=[?&;])(?:sig|key|token|code)|(?<![^\s=:'\"])sig)=",
+    rf"(?<!/)(?:{_NAME_END}|credentials?|(?<=['\".])token|(?<=['\";])pwd){_IS}",
+    r"(?:(?-i:(?<![A-Z]_)TOKEN|KEY|_PASS)|(?<=[?&;])(?:sig|key|token|code)|(?<![^\s=:'\"])sig)=",
+)
+_VALUES = (
+    rf"(?P<list>\[\s*{_QUOTE})[^\]]{{0,4096}}?(?={_QUOTE}\s*\]|\Z)",
+    rf"(?P<quote>{_QUOTE})(?:(?!(?P=quote))(?:\\.|.))+",
+    r"(?!(?:true|false|null|none)\b|\{)(?:[^\s'\"&,}]|\}(?=\w))+",
 )
 # Secrets that vLLM may quote although the launcher was not given them as such. A header's value may
 # follow the name of its scheme. A URL's password ends at its last `@`, and may hold a slash.
 _SHAPES = re.compile(
-    rf"(?P<header>(?:authorization|cookie)(?:{_QUOTE})?(?:=|: ?)(?:{_QUOTE})?"
+    rf"(?P<header>(?:authorization|cookie){_IS}\[?(?:{_QUOTE})?"
     r"(?:(?:Bearer|Basic|Token|ApiKey|Digest|Negotiate) )?)[^'\"\\\n]+"
-    rf"|(?P<label>{'|'.join(_LABELS)})"
-    r"(?:(?P<quote>\\*['\"])(?:(?!(?P=quote))(?:\\.|.))+|[^\s'\"&,{][^\s'\"&,]*)"
-    r"|(?P<scheme>://)(?:[^/\s:@]{1,512}:(?!\d+/)[^\s'\"]{0,512}|[^/\s'\"]{1,512})(?=@)"
+    rf"|(?P<label>{'|'.join(_LABELS)})(?:{'|'.join(_VALUES)})"
+    r"|(?P<scheme>://)(?:[^/\s:@]{1,512}:(?!\d+/)[^\s'\"]{0,512}|[^/\s'\"]{1,512})(?=@(?!sha256:))"
     r"|\bhf_[A-Za-z0-9]{20,}",
     re.IGNORECASE,
 )
