@@ -59,6 +59,14 @@ def test_two_models_never_share_a_record_even_where_neither_can_be_told(flags):
     assert launch_key(situation(f"{flags} org/a")) != launch_key(situation(f"{flags} org/b"))
 
 
+def test_a_config_files_model_is_not_given_up_for_a_guess(tmp_path):
+    (config := tmp_path / "c.yaml").write_text("model: org/a")
+
+    assert request(f"--config {config} --disable-something /health").model == "org/a"
+    assert request("--disable-access-log-for-endpoints /health org/b").model == "org/b"
+    assert len({launch_key(situation(f"--config {config} org/{name}")) for name in "bc"}) == 2
+
+
 def test_variables_in_the_hubs_folders_are_expanded():
     env = {"HOME": "/home/a", "HF_HOME": "$HOME/hf", "HF_HUB_CACHE": "${DATA}/$UNSET", "DATA": "/d"}
 

@@ -15,7 +15,7 @@ from vllm_up._forecast.fields import (
     parse_config,
     parse_object,
 )
-from vllm_up._request.folders import cached_folder, config_folder, names_repository
+from vllm_up._request.folders import cached_folder, config_folder, download_folder, names_repository
 from vllm_up._request.request import Request
 from vllm_up._units import KIB, MIB
 
@@ -50,8 +50,8 @@ def read_local(request: Request) -> Checkpoint | None:
         return None
     checkpoint = _read_config(folder, "the Hugging Face cache")
     # vLLM takes the config from the usual cache even where it keeps the weights elsewhere.
-    elsewhere = request.text("--download-dir")
-    weights = cached_folder(Path(elsewhere), request) if elsewhere else folder
+    elsewhere = download_folder(request)
+    weights = cached_folder(elsewhere, request) if elsewhere else folder
     return _with_weights(checkpoint, weights) if weights else checkpoint
 
 

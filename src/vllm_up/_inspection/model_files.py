@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from vllm_up._files import read_head
-from vllm_up._request.folders import cached_folder, config_folder, names_repository
+from vllm_up._request.folders import cached_folder, config_folder, download_folder, names_repository
 from vllm_up._request.request import Request
 from vllm_up._situation import Problem
 from vllm_up._units import MIB
@@ -55,9 +55,9 @@ def _is_offline(request: Request) -> bool:
 
 
 def _weights_folder(request: Request) -> Path | None:
-    elsewhere = request.text("--download-dir")
+    elsewhere = download_folder(request)
     if elsewhere and names_repository(request.model or ""):
-        return cached_folder(Path(elsewhere), request)
+        return cached_folder(elsewhere, request)
     return config_folder(request)
 
 

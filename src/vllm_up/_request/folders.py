@@ -44,10 +44,15 @@ def state_folder(request: Request) -> Path:
     return _expanded(given, request.env) if given else hf_home(request.env) / "vllm-up"
 
 
+def download_folder(request: Request) -> Path | None:
+    given = request.text("--download-dir")
+    # huggingface_hub replaces no variable in this one.
+    return _with_home(given, request.env) if given else None
+
+
 def model_folder(request: Request) -> Path | None:
     """Where the Hub's cache keeps this model, if it is one from the Hub."""
-    given = request.text("--download-dir")
-    cache = Path(given) if given else hub_cache(request.env)
+    cache = download_folder(request) or hub_cache(request.env)
     return _repository(cache, request) if request.model else None
 
 
@@ -85,7 +90,10 @@ def _repository(cache: Path, request: Request) -> Path:
 
 def _expanded(text: str, env: Mapping[str, str]) -> Path:
     """With `~` and `$VAR` replaced, as huggingface_hub does where no shell has."""
-    text = string.Template(text).safe_substitute(env)
+    return _with_home(string.Template(text).safe_substitute(env), env)
+
+
+def _with_home(text: str, env: Mapping[str, str]) -> Path:
     if env.get("HOME") and text.partition("/")[0] == "~":
         return Path(env["HOME"] + text[1:])
     # Unlike pathlib's, this does not raise for a user with no passwd entry.

@@ -137,10 +137,12 @@ _LONG = {
     "--no-disable-extensible-kv-cache": ("--enable-extensible-kv-cache", False),
 }
 # How many words the flags that are not listed above take, as far as their names tell. Else one.
-_LIKE_A_SWITCH = re.compile(r"--(?:enable|disable|no|trust|skip|allow|return|use)-[\w-]+|-O\d")
+_LIKE_A_SWITCH = re.compile(
+    r"--(?:enable|disable|no|trust|skip|allow|return|use)-(?!.*-for-)[\w-]+|-O\d"
+)
 _TAKES_LIST = re.compile(
     r"--(?:api-key|served-model-name|lora-(?:target-)?modules|allowed-media-domains|ignore-patterns"
-    r"|cuda-?graph-(?:capture-)?sizes|logits-processors|[\w-]+-(?:layers|params|nodes|cpus))"
+    r"|cuda-?graph-(?:capture-)?sizes|logits-processors|[\w-]+-(?:layers|params|nodes|cpus|traces))"
 )
 
 

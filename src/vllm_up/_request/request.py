@@ -153,7 +153,8 @@ class Request:
 
 def read_request(args: Sequence[str], options: Options, env: Mapping[str, str]) -> Request:
     request = Request(options, env, (*read_config(args), *grammar.scan(args)))
-    at = grammar.find_model(args)
-    is_named = at != 0 and any(use.flag == "--model" for use in grammar.scan(args))
-    model = request.text("--model") if at is None or is_named else args[at]
+    at, model = grammar.find_model(args), request.text("--model")
+    # After a flag, a word is only likely to be the model.
+    if at == 0 or (at and model is None):
+        model = args[at]
     return replace(request, model=model, args=tuple(args))

@@ -85,10 +85,13 @@ def _gpu_names(situation: Situation) -> list[str]:
 
 def _flags(args: Sequence[str], model: str | None) -> list[tuple[str, list[str]]]:
     """Each flag with its last values, in one spelling."""
-    if (at := find_model(args)) is not None and args[at] == model:
-        args = (*args[:at], *args[at + 1 :])
+    at, loose = find_model(args), None
+    if at is not None:
+        args, loose = (*args[:at], *args[at + 1 :]), args[at]
     found = {name.replace("_", "-"): values for _at, name, values in split_flags(args)}
     flags = [use for use in found.items() if not _is_idle(use[0]) and use != ("--model", [model])]
+    if loose is not None and loose != model:
+        flags.append(("", [loose]))
     if model is None:
         # It may be among the words that follow an idle flag's own.
         flags += [
