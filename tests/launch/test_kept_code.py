@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from rigs.process import send_request, wait_for
+from rigs.process import send_request, wait_for, with_mounts
 from vllm_up._state.compiled import CompiledCode
 
 KEPT = "--up-cache-dir=kept"
@@ -95,6 +95,37 @@ def test_where_no_retry_can_follow_the_next_start_does_without_it(sim, flags):
 
     assert (ready["attempt"], ready["flags"]) == (1, [])
     wait_for(lambda: not artifact.exists())
+
+
+def test_what_later_launches_have_cleared_comes_back_into_use(sim):
+    artifact = plant(sim, "sound")
+    sim.install(error="something that nobody has seen")
+    for _ in range(2):
+        assert sim.serve(KEPT, "--up-attempts=1").wait() != 0
+    sim.install()
+
+    assert not served_once(sim).events("caches")
+    assert served_once(sim).events("caches")[0]["warm"]
+    assert artifact.exists()
+
+
+@pytest.mark.parametrize("fills_up", ["before", "during"])
+def test_it_makes_way_on_a_disk_that_has_filled_up(sim, fills_up):
+    sim.install(error="[Errno 28] No space left on device")
+    (sim.folder / "disk").mkdir()
+    old = f"disk/kept/build-{'0' * 16}"
+    fill = "mount -o remount,size=1g disk"
+    mounts = ["mount -t tmpfs -o size=3g tmpfs disk", f"mkdir -m 700 disk/kept {old}"]
+    mounts += [f"echo | tee {old}/in-use", fill if fills_up == "before" else "true"]
+    meanwhile = f"until [ -e starts.jsonl ]; do sleep 0.05; done; {fill}; rm paused"
+    script = f'touch paused; ({meanwhile}) & "$@"; wait; ls disk/kept'
+    line = ("sh", "-c", script, "-", sim.launcher, *sim.line("--up-cache-dir=disk/kept"))
+
+    run = sim.start(*with_mounts(mounts, line, may_mount=True))
+
+    assert run.wait() == 0
+    assert run.events("gave_up")[0]["cause"] == "disk_full"
+    assert "build-" not in run.stdout
 
 
 def test_after_a_death_it_goes_before_any_graphs_do(sim):

@@ -5,10 +5,13 @@ import pytest
 from rigs.hardware import L4, LLAMA_8B, THOR, model
 from rigs.paper import Paper
 from rigs.process import fetch
-from rigs.situations import situation
+from rigs.situations import read, situation
 from vllm_up._diagnosis.causes import advice_for
 from vllm_up._engine.release import describe_engine
 from vllm_up._policy.actions import Warn
+from vllm_up._policy.events import Logged
+from vllm_up._policy.launch import step
+from vllm_up._policy.state import Launch, Stage
 from vllm_up._situation import FailedAttempt, Failure, Plan
 
 LEN = "--max-model-len"
@@ -66,6 +69,13 @@ def test_what_ran_as_typed_or_cannot_be_retried_is_served_with_the_number(machin
 
     assert launch.served["offered"] > launch.served["max_model_len"]
     assert warnings(launch)[-1].endswith(f"pass {LEN}={launch.served['max_model_len']}")
+
+
+def test_a_draft_models_own_length_is_not_what_the_server_offers():
+    launch = Launch(situation("", "0.19.0"), Stage.STARTING, plan=Plan({LEN: 30000}))
+    log = read("INFO Using max model len 30000\nINFO Using max model len 131072\n")
+
+    assert step(launch, Logged(log))[1] == []
 
 
 def test_a_server_that_was_not_told_after_all_is_started_again_with_a_number(sim):

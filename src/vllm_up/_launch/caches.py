@@ -3,7 +3,7 @@
 import contextlib
 import os
 import pwd
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -17,6 +17,7 @@ from vllm_up._report.reporter import Reporter
 from vllm_up._request.folders import (
     SPARE_VOLUME,
     cache_folder,
+    download_folder,
     hf_home,
     home,
     hub_cache,
@@ -29,6 +30,7 @@ from vllm_up._state.key import build_digest
 from vllm_up._state.private import require_safe_parents
 
 BYTECODE = "PYTHONPYCACHEPREFIX"
+_CLEARED = "nothing"
 
 
 @dataclass(frozen=True)
@@ -56,7 +58,14 @@ class Caches:
         if not self._is_open:
             self._is_open = True
             self._open()
-        if self._code is None or not (plan.may_use_caches and self._kept.folder):
+        if self._code is None:
+            return Kept()
+        if not (plan.may_use_caches and self._kept.folder):
+            # A start without it cannot work for as long as it fills the disk.
+            if self._code.is_disk_full:
+                self._code.evict(most_bytes=0)
+                self._code.discard()
+                self._code = None
             return Kept()
         if count := self._code.remove_unfinished():
             self._reporter.warn(
@@ -64,16 +73,26 @@ class Caches:
             )
         return self._kept
 
-    def set_aside(self) -> None:
+    def set_aside(self, cause: str) -> None:
         if self._code:
-            self._code.set_aside()
+            self._code.set_aside(cause)
+
+    def note_failures(self, causes: Collection[str]) -> None:
+        """Code that an earlier launch set aside is cleared if this one fails alike without it.
+
+        It still stays aside until a start has worked, or nodes could take turns at failing.
+        """
+        if self._code and self._code.suspected_of in causes:
+            self._code.set_aside(_CLEARED)
 
     def after_start(self, plan: Plan) -> Callable[[], None]:
         """The tidying that is due now that the server is ready. A restart looks anew."""
         code, self._is_open = self._code, False
         if code is None:
             return lambda: None
-        if self._kept.folder is None or not (plan.may_use_caches or is_cleared(plan)):
+        if code.suspected_of == _CLEARED or plan.failures_of(code.suspected_of or ""):
+            return code.restore
+        if code.suspected_of is not None or not (plan.may_use_caches or is_cleared(plan)):
             self._code = None
             return code.discard
         return code.evict
@@ -89,7 +108,7 @@ class Caches:
             self._reporter.warn(f"compiled code is not kept: {error}; see --up-cache-dir")
         if (code := self._code) is None:
             return
-        if code.is_set_aside:
+        if code.suspected_of is not None:
             self._reporter.warn(f"starting without the code in {code.folder}, which is set aside")
             return
         env = {name: str(code.folder / name.lower()) for name in self._lost}
@@ -122,7 +141,7 @@ def _volumes(request: Request) -> dict[Volume, Path]:
     env = request.env
     if not is_in_container(env):
         return {}
-    given = (hf_home(env), hub_cache(env), request.text("--download-dir"), SPARE_VOLUME)
+    given = (hf_home(env), hub_cache(env), download_folder(request), SPARE_VOLUME)
     places: dict[Volume, Path] = {}
     for place in (Path(each).absolute() for each in given if each):
         if volume := volume_of(place):

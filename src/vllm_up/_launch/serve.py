@@ -24,7 +24,17 @@ from vllm_up._launch.record_file import RecordFile
 from vllm_up._launch.speed import Speed
 from vllm_up._launch.start_queue import StartQueue
 from vllm_up._machine.readings import Machine
-from vllm_up._policy.actions import Action, Died, Do, Exit, Fit, Pause, Remember, RememberDeaths
+from vllm_up._policy.actions import (
+    Action,
+    Died,
+    Do,
+    Exit,
+    Fit,
+    Pause,
+    Remember,
+    RememberDeaths,
+    SetCodeAside,
+)
 from vllm_up._policy.events import Began, Ended, Event, Inspected, Logged, Measured, Ready
 from vllm_up._policy.launch import step
 from vllm_up._policy.lost import gained_bytes, missing_bytes
@@ -185,6 +195,8 @@ class _Runner:
                     fitting.answer(length)
             case RememberDeaths(deaths):
                 self._supervisor.in_background(lambda: self._record.write_deaths(deaths), _SAVE_S)
+            case SetCodeAside(cause):
+                self._supervisor.in_background(lambda: self._speed.caches.set_aside(cause), _SAVE_S)
             case Died(_, pause_s):
                 announce(action, launch, self._reporter, self._status)
                 self._supervisor.sleep(pause_s or 0)
@@ -215,8 +227,6 @@ class _Runner:
                 self._events = self._await_memory()
             case Do.INSPECT:
                 self._events = iter([self._supervisor.perform(self._inspect)])
-            case Do.SET_CODE_ASIDE:
-                self._supervisor.in_background(self._speed.caches.set_aside, _SAVE_S)
             case Do.SERVE:
                 self._serve()
 
@@ -326,5 +336,7 @@ class _Runner:
 
     def _exit(self, action: Exit) -> int:
         self._heartbeat.stop()
+        causes = [failure.cause for _plan, failure in self._launch.tried]
+        self._supervisor.in_background(lambda: self._speed.caches.note_failures(causes))
         announce(action, self._launch, self._reporter, self._status)
         return action.code

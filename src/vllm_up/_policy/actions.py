@@ -33,6 +33,14 @@ class RememberDeaths:
 
 
 @dataclass(frozen=True)
+class SetCodeAside:
+    """Later starts do without the kept code, until one of them has worked."""
+
+    # What it is suspected of.
+    cause: str
+
+
+@dataclass(frozen=True)
 class Fit:
     """The answer to `TooSmall`: the context to go on with, or None to let the attempt fail."""
 
@@ -65,11 +73,9 @@ class Do(enum.Enum):
     AWAIT_MEMORY = enum.auto()
     # Look at the installed packages and the model's files. `Inspected` follows.
     INSPECT = enum.auto()
-    # Have later starts do without the kept code, until one of them has worked.
-    SET_CODE_ASIDE = enum.auto()
     # Say that the server is ready, and let others start on its GPUs.
     SERVE = enum.auto()
 
 
 Report = Warn | Change | Recalled | Failure | Suspected | Died
-Action = Do | Fit | Pause | Remember | RememberDeaths | Exit | Report
+Action = Do | Fit | Pause | Remember | RememberDeaths | SetCodeAside | Exit | Report

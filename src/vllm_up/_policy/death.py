@@ -5,7 +5,7 @@ from dataclasses import replace
 from vllm_up._diagnosis.causes import advice_for
 from vllm_up._diagnosis.death import diagnose_death
 from vllm_up._errors import EXIT_FAILURE, EXIT_NO_FIT
-from vllm_up._policy.actions import Action, Died, Do, Exit, RememberDeaths, Warn
+from vllm_up._policy.actions import Action, Died, Do, Exit, RememberDeaths, SetCodeAside, Warn
 from vllm_up._policy.decide import Verdict
 from vllm_up._policy.events import Ended
 from vllm_up._policy.kept_code import for_next_start, suspects_kept_code
@@ -30,7 +30,7 @@ def after_death(launch: Launch, ended: Ended) -> tuple[Launch, list[Action]]:
     death = worth_learning(failed, ending, ended.at)
     if suspects_kept_code(failure, ending):
         verdict = for_next_start(verdict)
-        actions.append(Do.SET_CODE_ASIDE)
+        actions.append(SetCodeAside(failure.cause))
         # A second fault would cost graphs before a server without that code has been tried.
         if any(each.failure.cause == failure.cause == "gpu_fault" for each in launch.began.deaths):
             death = None

@@ -18,7 +18,16 @@ from vllm_up._diagnosis.diagnose import chose_too_little, diagnose_attempt
 from vllm_up._diagnosis.log import LogSummary
 from vllm_up._errors import StoppedError
 from vllm_up._machine.readings import Machine
-from vllm_up._policy.actions import Action, Do, Exit, Pause, Remember, RememberDeaths, Warn
+from vllm_up._policy.actions import (
+    Action,
+    Do,
+    Exit,
+    Pause,
+    Remember,
+    RememberDeaths,
+    SetCodeAside,
+    Warn,
+)
 from vllm_up._policy.death import after_death, restarted
 from vllm_up._policy.decide import Verdict, decide, may_be_of_estimate
 from vllm_up._policy.events import (
@@ -163,9 +172,9 @@ def _watch(launch: Launch) -> Transition:
     if chose_too_little(launch.log, launch.least_tokens):
         return launch, [Do.ABORT]
     # Such a server need not be asked, so the rest of its start is saved.
-    if not launch.situation.engine.shares_fitted_length and (
-        failure := offered_too_much(launch, launch.log.figures.get("max_model_len"))
-    ):
+    figures = launch.log.figures
+    is_untold = "fitted_len" in figures and not launch.situation.engine.shares_fitted_length
+    if is_untold and (failure := offered_too_much(launch, figures["max_model_len"])):
         return replace(launch, rejected=failure), [Do.ABORT]
     if launch.recalled and launch.cut_is_disproved:
         launch = replace(launch, stage=Stage.REPLANNING, began=replace(launch.began, record=None))
@@ -246,7 +255,7 @@ def _retry(launch: Launch, failure: Failure, ending: Ending) -> Transition:
             replace(launch, tried=(*launch.tried, (plan, failure))),
             for_next_start(decision),
         )
-        return launch, [Do.SET_CODE_ASIDE, Exit(verdict.exit_code, "failed", verdict)]
+        return launch, [SetCodeAside(failure.cause), Exit(verdict.exit_code, "failed", verdict)]
     decision = launch.lost.review(decision, failure)
     tried = (*launch.tried, (plan, failure))
     launch = replace(launch, stage=Stage.RECOVERING, tried=tried, recalled=None)

@@ -8,6 +8,7 @@ import time
 from pathlib import Path
 
 from vllm_up._errors import StateError
+from vllm_up._files import read_head
 from vllm_up._state.private import make_private
 from vllm_up._state.unfinished_code import find_unfinished
 from vllm_up._units import GIB, show_bytes
@@ -35,7 +36,10 @@ class CompiledCode:
             self._require_room()
             make_private(self.folder, groups)
             self.is_warm = any(path.name != _LOCK for path in self.folder.iterdir())
-            self.is_set_aside = os.path.lexists(self.folder / _SET_ASIDE)
+            # The cause for which it has been set aside, if it has.
+            self.suspected_of: str | None = None
+            with contextlib.suppress(FileNotFoundError):
+                self.suspected_of = read_head(self.folder / _SET_ASIDE, 64).decode(errors="replace")
             self._fd = os.open(self.folder / _LOCK, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
             fcntl.flock(self._fd, fcntl.LOCK_SH | fcntl.LOCK_NB)
             os.utime(self._fd)
@@ -56,9 +60,19 @@ class CompiledCode:
                 count += 1
         return count
 
-    def set_aside(self) -> None:
+    @property
+    def is_disk_full(self) -> bool:
         with contextlib.suppress(OSError):
-            (self.folder / _SET_ASIDE).touch()
+            return shutil.disk_usage(self._root).free < _LEAST_FREE_BYTES
+        return False
+
+    def set_aside(self, cause: str) -> None:
+        with contextlib.suppress(OSError):
+            (self.folder / _SET_ASIDE).write_text(cause)
+
+    def restore(self) -> None:
+        with contextlib.suppress(OSError):
+            (self.folder / _SET_ASIDE).unlink()
 
     def discard(self) -> None:
         """Removes it, or has the first start do so at which no server uses it."""
@@ -97,10 +111,14 @@ class CompiledCode:
         return sorted(used, key=used.__getitem__)
 
     def _require_room(self) -> None:
-        disk = os.statvfs(self._root)
-        if disk.f_flag & os.ST_NOEXEC:
+        """Without the launcher, the room that old code takes would be there for the models."""
+        if os.statvfs(self._root).f_flag & os.ST_NOEXEC:
             raise StateError(f"{self._root} is mounted noexec")
-        if (free := disk.f_bavail * disk.f_frsize) < _LEAST_FREE_BYTES:
+        for folder in self._builds():
+            if self.is_disk_full:
+                _remove(folder)
+        if self.is_disk_full:
+            free = shutil.disk_usage(self._root).free
             raise StateError(f"{self._root} has only {show_bytes(free)} free")
 
 
