@@ -19,7 +19,7 @@ servingEngineSpec:
       initContainer:
         name: launcher
         # Your own build. BASE_IMAGE=python:3.12-slim makes it small.
-        image: registry.example/vllm-up:0.1.0
+        image: registry.example/vllm-up:0.2.0
         command: [cp, -RP, /opt/vllm-up/bin/., /launcher]
         extraVolumeMounts:
           - {name: launcher, mountPath: /launcher}

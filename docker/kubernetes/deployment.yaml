@@ -28,7 +28,7 @@ spec:
       containers:
         - name: vllm
           # Your own build, in your own registry.
-          image: registry.example/vllm-up:0.1.0
+          image: registry.example/vllm-up:0.2.0
           args: [Qwen/Qwen3-0.6B, --port, "8000"]
           env:
             - {name: HF_HOME, value: /cache/huggingface}

@@ -28,7 +28,7 @@ spec:
       initContainers:
         - name: launcher
           # Your own build. BASE_IMAGE=python:3.12-slim makes it small.
-          image: registry.example/vllm-up:0.1.0
+          image: registry.example/vllm-up:0.2.0
           command: [cp, -RP, /opt/vllm-up/bin/., /launcher]
           securityContext:
             allowPrivilegeEscalation: false

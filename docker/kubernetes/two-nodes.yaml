@@ -48,7 +48,7 @@ spec:
       containers:
         - name: vllm
           # Your own build, in your own registry.
-          image: registry.example/vllm-up:0.1.0
+          image: registry.example/vllm-up:0.2.0
           command: [sh, -c, '[ "$RANK" = 0 ] || set -- "$@" --headless; exec vllm-up "$@"', sh]
           args:
             - Qwen/Qwen3-0.6B

@@ -1,3 +1,3 @@
 """A launcher for vLLM. The `vllm-up` command is the interface; every module is private."""
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
