@@ -42,6 +42,13 @@ def with_hooks(env: Mapping[str, str]) -> dict[str, str]:
     return {**env, "PYTHONPATH": ":".join(path + [HOOK_FOLDER] * (HOOK_FOLDER not in path))}
 
 
+def without_hooks(env: Mapping[str, str]) -> dict[str, str]:
+    """Undoes `with_hooks`. Even a plugin that does nothing can change what vLLM chooses."""
+    path = [each for each in env.get("PYTHONPATH", "").split(":") if each != HOOK_FOLDER]
+    others = {name: value for name, value in env.items() if name != "PYTHONPATH"}
+    return {**others, "PYTHONPATH": ":".join(path)} if any(path) else others
+
+
 def ask_early(command: Sequence[str]) -> None:
     """Start what `ask` will soon be given, so that it works while the launcher loads."""
     with contextlib.suppress(ProbeError):

@@ -151,3 +151,12 @@ def test_a_driver_that_is_not_ready_is_waited_for_and_then_left_to_a_restart():
     assert [each.seconds for each in launch.actions if isinstance(each, Pause)] == [15, 30, 60]
     assert all(plan.runs_like(Plan()) for plan in launch.plans)
     assert (launch.verdict.failure.cause, launch.verdict.exit_code) == ("driver", 75)
+
+
+def test_a_server_under_run_does_not_inherit_the_plugin_for_programs(sim):
+    sim.install("0.36.0")
+    script = " ".join(sim.line())
+
+    sim.launch("run", "--", "sh", "-c", script, env={"VLLM_USE_RUST_FRONTEND": "auto"}).ready()
+
+    assert sim.records("starts")[0]["env"]["PYTHONPATH"] == sim.env["PYTHONPATH"]

@@ -9,7 +9,7 @@ from typing import NoReturn
 
 from vllm_up._engine.locate import find_program, likeliest_question, past_shim
 from vllm_up._errors import SpawnError
-from vllm_up._helper import ask_early, module_command
+from vllm_up._helper import ask_early, module_command, without_hooks
 from vllm_up._machine.vendors.nvidia import DRIVER_PROBE
 from vllm_up._report.reporter import Reporter
 from vllm_up._request.grammar import asks_for_help
@@ -29,7 +29,9 @@ def serve_or_hand_over(
         (replace_by if supervised else hand_over)(command, env)
     options = read_options(given, env)
     # Under `run`, this launcher does the capping now.
-    env = {name: value for name, value in env.items() if name != "VLLMUP_PLANNER"}
+    if "VLLMUP_PLANNER" in env:
+        env = {name: value for name, value in env.items() if name != "VLLMUP_PLANNER"}
+        env = env if "VLLMUP_QUEUE_CHUNK_BYTES" in env else without_hooks(env)
     # The probes run while the rest of the launcher is imported.
     ask_early(likeliest_question(line.program, env))
     if env.get("VLLM_TARGET_DEVICE", "").lower() != "cpu":
