@@ -167,6 +167,8 @@ MARKERS = [
 ]
 TUNING = "flashinfer.jit: [Autotuner]: Autotuning process starts ..."
 MARKERS += [
+    ("Directly load the compiled graph(s) for dynamic shape", "has_cached_graphs", True),
+    ("Directly load AOT compilation from path /cache/model", "has_cached_graphs", True),
     (f"{TUNING}\n[AutoTuner]: Tuning gemm: 50%", "tuning", 2),
     (f"{TUNING}\n[Autotuner]: Autotuning process ends", "tuning", 0),
     ('File "/site-packages/vllm/v1/worker/xpu_worker.py"', "platform", {"xpu"}),
@@ -297,13 +299,15 @@ def test_a_silent_death_is_told_by_its_signal():
     assert (killed.cause, killed.evidence) == ("host_oom", ("vLLM was ended by SIGKILL",))
 
 
-def test_only_the_final_length_of_auto_counts():
+def test_autos_provisional_length_stands_until_it_is_shortened_again():
     provisional = (
         "Auto-fit max_model_len: reduced from 8192 to 1000 to fit in available KV cache memory "
         "(1 GiB); the final length is set after CUDA graph capture and warmup"
     )
+    final = "--max-model-len auto reduced max_model_len from 1000 to 900 (0.9 GiB left)."
 
-    assert "fitted_len" not in read(provisional).figures
+    assert read(provisional).figures == {"max_model_len": 8192, "fitted_len": 1000}
+    assert read(f"{provisional}\n{final}").figures == {"max_model_len": 8192, "fitted_len": 900}
     assert read(real("0.35.0-kv-too-small-auto")).figures["fitted_len"] == 2048
 
 

@@ -41,6 +41,16 @@ def test_a_stale_artifact_costs_no_graphs(sim):
     wait_for(lambda: not artifact.exists())
 
 
+def test_nor_does_one_in_the_users_own_cache_which_is_left_as_it_is(sim):
+    sim.install()
+    (artifact := sim.folder / "artifact").write_text("stale")
+
+    ready = sim.serve(env={"VLLM_CACHE_ROOT": str(sim.folder)}).ready()
+
+    assert (ready["flags"], ready["env"]) == ([], {"VLLM_DISABLE_COMPILE_CACHE": "1"})
+    assert artifact.exists()
+
+
 def test_damaged_bytecode_is_discarded_and_the_start_goes_on(sim):
     sim.install()
     sim.copy_without_bytecode()

@@ -70,7 +70,7 @@ def _locate(failure: Failure, summary: LogSummary) -> Failure:
     component = find_component(trace, re.sub(r"undefined symbol: \S+", "", "\n".join(errors)))
     origin = _origin(failure, raised and replace(raised, chain=errors), trace, bool(component))
     if origin and origin.cause != failure.cause:
-        kept = failure.details & {"ran", "captured"}
+        kept = failure.details & {"ran", "captured", "cached_graphs"}
         is_told = raised and not failure.details.isdisjoint(_OPEN)
         evidence = raised.telling_lines if raised and is_told else failure.evidence
         failure = replace(failure, cause=origin.cause, evidence=evidence, details=kept)
@@ -264,7 +264,11 @@ def _named(summary: LogSummary, first: Match) -> Failure:
 
 def _how_far(summary: LogSummary, frames: frozenset[str]) -> set[str]:
     """What the last phase does not tell: a quiet log has none, and a cache may follow graphs."""
-    steps = {"ran": not frames.isdisjoint(_RUN_FRAMES), "captured": "graphs" in summary.reached}
+    steps = {
+        "ran": not frames.isdisjoint(_RUN_FRAMES),
+        "captured": "graphs" in summary.reached,
+        "cached_graphs": summary.has_cached_graphs,
+    }
     return {name for name, holds in steps.items() if holds}
 
 

@@ -24,6 +24,11 @@ _EXCEPTION = (
 # These come before their frames, and the innermost of those first.
 _CRASH = r"Fatal Python error:|Segfault"
 _HTTP = r"(?m)^(?:httpx|httpcore|urllib3|requests|huggingface_hub)\w*/"
+_FACTS = {
+    Marker.ON_CPU: "on_cpu",
+    Marker.ON_ARM: "on_arm",
+    Marker.CACHED_GRAPHS: "has_cached_graphs",
+}
 _PLATFORMS = {
     Marker.ON_XPU: "xpu",
     Marker.ON_ROCM: "rocm",
@@ -76,6 +81,7 @@ class LogSummary:
     on_arm: bool = False
     # What else the log shows of its surroundings: `xpu`, `rocm`, `slurm`, `ray`.
     platform: frozenset[str] = frozenset()
+    has_cached_graphs: bool = False
     figures: Mapping[str, float] = field(default_factory=dict)
     matches: tuple[Match, ...] = ()
     # Frames that came after the first match: outer ones, or all in a notebook.
@@ -240,10 +246,8 @@ class LogReader:
         if marker in (Marker.BEGIN, Marker.PROGRESS):
             self._see_version(hit)
             self._go_on(hit)
-        elif marker is Marker.ON_CPU:
-            self._note(on_cpu=True)
-        elif marker is Marker.ON_ARM:
-            self._note(on_arm=True)
+        elif marker in _FACTS:
+            self._note(**{_FACTS[marker]: True})
         elif marker in _PLATFORMS:
             self._note(platform=summary.platform | {_PLATFORMS[marker]})
         elif marker is Marker.CONNECTED:

@@ -27,6 +27,8 @@ class Marker(enum.Enum):
     WAITING = enum.auto()
     NO_TOKENS = enum.auto()
     TOKENS = enum.auto()
+    # Graphs that an earlier start had compiled were taken from vLLM's cache.
+    CACHED_GRAPHS = enum.auto()
     # The ranks have found each other.
     CONNECTED = enum.auto()
     TRACEBACK = enum.auto()
@@ -58,10 +60,8 @@ class Phase:
 
 
 _BLOCKS = rf"(?:(?P<kv_blocks>{N}), # CPU blocks: (?P<cpu_blocks>\d{{1,18}}))?"
-# From 0.34 a provisional length comes first, and says that it is.
-_FITTED = (
-    r"from (?P<max_model_len>\d{1,18}) to (?P<fitted_len>\d{1,18})(?!.{0,100}final length is set)"
-)
+# From 0.34 a provisional length comes first. It stands, unless a second line shortens it again.
+_FITTED = r"from (?P<max_model_len>\d{1,18}) to (?P<fitted_len>\d{1,18})"
 
 # The lines that open each phase, in the usual order. A bare pattern is not vLLM's own.
 _PHASES: dict[str, tuple[VllmMessage | str, ...]] = {
@@ -178,6 +178,10 @@ _MARKERS: dict[Marker, tuple[VllmMessage | str, ...]] = {
         r"throughput: 0\.0 tokens/s, Avg generation throughput: 0\.0 tokens/s, Running: [1-9]",
     ),
     Marker.TOKENS: (r"throughput: (?!0\.0 )\d", r"Running: 0 reqs"),
+    Marker.CACHED_GRAPHS: (
+        only_in("0.7+", r"Directly load the compiled graph"),
+        only_in("0.11.1+", r"Directly load AOT compilation"),
+    ),
     Marker.CONNECTED: (
         only_in("0.8+", r"is assigned as DP rank"),
         only_in("0.4-0.10", r"attention backend\."),

@@ -163,7 +163,7 @@ def _planned_to_start(launch: Launch, situation: Situation) -> Transition:
 def _start(launch: Launch, before: list[Action]) -> Transition:
     """A line that runs as it is has nothing to gain from more memory, so nothing is measured."""
     launch = replace(launch, stage=Stage.STARTING, log=LogSummary(), freer=None, was_fitted=False)
-    is_held_back = launch.plan.flags or "VLLM_CPU_KVCACHE_SPACE" in launch.plan.env
+    is_held_back = launch.plan.changes_engine or "VLLM_CPU_KVCACHE_SPACE" in launch.plan.env
     watches = is_held_back and pools(launch.situation) and launch.replans < _MAX_REPLANS
     return launch, [*before, Do.START, *[Do.MEASURE] * bool(watches)]
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from vllm_up._request.command import Value, flag_words
+from vllm_up._request.grammar import QUIET_PATHS
 from vllm_up._situation.failure import Failure
 
 
@@ -46,6 +47,11 @@ class Plan:
     @property
     def settings(self) -> dict[str, Value]:
         return {**self.env, **self.flags}
+
+    @property
+    def changes_engine(self) -> bool:
+        """Whether any of its flags is for more than the API server's log."""
+        return bool(self.flags.keys() - {QUIET_PATHS})
 
     @property
     def words(self) -> list[str]:

@@ -245,7 +245,7 @@ OTHER = cause(
     ),
     signature("NCCL", r"Error while attaching to shared memory segment"),
     advice=fixes.find_the_cause,
-    remedies=("use_piecewise_graphs", "try_eager"),
+    remedies=("skip_compile_cache", "use_piecewise_graphs", "try_eager"),
     inspects=True,
     holds=Holds.NEVER,
     may_be_our_flag=True,

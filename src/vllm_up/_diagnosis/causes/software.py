@@ -6,7 +6,7 @@ from vllm_up._diagnosis import fixes
 from vllm_up._diagnosis.causes.cause import Holds, cause
 from vllm_up._diagnosis.signature import GENERAL, from_vllm, only_in, signature
 
-_FEWER_GRAPHS = ("use_piecewise_graphs", "try_eager")
+_FEWER_GRAPHS = ("skip_compile_cache", "use_piecewise_graphs", "try_eager")
 
 KERNEL = cause(
     "kernel",

@@ -138,10 +138,10 @@ def drop_p2p(failed: FailedAttempt) -> Plan | None:
 
 
 def skip_compile_cache(failed: FailedAttempt) -> Plan | None:
-    """`VLLM_DISABLE_COMPILE_CACHE=1` if that cache looks damaged."""
-    if not failed.shows("damaged_cache"):
+    """`VLLM_DISABLE_COMPILE_CACHE=1` if that cache looks damaged, or graphs came from it."""
+    if not failed.shows("damaged_cache", "cached_graphs"):
         return None
-    reason = "the compile cache looks damaged, so the model is compiled afresh"
+    reason = "the compile cache may be damaged or stale, so the model is compiled afresh"
     return failed.with_default("VLLM_DISABLE_COMPILE_CACHE", "1", reason)
 
 
