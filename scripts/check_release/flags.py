@@ -47,6 +47,8 @@ _PASSED = {
 # The others it only reads from a user's line. An old release that lacks one refuses that line
 # itself, so they are looked for in the newest alone, where a loss may be a new name. All but these.
 _RETIRED = (
+    "VLLM_TORCH_CUDA_PROFILE",
+    "VLLM_TORCH_PROFILER_DIR",
     "--device",
     "--mamba-cache-mode",
     "--rope-scaling",

@@ -11,6 +11,7 @@ from vllm_up._engine.release import describe_engine
 from vllm_up._policy.actions import Warn
 from vllm_up._policy.events import Logged
 from vllm_up._policy.launch import step
+from vllm_up._policy.recall import Step, replay
 from vllm_up._policy.state import Launch, Stage
 from vllm_up._situation import FailedAttempt, Failure, Plan
 
@@ -57,6 +58,13 @@ def test_the_users_own_auto_becomes_a_number_under_our_cap_and_that_is_remembere
     assert set(first.causes) == {"context_mismatch"}
     assert first.served["offered"] == first.served["max_model_len"]
     assert (len(second.plans), second.served) == (1, first.served)
+
+
+def test_a_line_that_can_run_as_typed_again_gets_no_number_from_the_past():
+    case = situation(f"{LEN} auto")
+    failure = Failure("context_mismatch", figures={"max_model_len": 131072, "fitted_len": 30000})
+
+    assert replay(case, Plan(), [Step(failure)]) == (Plan(), ())
 
 
 @pytest.mark.parametrize(

@@ -179,7 +179,7 @@ _MARKERS: dict[Marker, tuple[VllmMessage | str, ...]] = {
     ),
     Marker.TOKENS: (r"throughput: (?!0\.0 )\d", r"Running: 0 reqs"),
     Marker.CACHED_GRAPHS: (
-        only_in("0.7+", r"Directly load the compiled graph"),
+        only_in("0.8+", r"Directly load the compiled graph"),
         only_in("0.11.1+", r"Directly load AOT compilation"),
     ),
     Marker.CONNECTED: (

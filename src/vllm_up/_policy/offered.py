@@ -11,7 +11,7 @@ from vllm_up._situation import Failure, Plan
 def offered_too_much(launch: Launch, offered_tokens: float | None) -> Failure | None:
     """The failure for which to end the attempt, if that is our doing and a retry can mend it."""
     situation, held = launch.situation, launch.held_tokens
-    if not (launch.plan.changes_engine and held and offered_tokens and offered_tokens > held):
+    if not (held and offered_tokens and offered_tokens > held):
         return None
     evidence = f"the engine holds {held} tokens, and the API server offers {offered_tokens:.0f}"
     figures = {**launch.log.figures, "max_model_len": offered_tokens, "fitted_len": held}

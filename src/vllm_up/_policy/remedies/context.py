@@ -34,7 +34,9 @@ def shorten_context(failed: FailedAttempt) -> Plan | None:
 
 
 def pass_fitted_length(failed: FailedAttempt) -> Plan | None:
-    """That context as a number, less 1%."""
+    """That context as a number, less 1%, unless the line runs as typed."""
+    if not failed.plan.changes_engine:
+        return None
     fitted = failed.figure("fitted_len") or 0
     reason = f"the cache holds about {fitted:.0f} tokens, and only a number reaches the API server"
     return cut_context(failed, just_under(fitted), reason)
