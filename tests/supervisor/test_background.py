@@ -72,9 +72,10 @@ def test_a_pipe_ends_with_the_script_if_its_server_logs_elsewhere(sim):
         ("SERVE &\nwait", signal.SIGINT, False),
         ("bin/SERVE\ntrue", signal.SIGTERM, False),
         ("bin/SERVE\ntrue", signal.SIGTERM, True),
+        ("SERVE\ntrue", signal.SIGINT, True),
         ("SERVE & trap 'kill $!; exit 0' TERM\nwait", signal.SIGTERM, False),
     ],
-    ids=["foreground", "ctrl-c", "unsupervised", "pid-1", "trap"],
+    ids=["foreground", "ctrl-c", "unsupervised", "pid-1", "ctrl-c-to-pid-1", "trap"],
 )
 def test_a_stop_that_ends_the_script_lets_its_server_drain(sim, text, number, as_pid_1):
     inside = unshare("-pf", "--mount-proc", "--kill-child") if as_pid_1 else ()
@@ -89,15 +90,49 @@ def test_a_stop_that_ends_the_script_lets_its_server_drain(sim, text, number, as
     assert not shims(sim)
 
 
-def test_an_engine_core_whose_program_has_died_is_still_ended(sim):
+@pytest.mark.parametrize(
+    ("text", "number"),
+    [
+        ("nohup SERVE &\nsleep 600", signal.SIGTERM),
+        ("SERVE &\nwait", signal.SIGINT),
+        ("SERVE &\nwait", signal.SIGHUP),
+    ],
+    ids=["nohup", "ctrl-c", "hang-up"],
+)
+def test_a_signal_that_a_loading_server_would_not_feel_leaves_it_to_come_up(sim, text, number):
+    with sim.paused():
+        run = sim.launch("run", "--", script(sim, text))
+        first(sim, "cores")
+        run.send(number)
+        assert run.wait() == 128 + number
+
+    os.kill(first(sim, "ready")["pid"], signal.SIGTERM)
+    wait_for(sim.is_idle)
+
+
+def test_a_stop_leaves_tee_to_carry_the_last_lines(sim):
+    server = "trap 'sleep 1; echo drained; exit' TERM; echo up; while :; do sleep 0.1; done"
+    run = sim.launch("run", "--", script(sim, f'sh -c "{server}" | tee log\ntrue'))
+    wait_for(lambda: "up" in run.stdout)
+
+    run.send(signal.SIGTERM)
+
+    wait_for(sim.is_idle)
+    assert (sim.folder / "log").read_text() == "up\ndrained\n"
+
+
+@pytest.mark.parametrize("beside", ["", "sleep 2 & "])
+def test_an_engine_core_whose_program_has_died_is_still_ended(sim, beside):
     core = "exec -a VLLM::EngineCore sleep 600"
     started = "until grep -q ^VLLM /proc/$!/cmdline; do sleep 0.1; done"
     sim.install()
 
-    run = sim.launch("run", "--", "bash", "-c", f"({core}) & {started}; echo $!; kill -SEGV $$")
+    run = sim.launch(
+        "run", "--", "bash", "-c", f"{beside}({core}) & {started}; echo $!; kill -SEGV $$"
+    )
 
     assert run.wait() == 128 + signal.SIGSEGV
-    assert not is_running(int(run.stdout))
+    wait_for(lambda: not is_running(int(run.stdout)))
 
 
 @pytest.mark.parametrize(("options", "is_supervised"), [("", True), ("-X dev", False)])

@@ -3,6 +3,8 @@
 import email
 import io
 import json
+import os
+import subprocess
 import threading
 import wave
 from dataclasses import replace
@@ -13,6 +15,7 @@ import pytest
 from rigs.process import wait_for
 from vllm_up._request.endpoint import Endpoint
 from vllm_up._situation.watch import Watch
+from vllm_up._supervisor.processes import Processes
 from vllm_up._supervisor.progress import Progress, Sign
 
 TIMEOUT_S = 3
@@ -284,3 +287,31 @@ def test_metrics_that_are_slow_are_no_silent_server(server):
     server.answers["/health"] = NEVER
 
     assert server.rounds(1) is Sign.NO_ANSWER
+
+
+def test_without_dev_mode_a_stopped_process_is_proved_by_the_usual_call(server):
+    server.watch(replace(NEW, may_block="--enable-sleep-mode", may_change_weights=True))
+    server.answers[HEALTH] = NEVER
+
+    wait_for(lambda: server.count(HEALTH) or server.rounds(1, stopped=[1]) is None)
+
+    assert server.rounds(1, stopped=[1]) is Sign.STOPPED_PROCESS
+
+
+def test_a_failed_dummy_step_is_no_proof_while_real_requests_are_turned_away(server):
+    server.watch(NEW)
+    server.answers |= {HEALTH: unhealthy("probe_failed", "KeyError"), COMPLETIONS: (429, "")}
+    wait_for(lambda: server.count(COMPLETIONS) or server.rounds(1) is None)
+
+    wait_for(lambda: server.rounds(1) is Sign.NONE)
+
+
+def test_a_drain_is_not_judged_by_reads_that_the_rust_front_end_does_not_make():
+    with subprocess.Popen(["vllm-rs"], executable="cat", stdin=subprocess.PIPE) as frontend:
+        members = {os.getpid()}
+        processes = Processes(os.getpid(), lambda: members)
+        processes.find()
+        assert processes.read_by_servers()
+
+        members.add(frontend.pid)
+        wait_for(lambda: processes.find() or processes.read_by_servers() is None)

@@ -86,6 +86,8 @@ REFUSES_GPU_UUIDS = Releases("0.5.5-0.23")
 # While serving. Some releases report on a step only if it gave a token, so their gauges stand still
 # through a long prefill, and stay above zero after an aborted request.
 ENGINE_HEALTH_ROUTE = Releases("0.35+")
+# Sleep mode opens routes for checkpoints without dev mode: in 0.34, and not yet in 0.30.
+CHECKPOINT_ROUTES = Releases("0.31+")
 STALE_REQUEST_GAUGES = Releases("0.9.1-0.10.1")
 
 # The engine core tells the API server of a length that it has fitted to the cache. Before, a longer

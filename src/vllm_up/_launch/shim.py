@@ -17,7 +17,7 @@ from vllm_up._helper import own_command
 _SHIM = """\
 #!/bin/sh
 # from vllm_up.__main__
-"true" ""#; exec {launcher_line} vllm "$@"
+"true" ""#; {check} && exec {launcher_line} vllm "$@"; exec {script} "$@"
 import sys
 script, script_folder, python_folder, launcher = {facts!a}
 if sys.path[0] == __file__.rpartition("/")[0]:
@@ -38,16 +38,21 @@ def make_shim(env: Mapping[str, str], python: str | None) -> str | None:
     script = shutil.which("vllm", path=os.pathsep.join(os.get_exec_path(env)))
     line = shlex.join(own_command())
     # Without a vLLM on PATH, a shim would make the program believe in one.
-    if not script or has_shim(env) or not line.isprintable():
+    if not script or has_shim(env) or not f"{line} {Path(script).absolute()}".isprintable():
         return None
     path, python_folder = Path(script).absolute(), python and str(Path(python).parent)
     facts = (str(path), str(path.resolve().parent), python_folder, own_command())
+    interpreter, program = map(shlex.quote, own_command())
+    check = f"[ -x {interpreter} ] && [ -r {program} ]"
     with contextlib.suppress(OSError):
         folder = tempfile.mkdtemp(prefix="vllm-up-")
         try:
             shim = Path(folder, "vllm")
-            shim.write_text(_SHIM.format(launcher_line=line, facts=facts), encoding="utf-8")
+            words = {"check": check, "launcher_line": line, "script": shlex.quote(str(path))}
+            shim.write_text(_SHIM.format(**words, facts=facts), encoding="utf-8")
+            # A script may run it as another user, who gets vLLM itself if ours is out of reach.
             shim.chmod(0o755)
+            shim.parent.chmod(0o755)
         except OSError:
             shutil.rmtree(folder)
             raise

@@ -18,8 +18,8 @@ _LONGEST_ROUND_S, _SHORTEST_ROUND_S = 15, 0.5
 _LEAST_ROUNDS = 6
 _MASTER_PORT = 29501
 # The first opens the routes for sleep, weight transfer and any call to the workers. One of them
-# blocks until a trainer joins. From 0.36 the last opens those for checkpoints.
-_CHANGES_WEIGHTS = ("VLLM_SERVER_DEV_MODE", "--weight-transfer-config", "--enable-sleep-mode")
+# blocks until a trainer joins.
+_CHANGES_WEIGHTS = ("VLLM_SERVER_DEV_MODE", "--weight-transfer-config")
 # /stop_profile blocks the engine for ten minutes or more, and nothing shows that it was called.
 _PROFILES = ("--profiler-config", "VLLM_TORCH_PROFILER_DIR", "VLLM_TORCH_CUDA_PROFILE")
 _STAGES = (KV_TRANSFER, "--ec-transfer-config")
@@ -45,10 +45,6 @@ class Watch:
     counts_cpu: bool
     # The user wants the server to stay when its engine has died.
     outlives_engine: bool
-
-    @property
-    def may_send_request(self) -> bool:
-        return not (self.may_change_weights or self.is_stage)
 
     @property
     def drains_by_steps(self) -> bool:
@@ -78,6 +74,8 @@ def read_watch(situation: Situation) -> Watch | None:
     elif has(features.STALE_REQUEST_GAUGES) and not situation.uses_v0:
         no_gauges = "this vLLM's request gauges can be out of date"
     changes_weights = _first_given(request, _CHANGES_WEIGHTS)
+    if has(features.CHECKPOINT_ROUTES):
+        changes_weights = changes_weights or _first_given(request, ("--enable-sleep-mode",))
     return Watch(
         endpoint,
         (request.count("--master-port") or _MASTER_PORT) if has_nodes else None,

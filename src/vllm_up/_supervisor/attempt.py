@@ -20,7 +20,7 @@ from vllm_up._situation import Ending, Failure, Plan, Situation
 from vllm_up._situation.floor import memory_limits
 from vllm_up._situation.watch import read_watch
 from vllm_up._supervisor import tree
-from vllm_up._supervisor.background import find_staying, pass_stop_on
+from vllm_up._supervisor.background import end_lone_engines, find_staying, pass_stop_on
 from vllm_up._supervisor.guard import Guard
 from vllm_up._supervisor.leftovers import Leftovers
 from vllm_up._supervisor.readiness import Readiness
@@ -171,6 +171,7 @@ class Attempt:
         if ended_by in self._forwarded and ended_by in STOP_SIGNALS:
             pass_stop_on(self._supervisor, self._pid, ended_by, self._members)
         if find_staying(self._supervisor, others):
+            end_lone_engines(others)
             self.left_behind = self._streams.hand_over()
 
     def _is_loading(self) -> bool:
@@ -280,6 +281,8 @@ class Attempt:
             self._streams.resize()
             tree.send(-self._pid, number)
         elif self._starting and number in STOP_SIGNALS and not self._may_serve(self._summary()):
+            if number not in self._supervisor.stops:
+                return
             # Asking twice means now.
             self._kill_at = 0 if self._stopped_by else time.monotonic() + STOP_GRACE_S
             self._stopped_by = self._stopped_by or number
@@ -350,7 +353,7 @@ class Attempt:
                 self._is_unwanted |= number in STOP_SIGNALS
                 hurried |= self._is_unwanted
                 # A stop that comes after a serving engine has died does not make its death wanted.
-                if number in STOP_SIGNALS and not self._ready:
+                if number in self._supervisor.stops and not self._ready:
                     self._stopped_by = self._stopped_by or number
             if drained or time.monotonic() - began > (_HURRIED_DRAIN_S if hurried else _DRAIN_S):
                 break

@@ -1,6 +1,7 @@
 """What a program under `run` leaves behind when it ends, such as a server that a script started."""
 
 import os
+import re
 import signal
 import time
 from collections.abc import Callable
@@ -23,6 +24,16 @@ def find_staying(supervisor: Supervisor, others: set[int]) -> set[int]:
     return staying - tree.trackers(staying)
 
 
+def end_lone_engines(others: set[int]) -> None:
+    """Kills each engine core or worker whose program has ended, with all that it started."""
+    orphans = tree.children(os.getpid()) - others
+    lone = [pid for pid in orphans if tree.read_proc(pid).startswith(_ENGINE_TITLES)]
+    for pid in lone:
+        lone.extend(tree.children(pid))
+    for pid in lone:
+        tree.send(pid, signal.SIGKILL)
+
+
 def pass_stop_on(
     supervisor: Supervisor, group: int, number: int, members: Callable[[], set[int]]
 ) -> None:
@@ -30,20 +41,41 @@ def pass_stop_on(
 
     Nothing but a launcher is sure to obey, so only PID 1, whose exit kills all, waits for others.
     """
+    # Ctrl-C has gone to the whole group already, and a hang-up was for the script alone.
+    is_pid_1, is_term = os.getpid() == 1, number == signal.SIGTERM
+    if not (is_term or is_pid_1):
+        return
+    seen: set[int] = set()
     told: set[int] = set()
     until = 0.0
-    while living := {pid for pid in members() if tree.stat_fields(pid)[2:3] == [b"%d" % group]}:
-        for pid in (living & tree.children(os.getpid())) - told:
-            told.add(pid)
+    while living := {
+        pid
+        for pid in members()
+        if tree.stat_fields(pid)[2:3] == [b"%d" % group] and (is_pid_1 or not _is_detached(pid))
+    }:
+        for pid in (living & tree.children(os.getpid())) - seen:
+            seen.add(pid)
             until = time.monotonic() + _ORPHANS_S
-            # Those that a terminal sends have gone to the whole group already.
-            if number not in (signal.SIGINT, signal.SIGQUIT):
-                tree.send(pid, number)
-        drains = number in (signal.SIGTERM, signal.SIGINT) and tree.runs_launcher(living)
-        drains |= number == signal.SIGTERM and os.getpid() == 1
-        if time.monotonic() > until and not drains:
+            if tree.runs_launcher({pid}) or not _reads_from(pid, living - {pid}):
+                told.add(pid)
+                if is_term:
+                    tree.send(pid, number)
+        if time.monotonic() > until and not ((is_pid_1 and is_term) or tree.runs_launcher(living)):
             return
         for again in supervisor.signals.wait(_TICK_S):
             for pid in living & told if again in STOP_SIGNALS else ():
                 tree.send(pid, again)
         supervisor.reap()
+
+
+def _is_detached(pid: int) -> bool:
+    """Whether it runs under `nohup`, and so is meant to outlast its script."""
+    ignored = re.search(rb"SigIgn:\s*(\w+)", tree.read_proc(pid, "status"))
+    return bool(ignored and int(ignored[1], 16) >> (signal.SIGHUP - 1) & 1)
+
+
+def _reads_from(pid: int, writers: set[int]) -> bool:
+    """Whether it carries their output, as `tee` does. It ends by itself, after their last line."""
+    source = tree.link(pid, "0") or ""
+    outputs = {tree.link(writer, fd) for writer in writers for fd in ("1", "2")}
+    return source.startswith("pipe:") and source in outputs

@@ -41,7 +41,10 @@ class Processes:
         return frozenset(pid for pid, state in states.items() if state == b"T")
 
     def read_by_servers(self) -> int | None:
-        """A count of bytes that each output of the engine adds to, if this kernel keeps one."""
+        """A count of bytes that each output of the engine adds to, if there is one."""
+        # The Rust front end takes them in by calls that the kernel does not count.
+        if tree.runs_any(self._all, frozenset([b"vllm-rs"])):
+            return None
         counts = [_READ_BYTES.search(tree.read_proc(pid, "io")) for pid in self._servers]
         return sum(int(count[1]) for count in counts if count) or None
 

@@ -74,14 +74,17 @@ class Question:
         if self._watch.may_change_weights:
             # The engine's loop answers this one, and runs no model for it.
             status = self._call("/is_sleeping")[0]
-            return Answer.ALIVE if status == 200 else _turned_away(status)
+            # Where that route is closed, so are those that write weights.
+            if status != 404:
+                return Answer.ALIVE if status == 200 else _turned_away(status)
         answer = self._ask_health() if self._watch.has_health_route else Answer.NO_SUCH_CALL
-        if not self._watch.may_send_request:
+        if self._watch.is_stage:
             return answer
         if answer is Answer.FAILED:
             # A dummy step can fail where real ones work.
             self.has_failed = True
-            return Answer.ALIVE if self._send_request() is Answer.ALIVE else answer
+            real = self._send_request()
+            return real if real in (Answer.ALIVE, Answer.REFUSED) else answer
         if answer is Answer.NO_SUCH_CALL and self._in_doubt:
             self.is_request = True
             return self._send_request()

@@ -32,6 +32,8 @@ class Signals:
         self._read_fd, self._write_fd = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         # The interpreter writes each signal's number to this pipe, so handlers have nothing to do.
         signal.set_wakeup_fd(self._write_fd, warn_on_full_buffer=False)
+        # As in a job that a script has put in the background.
+        self.came_ignoring_interrupts = signal.getsignal(signal.SIGINT) == signal.SIG_IGN
         caught = signal.valid_signals() - _NOT_CAUGHT
         for number in caught:
             # Under nohup, vLLM must inherit SIGHUP ignored as well.

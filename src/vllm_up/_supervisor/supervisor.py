@@ -32,6 +32,10 @@ def trim_heap() -> None:
 class Supervisor:
     def __init__(self, warn: Callable[[str], None]) -> None:
         self.signals = Signals()
+        # Those that end a start. vLLM takes over a SIGINT that is ignored only once it serves.
+        self.stops = frozenset(STOP_SIGNALS)
+        if self.signals.came_ignoring_interrupts:
+            self.stops -= {signal.SIGINT}
         self.warn = warn
         report_faults_to(warn)
         self._keeper: subprocess.Popen[bytes] | None = None
@@ -142,7 +146,7 @@ class Supervisor:
 
     def _obey_stop(self, timeout_s: float | None) -> None:
         for number in self.signals.wait(timeout_s):
-            if number in STOP_SIGNALS:
+            if number in self.stops:
                 raise StoppedError(number)
             if number == signal.SIGTSTP:
                 os.kill(os.getpid(), signal.SIGSTOP)

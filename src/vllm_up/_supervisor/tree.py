@@ -24,7 +24,7 @@ def open_files(pid: int) -> set[str] | None:
         return None
     except OSError:
         return set()
-    return {link for name in names if (link := _link(pid, name))}
+    return {target for name in names if (target := link(pid, name))}
 
 
 def members(session: int, outputs: frozenset[str] = frozenset()) -> set[int]:
@@ -44,7 +44,7 @@ def members(session: int, outputs: frozenset[str] = frozenset()) -> set[int]:
         parent = int(fields[1])
         children.setdefault(parent, []).append(pid)
         if int(fields[3]) == session or (
-            parent == os.getpid() and outputs & {_link(pid, "1"), _link(pid, "2")}
+            parent == os.getpid() and outputs & {link(pid, "1"), link(pid, "2")}
         ):
             found.append(pid)
     for pid in found:
@@ -125,7 +125,7 @@ def read_proc(pid: int, name: str = "cmdline") -> bytes:
         return b""
 
 
-def _link(pid: int, fd: str) -> str | None:
+def link(pid: int, fd: str) -> str | None:
     try:
         return os.readlink(f"/proc/{pid}/fd/{fd}")
     except OSError:
