@@ -211,6 +211,9 @@ def test_any_words_are_read_without_a_crash_and_written_back_unchanged(words):
         ("", '{"Authorization":["Basic zzz"]}', '{"Authorization":["Basic ***"]}'),
         ("", '{"credentials":"z","pwd":9}', '{"credentials":"***","pwd":***}'),
         ("", "REDIS_PASS=zzz MY_TOKEN=zzz TOKEN=zzz", "REDIS_PASS=*** MY_TOKEN=*** TOKEN=***"),
+        ("", "https://h/api_key=zzz a/password=zzz", "https://h/api_key=*** a/password=***"),
+        ("", "AUDIO_TOKEN=zzz HF_TOKEN=true-zzz", "AUDIO_TOKEN=*** HF_TOKEN=***"),
+        ("", "x-api-key:/zzz", "x-api-key:***"),
         ("", "see https://h/a@b, max_tokens=5", "see https://h/a@b, max_tokens=5"),
     ],
 )

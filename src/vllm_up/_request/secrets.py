@@ -35,17 +35,18 @@ _SECRET_FLAG = re.compile(
 # A quote, which JSON inside JSON escapes.
 _QUOTE = r"\\{0,7}['\"]"
 # What stands between a name and its value. A mount's colon is followed by a path or a mode.
-_IS = rf"(?:{_QUOTE}\s{{0,20}}[=:]\s{{0,20}}|=|:(?!/|r[ow]\b|z\b) ?)"
+_IS = rf"(?:{_QUOTE}\s{{0,20}}[=:]\s{{0,20}}|=|:(?!/[\w.-]+/|r[ow]\b|z\b) ?)"
 _LABELS = (
     r"Bearer ",
     r"--(?:api[-_]?key|hf[-_]token) +",
-    rf"(?<!/)(?:{_NAME_END}|credentials?|(?<=['\".])token|(?<=['\";])pwd){_IS}",
-    r"(?:(?-i:(?<![A-Z]_)TOKEN|KEY|_PASS)|(?<=[?&;])(?:sig|key|token|code)|(?<![^\s=:'\"])sig)=",
+    rf"(?!(?<=/)\w+:)(?:{_NAME_END}|credentials?|(?<=['\".])token|(?<=['\";])pwd){_IS}",
+    r"(?:(?-i:(?<!IMPLICIT_)TOKEN|KEY|_PASS)|(?<=[?&;])(?:sig|key|token|code)"
+    r"|(?<![^\s=:'\"])sig)=",
 )
 _VALUES = (
     rf"(?P<list>\[\s*{_QUOTE})[^\]]{{0,4096}}?(?={_QUOTE}\s*\]|\Z)",
     rf"(?P<quote>{_QUOTE})(?:(?!(?P=quote))(?:\\.|.))+",
-    r"(?!(?:true|false|null|none)\b|\{)(?:[^\s'\"&,}]|\}(?=\w))+",
+    r"(?!(?:true|false|null|none)(?![^\s'\"&,)}])|\{)(?:[^\s'\"&,}]|\}(?=\w))+",
 )
 # Secrets that vLLM may quote although the launcher was not given them as such. A header's value may
 # follow the name of its scheme. A URL's password ends at its last `@`, and may hold a slash.
