@@ -34,7 +34,8 @@ def contained(feature: str) -> Iterator[None]:
             _faults.reported.add(feature)
             # The fault may be in the reporting itself.
             with contextlib.suppress(Exception):
-                _faults.warn(f"{feature} met a bug in the launcher ({_name(error)}); vLLM goes on")
+                fault = describe_fault(error)
+                _faults.warn(f"{feature} met a bug in the launcher ({fault}); vLLM goes on")
 
 
 def start_thread(feature: str, work: Callable[[], object]) -> threading.Thread:
@@ -49,7 +50,7 @@ def start_thread(feature: str, work: Callable[[], object]) -> threading.Thread:
     return thread
 
 
-def _name(error: Exception) -> str:
+def describe_fault(error: Exception) -> str:
     """Its type and place. Its message may quote a prompt or a key."""
     trace, place = error.__traceback__, ""
     while trace:

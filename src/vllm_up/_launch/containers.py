@@ -10,10 +10,9 @@ import itertools
 import os
 import shlex
 import shutil
-import traceback
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path, PurePath
+from pathlib import Path
 from typing import NoReturn
 
 from vllm_up._containers.apptainer import find_verb, rewrite_apptainer
@@ -48,6 +47,7 @@ from vllm_up._report.reporter import Reporter
 from vllm_up._request.options import GivenOptions, as_variables
 from vllm_up._request.secrets import find_secrets, secrets_in_words
 from vllm_up._request.wrappers import starts_server
+from vllm_up._threads import describe_fault
 
 # Commands that make containers, and into which the launcher is not put.
 _OTHER_MAKERS = (
@@ -124,10 +124,7 @@ def _rewritten_or_unchanged(
     except OSError as error:
         why = f"{error.filename or 'a call'}: {error.strerror}"
     except Exception as error:  # noqa: BLE001 (a fault of ours must not cost the server)
-        # Its text may quote the project's secrets.
-        frame = traceback.extract_tb(error.__traceback__)[-1]
-        place = f"{PurePath(frame.filename).name}:{frame.lineno}"
-        why = f"a fault in the launcher ({type(error).__name__} at {place}); please report it"
+        why = f"a fault in the launcher ({describe_fault(error)}); please report it"
     lost = "".join(f" or {flag}" for flag in dict(given))
     return Rewritten(plain, (), f"this line runs unchanged, without the launcher{lost}: {why}")
 

@@ -4,11 +4,11 @@ Jetson's images point it at /data/models, while model cards mount /root/.cache/h
 """
 
 import glob
-import os
 from collections.abc import Mapping
 from pathlib import Path
 
 from vllm_up._containers.models import IMAGE_CACHES, set_by_image
+from vllm_up._machine.disk import read_disk
 from vllm_up._machine.volumes import is_on_volume
 from vllm_up._report.reporter import Reporter
 from vllm_up._request.folders import hf_home, hub_cache
@@ -45,8 +45,8 @@ def _is_kept(folder: Path) -> bool:
 
 
 def _can_write(folder: Path) -> bool:
-    nearest = next(each for each in (folder, *folder.parents) if os.path.lexists(each))
-    return os.access(nearest, os.W_OK | os.X_OK)
+    disk = read_disk(folder)
+    return disk is not None and disk.writable
 
 
 def _holds_anything(folder: Path) -> bool:

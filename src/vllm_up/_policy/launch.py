@@ -240,7 +240,7 @@ def _retry(launch: Launch, failure: Failure, ending: Ending) -> Transition:
             return replace(ended, verdict=earlier.verdict), [Do.MEASURE]
         if not may_be_of_estimate(situation, plan, failure):
             launch = replace(launch, tried=plan.history[: limit - 1])
-    left = limit - launch.attempt
+    left = launch.attempts_left
     answer = functools.partial(
         decide, situation, plan, attempts_left=left, exit_code=ending.exit_code
     )
@@ -251,10 +251,8 @@ def _retry(launch: Launch, failure: Failure, ending: Ending) -> Transition:
         failure, decision = blamed, answer(blamed)
     elif isinstance(decision, Verdict) and suspects_kept_code(failure, ending):
         # Nothing is remembered of a failure that the next start may not have.
-        launch, verdict = (
-            replace(launch, tried=(*launch.tried, (plan, failure))),
-            for_next_start(decision),
-        )
+        launch = replace(launch, tried=(*launch.tried, (plan, failure)))
+        verdict = for_next_start(decision)
         return launch, [SetCodeAside(failure.cause), Exit(verdict.exit_code, "failed", verdict)]
     decision = launch.lost.review(decision, failure)
     tried = (*launch.tried, (plan, failure))

@@ -16,7 +16,7 @@ def offered_too_much(launch: Launch, offered_tokens: float | None) -> Failure | 
     evidence = f"the engine holds {held} tokens, and the API server offers {offered_tokens:.0f}"
     figures = {**launch.log.figures, "max_model_len": offered_tokens, "fitted_len": held}
     failure = Failure("context_mismatch", (evidence,), figures, phase=launch.log.phase)
-    left = situation.request.options.attempts - launch.attempt
+    left = launch.attempts_left
     decision = decide(situation, launch.plan, failure, attempts_left=left, exit_code=None)
     return failure if isinstance(decision, Plan) else None
 

@@ -25,7 +25,7 @@ def fit_in_place(launch: Launch, error: bytes) -> tuple[Launch, list[Action]]:
     rests_on_the_past |= launch.has_learned or bool(launch.recalled and launch.recalled.verdict)
     if failure.cause != "kv_too_small" or rests_on_the_past or launch.freer:
         return launch, [Fit(None)]
-    left = situation.request.options.attempts - launch.attempt
+    left = launch.attempts_left
     new = decide(situation, plan, failure, attempts_left=left, exit_code=None)
     if not isinstance(new, Plan) or (length := new.flags.get(MAX_MODEL_LEN)) is None:
         return launch, [Fit(None)]

@@ -68,6 +68,10 @@ class Launch:
         return len(self.tried) + 1
 
     @property
+    def attempts_left(self) -> int:
+        return self.situation.request.options.attempts - self.attempt
+
+    @property
     def least_tokens(self) -> int:
         """The least length that vLLM may choose for itself: `auto` has no minimum of its own."""
         if self.plan.flags.get(MAX_MODEL_LEN) == "auto":
