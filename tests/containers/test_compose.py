@@ -134,7 +134,7 @@ def test_a_wrong_guess_of_the_files_is_never_used(compose, sim, monkeypatch):
     with pytest.raises(UncertainError, match="which files"):
         rewrite_compose(project, lambda _inside: {}, may_run=False)
 
-    monkeypatch.setattr(projects.Project, "files_to_name", lambda _self: ["compose.yaml"])
+    monkeypatch.setattr(projects.Project, "files_to_name", lambda _self, _whole: ["compose.yaml"])
     with pytest.raises(UncertainError, match="would change more"):
         rewrite_compose(project, lambda _inside: {}, may_run=False)
 

@@ -59,10 +59,11 @@ def rewrite_compose(project: Project, ours: Ours, *, may_run: bool) -> Rewritten
         if left:
             raise UncertainError("; ".join(left))
         return Rewritten(project.words(()))
-    files = project.files_to_name()
+    whole = project.whole()
+    files = project.files_to_name(whole)
     override = str(_write(project, [*project.named_files, *files], added))
-    for resolve in (project.started, project.whole):
-        _require_only_additions(resolve(()), resolve([*files, override]), added)
+    _require_only_additions(before, project.started([*files, override]), added)
+    _require_only_additions(whole, project.whole([*files, override]), added)
     change = Change("--file", None, override, f"it puts the launcher into {', '.join(added)}")
     warning = f"left unchanged, without the launcher: {'; '.join(left)}" if left else None
     return Rewritten(project.words([*files, override]), (change,), warning)

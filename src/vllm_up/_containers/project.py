@@ -88,11 +88,10 @@ class Project:
         """All of it: to compose, a service that we lost would be an orphan to remove."""
         return self.resolve(files, "--profile=*", "config") or self.resolve(files)
 
-    def files_to_name(self) -> list[str]:
-        """Those that compose finds by itself. One `--file` of ours ends its search for them."""
+    def files_to_name(self, whole: Config | None) -> list[str]:
+        """Those from which compose gets `whole` by itself. One `--file` ends its search."""
         if self.named_files:
             return []
-        whole = self.whole()
         for files in self._guesses():
             if whole is not None and self.whole(files) == whole:
                 return files

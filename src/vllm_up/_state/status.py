@@ -180,11 +180,14 @@ def _read(path: Path, env: Mapping[str, str], asked_pid: int | None) -> Status |
     """Anyone can write here, so root heeds another user only on a process that root means."""
     try:
         owner = path.lstat().st_uid
+        is_trusted = owner in (0, os.geteuid())
+        if not is_trusted and os.geteuid() != 0:
+            return None
         status: Status = stored.read_as(_STATUS, stored.read_json(path))
-        if owner in (0, os.geteuid()):
+        if is_trusted:
             return status
         is_meant = status.pid == asked_pid or _is_service(status.pid, env)
-        return status if os.geteuid() == 0 and is_meant and _is_own(status, owner) else None
+        return status if is_meant and _is_own(status, owner) else None
     except (OSError, ValueError):
         return None
 

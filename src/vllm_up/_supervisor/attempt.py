@@ -20,7 +20,7 @@ from vllm_up._situation import Ending, Failure, Plan, Situation
 from vllm_up._situation.floor import memory_limits
 from vllm_up._situation.watch import read_watch
 from vllm_up._supervisor import tree
-from vllm_up._supervisor.background import end_lone_engines, find_staying, pass_stop_on
+from vllm_up._supervisor.background import find_orphans, kill_with_descendants, pass_stop_on
 from vllm_up._supervisor.guard import Guard
 from vllm_up._supervisor.leftovers import Leftovers
 from vllm_up._supervisor.readiness import Readiness
@@ -170,8 +170,9 @@ class Attempt:
             return
         if ended_by in self._forwarded and ended_by in STOP_SIGNALS:
             pass_stop_on(self._supervisor, self._pid, ended_by, self._members)
-        if find_staying(self._supervisor, others):
-            end_lone_engines(others)
+        staying, engines = find_orphans(self._supervisor, others)
+        if staying:
+            kill_with_descendants(engines)
             self.left_behind = self._streams.hand_over()
 
     def _is_loading(self) -> bool:

@@ -16,21 +16,22 @@ _TICK_S = 0.1
 _ORPHANS_S = 1.0
 
 
-def find_staying(supervisor: Supervisor, others: set[int]) -> set[int]:
-    """The processes that are meant to go on. `others` were our children before the program."""
+def find_orphans(supervisor: Supervisor, others: set[int]) -> tuple[set[int], set[int]]:
+    """Those that are meant to go on, and the engine cores and workers that have lost their program.
+
+    `others` were our children before the program.
+    """
     supervisor.reap()
     orphans = tree.children(os.getpid()) - others
-    staying = {pid for pid in orphans if not tree.read_proc(pid).startswith(_ENGINE_TITLES)}
-    return staying - tree.trackers(staying)
+    engines = {pid for pid in orphans if tree.read_proc(pid).startswith(_ENGINE_TITLES)}
+    return orphans - engines - tree.trackers(orphans), engines
 
 
-def end_lone_engines(others: set[int]) -> None:
-    """Kills each engine core or worker whose program has ended, with all that it started."""
-    orphans = tree.children(os.getpid()) - others
-    lone = [pid for pid in orphans if tree.read_proc(pid).startswith(_ENGINE_TITLES)]
-    for pid in lone:
-        lone.extend(tree.children(pid))
-    for pid in lone:
+def kill_with_descendants(pids: set[int]) -> None:
+    doomed = list(pids)
+    for pid in doomed:
+        doomed.extend(tree.children(pid))
+    for pid in doomed:
         tree.send(pid, signal.SIGKILL)
 
 
