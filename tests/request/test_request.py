@@ -214,6 +214,11 @@ def test_any_words_are_read_without_a_crash_and_written_back_unchanged(words):
         ("", "https://h/api_key=zzz a/password=zzz", "https://h/api_key=*** a/password=***"),
         ("", "AUDIO_TOKEN=zzz HF_TOKEN=true-zzz", "AUDIO_TOKEN=*** HF_TOKEN=***"),
         ("", "x-api-key:/zzz", "x-api-key:***"),
+        ("", "password:/a/b secret:ro-zzz", "password:*** secret:***"),
+        ("", "h/password: zzz /run/hf_token:zzz", "h/password: *** /run/hf_token:***"),
+        ("", "password={z}-z {'pwd':z}}z}", "password=*** {'pwd':***}"),
+        ("", "API_KEY=/a:/b /a:/b?sig=zzz", "API_KEY=*** /a:/b?sig=***"),
+        ("", f"/a/hf_{'a' * 30}:/b", "/a/***:/b"),
         ("", "see https://h/a@b, max_tokens=5", "see https://h/a@b, max_tokens=5"),
     ],
 )
@@ -226,6 +231,7 @@ def test_secrets_are_masked_and_other_text_is_not(line, text, masked):
     [
         "/etc/passwd:/etc/passwd:ro",
         "./hf_token:/run/hf_token:ro",
+        "--bind=/home/me/secret:/secret,../api_key:/key",
         "open /etc/passwd: no such file",
         '{"classifier_from_token":["no","yes"],"num_experts_per_token":4}',
         '{"add_special_token":false,"allow_credentials":true}',

@@ -34,24 +34,29 @@ _SECRET_FLAG = re.compile(
 )
 # A quote, which JSON inside JSON escapes.
 _QUOTE = r"\\{0,7}['\"]"
-# What stands between a name and its value. A mount's colon is followed by a path or a mode.
-_IS = rf"(?:{_QUOTE}\s{{0,20}}[=:]\s{{0,20}}|=|:(?!/[\w.-]+/|r[ow]\b|z\b) ?)"
+# What stands between a name and its value.
+_IS = rf"(?:{_QUOTE}\s{{0,20}}[=:]\s{{0,20}}|=|: ?)"
+# A path that is mounted on another, whatever their names: "./hf_token:/run/hf_token:ro".
+_PATH = r"/(?:(?!hf_[A-Za-z0-9]{20})[\w./-]){0,512}"
+_MOUNT = rf"(?<![^\s'\"=,])(?:~|\.\.?)?{_PATH}:{_PATH}(?::(?:r[ow]|z))?(?![^\s'\",])"
 _LABELS = (
     r"Bearer ",
     r"--(?:api[-_]?key|hf[-_]token) +",
-    rf"(?!(?<=/)\w+:)(?:{_NAME_END}|credentials?|(?<=['\".])token|(?<=['\";])pwd){_IS}",
+    rf"(?!(?<=/etc/)passwd:)(?:{_NAME_END}|credentials?|(?<=['\".])token|(?<=['\";])pwd){_IS}",
     r"(?:(?-i:(?<!IMPLICIT_)TOKEN|KEY|_PASS)|(?<=[?&;])(?:sig|key|token|code)"
     r"|(?<![^\s=:'\"])sig)=",
 )
 _VALUES = (
     rf"(?P<list>\[\s*{_QUOTE})[^\]]{{0,4096}}?(?={_QUOTE}\s*\]|\Z)",
     rf"(?P<quote>{_QUOTE})(?:(?!(?P=quote))(?:\\.|.))+",
-    r"(?!(?:true|false|null|none)(?![^\s'\"&,)}])|\{)(?:[^\s'\"&,}]|\}(?=\w))+",
+    # A bare value is no switch and no object, and the braces after it are not its own.
+    r"(?!(?:true|false|null|none)(?![^\s'\"&,)}])|\{[\s\\'\"}])[^\s'\"&,]*[^\s'\"&,}]",
 )
 # Secrets that vLLM may quote although the launcher was not given them as such. A header's value may
 # follow the name of its scheme. A URL's password ends at its last `@`, and may hold a slash.
 _SHAPES = re.compile(
-    rf"(?P<header>(?:authorization|cookie){_IS}\[?(?:{_QUOTE})?"
+    rf"(?P<mount>{_MOUNT})"
+    rf"|(?P<header>(?:authorization|cookie){_IS}\[?(?:{_QUOTE})?"
     r"(?:(?:Bearer|Basic|Token|ApiKey|Digest|Negotiate) )?)[^'\"\\\n]+"
     rf"|(?P<label>{'|'.join(_LABELS)})(?:{'|'.join(_VALUES)})"
     r"|(?P<scheme>://)(?:[^/\s:@]{1,512}:(?!\d+/)[^\s'\"]{0,512}|[^/\s'\"]{1,512})(?=@(?!sha256:))"
@@ -102,7 +107,7 @@ def mask(text: str, secrets: Iterable[str]) -> str:
                 text = text.replace(form, MASK)
             else:
                 text = re.sub(rf"(?<![\w.-]){re.escape(form)}(?![\w-]|\.\d)", MASK, text)
-    return _SHAPES.sub(lambda match: "".join(match.groups("")) + MASK, text)
+    return _SHAPES.sub(lambda match: match["mount"] or "".join(match.groups("")) + MASK, text)
 
 
 def quote(lines: Iterable[str], secrets: Iterable[str]) -> tuple[str, ...]:
