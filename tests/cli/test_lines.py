@@ -10,7 +10,7 @@ import pytest
 from rigs.hardware import GIB, L4, LLAMA_8B, SPARK
 from rigs.models import printed_json
 from rigs.process import wait_for
-from vllm_up._request.wrappers import starts_server, why_shim_is_passed
+from vllm_up._request.wrappers import starts_server, why_shim_is_passed, why_shim_would_break
 
 LLM = "from vllm import LLM; LLM('org/model'{})"
 
@@ -82,6 +82,7 @@ def test_a_server_that_cannot_be_supervised_gets_one_warning(sim, lead):
     [
         ("pip install x && vllm serve M", "shim"),
         ("export PATH=$PATH:/x; exec vllm \\\n serve M", "shim"),
+        ('V=$(command -v vllm); "$V" serve M', "shim"),
         (". venv/bin/activate; vllm serve M", "passed"),
         ('"$VENV/bin/vllm" serve M', "passed"),
         ("python3 -m vllm.entrypoints.openai.api_server", "passed"),
@@ -91,6 +92,42 @@ def test_a_server_that_cannot_be_supervised_gets_one_warning(sim, lead):
 )
 def test_shell_text_is_read_for_a_server(text, seen):
     assert (starts_server(text), bool(why_shim_is_passed(text))) == (bool(seen), seen == "passed")
+
+
+@pytest.mark.parametrize(
+    ("text", "would_break"),
+    [
+        ("srun -N 2 vllm serve M", True),
+        ("env A=1 mpirun -n 2 `which vllm` serve M", True),
+        ('V="${V:-$(command -v vllm)}"\nssh node "$V serve M"', True),
+        ('PY="$(dirname "$(which vllm)")/python"', True),
+        ("V=$(type -p vllm); PY=${V%/*}/python", True),
+        ('tmux new -d "$(which vllm) serve M"', True),
+        ('cd "$(dirname "$0")"; A=1 exec /usr/bin/python3 $(which vllm) serve M', False),
+        ('export V=$(which vllm)\nif [ -x "$V" ]; then echo "$V"; nohup "${V}" serve M; fi', False),
+        ("command -v vllm >/dev/null || exit 1; srun hostname; vllm serve M", False),
+        ("srun vllm-up vllm serve M # srun vllm serve M", False),
+    ],
+)
+def test_shell_text_is_read_for_a_use_that_a_temporary_shim_would_break(text, would_break):
+    assert bool(why_shim_would_break(text)) == would_break
+
+
+@pytest.mark.parametrize("program", ["vllm", "$(which vllm)"])
+def test_under_run_another_node_is_given_the_true_vllm(sim, program):
+    sim.install()
+    on_other_node = (
+        'found=$(command -v "$1"); shift; rm -rf "$TMPDIR"/vllm-up-*; exec "$found" "$@"'
+    )
+    sim.script("srun", on_other_node, "/bin/sh")
+    script = sim.script("serve.sh", f"srun {program} {shlex.join(sim.line()[1:])}", "/bin/sh")
+
+    run = sim.launch("run", "--", script)
+
+    wait_for(lambda: "startup complete" in run.stderr or run.process.poll() is not None)
+    assert sim.records("ready")
+    (warning,) = run.events("warning")
+    assert "srun may start it on another machine" in warning["message"]
 
 
 def test_the_launcher_finds_the_vllm_beside_it(sim):

@@ -20,7 +20,7 @@ from vllm_up._report import events
 from vllm_up._report.reporter import Reporter
 from vllm_up._request.options import GivenOptions, as_variables
 from vllm_up._request.request import Request
-from vllm_up._request.wrappers import starts_server
+from vllm_up._request.wrappers import starts_server, why_shim_would_break
 from vllm_up._state.status import HANDED_OVER, StatusFile
 from vllm_up._supervisor.attempt import Attempt
 from vllm_up._supervisor.relay import copy, leave_relay
@@ -35,7 +35,9 @@ def run_program(request: Request, given: GivenOptions, reporter: Reporter) -> in
         engine = supervisor.perform(lambda: read_engine(request.program, request.env))
         path = os.get_exec_path(request.env)
         removal = stack.enter_context(contextlib.ExitStack())
-        if folder := make_shim(request.env, engine.python):
+        text = shell_text(request.program)
+        folder = None if why_shim_would_break(text) else make_shim(request.env, engine.python)
+        if folder:
             path.insert(0, folder)
             removal.callback(shutil.rmtree, folder, ignore_errors=True)
         env = {**with_hooks(request.env), **as_variables(given, {}), "PATH": os.pathsep.join(path)}
@@ -43,7 +45,7 @@ def run_program(request: Request, given: GivenOptions, reporter: Reporter) -> in
         situation = supervisor.perform(lambda: observe(replace(request, env=env), engine))
         report_situation(situation, reporter)
         warn_if_unsupervised(request.program, env, reporter)
-        for warning in program_warnings(situation, starts_server(shell_text(request.program))):
+        for warning in program_warnings(situation, starts_server(text)):
             reporter.warn(warning)
         plan = plan_program(situation)
         for change in plan.changes:

@@ -17,6 +17,7 @@ from vllm_up._request.wrappers import (
     starts_server,
     unsupervised,
     why_shim_is_passed,
+    why_shim_would_break,
 )
 from vllm_up._units import KIB
 
@@ -63,7 +64,7 @@ def shell_text(words: Sequence[str]) -> str:
 def warn_if_unsupervised(words: Sequence[str], env: Mapping[str, str], reporter: Reporter) -> None:
     if is_disabled(env) or not starts_server(text := shell_text(words)):
         return
-    if why := why_shim_is_passed(text):
+    if why := why_shim_is_passed(text) or (not has_shim(env) and why_shim_would_break(text)):
         reporter.warn(unsupervised(why))
     elif not has_shim(env):
         edit = "write `vllm-up` directly before `vllm serve`, or run a script by `vllm-up run --`"
