@@ -1,5 +1,8 @@
 """A hung engine is found and ended. One that is only busy, resting or suspended is left alone."""
 
+import contextlib
+import http.client
+import json
 import os
 import signal
 import subprocess
@@ -203,6 +206,23 @@ def test_a_server_that_hangs_while_it_drains_is_ended(sim):
     assert run.wait() == 137
     assert "hung as it stopped" in run.events("warning")[-1]["message"]
     assert not is_running(sim.served["core"])
+
+
+def test_a_drain_that_waits_for_a_slow_client_is_not_cut_short(sim):
+    sim.install("0.19.0", waits_for_requests=True)
+    run = sim.serve(TIMEOUT)
+    run.ready()
+    # More than the sockets' buffers hold.
+    choices = 2_000_000
+    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", sim.port)) as client:
+        client.request("POST", "/v1/completions", json.dumps({"n": choices}))
+        with client.getresponse() as response:
+            run.send(signal.SIGTERM)
+            time.sleep(1.5 * LONG_S)
+
+            assert response.read().count(b"three") == choices
+
+    assert run.wait() == 0
 
 
 @pytest.mark.parametrize("how", ["suspected", "stopped"])

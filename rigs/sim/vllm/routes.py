@@ -37,7 +37,11 @@ class Handler(BaseHTTPRequestHandler):
             client.call(**body)
         else:
             client.generate(**body)
-        self._send(200, json.dumps({"choices": [{"text": "three"}]}))
+        client.sending.add(self)
+        try:
+            self._send(200, json.dumps({"choices": [{"text": "three"}] * body.get("n", 1)}))
+        finally:
+            client.sending.remove(self)
 
     def _send(self, status, text):
         self.send_response(status)

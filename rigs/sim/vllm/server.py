@@ -56,7 +56,7 @@ def serve(args):
     if WORLD["waits_for_requests"]:
         # As with uvicorn, it takes no new connection meanwhile.
         listener.shutdown(socket.SHUT_RDWR)
-        while client.running:
+        while client.running or client.sending:
             time.sleep(0.05)
     time.sleep(WORLD["drain_s"])
     record("drained", core_alive=bool(core) and not os.waitpid(core, os.WNOHANG)[0])

@@ -46,6 +46,7 @@ class Client:
     def __init__(self, channel, world):
         self._channel, self._world, self._lock = channel, world, threading.Lock()
         self.steps = self.running = self.requests = 0
+        self.sending = set()
         self.awake = threading.Event()
         self.awake.set()
         self._probe = None

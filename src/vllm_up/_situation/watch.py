@@ -47,9 +47,11 @@ class Watch:
     outlives_engine: bool
 
     @property
-    def drains_by_steps(self) -> bool:
-        """A healthy server that was told to stop waits for nothing but its engine's steps."""
-        return bool(self.endpoint) and not (self.may_block or self.is_stage)
+    def drain_port(self) -> int | None:
+        """Its port, if a healthy drain waits only for the engine's steps and the clients there."""
+        if self.endpoint is None or self.endpoint.uds or self.may_block or self.is_stage:
+            return None
+        return self.endpoint.port
 
     @property
     def round_s(self) -> float:

@@ -176,6 +176,12 @@ def peers_on(port: int) -> set[str]:
     }
 
 
+def has_unsent_output(port: int) -> bool:
+    """Whether a client of this port has yet to take what its server has written."""
+    rows = (row for row in _tcp_rows() if row[1].endswith(f":{port:04X}"))
+    return any(row[3] == _TCP_ESTABLISHED and int(row[4].partition(":")[0], 16) for row in rows)
+
+
 def _sockets_on(port: int) -> Iterator[tuple[str, str]]:
     """The state and /proc name of each TCP socket with this local port."""
     rows = (row for row in _tcp_rows() if row[1].endswith(f":{port:04X}"))

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from vllm_up._policy.events import Suspected
 from vllm_up._situation import Failure
 from vllm_up._situation.watch import Watch
+from vllm_up._supervisor.endpoint import has_unsent_output
 from vllm_up._supervisor.processes import Processes
 from vllm_up._supervisor.progress import Progress, Sign
 from vllm_up._supervisor.question import FEATURE
@@ -122,9 +123,13 @@ class Watchdog:
             return Sign.NONE
         if has_stopped_part:
             return Sign.STOPPED_PROCESS
-        if self._first not in (Sign.NONE, Sign.STOPPED_PROCESS, Sign.NODE_LOST):
+        if self._first not in (Sign.NONE, Sign.STOPPED_PROCESS, Sign.NODE_LOST, Sign.NO_EXIT):
             return Sign.NO_EXIT
-        return Sign.NO_EXIT if self._read_bytes and self._watch.drains_by_steps else Sign.NONE
+        port = self._watch.drain_port
+        # The engine may have finished long ago, while the server waits for a slow client.
+        if not (port and self._read_bytes) or has_unsent_output(port):
+            return Sign.NONE
+        return Sign.NO_EXIT
 
     def _judge(self, sign: Sign, passed_s: float) -> None:
         watch = self._watch
