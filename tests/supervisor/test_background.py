@@ -110,6 +110,64 @@ def test_a_signal_that_a_loading_server_would_not_feel_leaves_it_to_come_up(sim,
     wait_for(sim.is_idle)
 
 
+TRAPPING = "bash -c \"trap 'echo cleanup' EXIT TERM; SERVE\""
+
+
+@pytest.mark.parametrize(
+    ("lead", "text", "number"),
+    [
+        ("", "SERVE\ntrue", signal.SIGHUP),
+        ("nohup", "SERVE\ntrue", signal.SIGTERM),
+        ("", "nohup SERVE &\nsleep 600", signal.SIGTERM),
+        ("", "trap 'echo cleanup' TERM\nSERVE\ntrue", signal.SIGTERM),
+        ("", f"{TRAPPING}\ntrue", signal.SIGTERM),
+    ],
+    ids=["closed-terminal", "kill-job", "nohup-inside", "trap", "inner-trap"],
+)
+def test_a_stop_for_the_whole_job_reaches_its_server(sim, lead, text, number):
+    line = (*lead.split(), sim.launcher, "run", "--", script(sim, text))
+    run = sim.start(*line, start_new_session=True)
+    run.ready()
+
+    os.killpg(run.pid, number)
+
+    run.wait()
+    wait_for(sim.is_idle)
+
+
+def test_timeout_ends_a_server_under_nohup(sim):
+    command = script(sim, "nohup SERVE &\nsleep 600")
+    run = sim.start("timeout", "600", sim.launcher, "run", "--", command)
+    run.ready()
+
+    run.send(signal.SIGALRM)
+
+    assert run.wait() == 124
+    wait_for(sim.is_idle)
+
+
+def test_a_stop_reaches_a_server_behind_a_shell_that_puts_its_trap_off(sim):
+    run = sim.launch("run", "--", script(sim, f"{TRAPPING}\ntrue", drain_s=1))
+    run.ready()
+
+    run.send(signal.SIGTERM)
+
+    assert run.wait() == 128 + signal.SIGTERM
+    assert first(sim, "drained") == {"core_alive": True}
+    wait_for(lambda: "cleanup" in run.stdout)
+
+
+def test_ctrl_c_ends_pid_1_while_a_job_that_ignores_it_loads(sim):
+    inside = unshare("-pf", "--mount-proc", "--kill-child")
+    with sim.paused():
+        run = sim.start(*inside, sim.launcher, "run", "--", script(sim, "SERVE &\nwait"))
+        first(sim, "cores")
+
+        os.kill(children_of(run.pid)[0], signal.SIGINT)
+
+        assert run.wait() == 128 + signal.SIGINT
+
+
 def test_a_stop_leaves_tee_to_carry_the_last_lines(sim):
     server = "trap 'sleep 1; echo drained; exit' TERM; echo up; while :; do sleep 0.1; done"
     run = sim.launch("run", "--", script(sim, f'sh -c "{server}" | tee log\ntrue'))

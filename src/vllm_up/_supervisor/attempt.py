@@ -31,6 +31,7 @@ from vllm_up._supervisor.streams import READER, Streams
 from vllm_up._supervisor.supervisor import STOP_SIGNALS, Supervisor
 from vllm_up._supervisor.tail import Tail
 from vllm_up._supervisor.watchdog import Watchdog
+from vllm_up._supervisor.witness import Witness
 from vllm_up._threads import contained
 from vllm_up._waiting import wait_while
 
@@ -93,7 +94,9 @@ class Attempt:
         self._seemed_ready_at = math.inf
         self._kill_at = math.inf
         self._stopped_by: int | None = None
-        self._forwarded: set[int] = set()
+        # The signals that were passed on, and whether each went to the whole group.
+        self._forwarded: dict[int, bool] = {}
+        self._witness = None if self._is_server else Witness()
 
     def run(self) -> Iterator[Event]:
         """It goes on only while its events are being taken. The last is `Ended`."""
@@ -169,7 +172,11 @@ class Attempt:
         if self._guard and self._guard.reason:
             return
         if ended_by in self._forwarded and ended_by in STOP_SIGNALS:
-            pass_stop_on(self._supervisor, self._pid, ended_by, self._members)
+            # `timeout` signals its command first, and then the group.
+            if not self._forwarded[ended_by] and self._is_for_group(ended_by):
+                self._forward(ended_by)
+            to_all = self._forwarded[ended_by]
+            pass_stop_on(self._supervisor, self._pid, ended_by, self._members, went_to_all=to_all)
         staying, engines = find_orphans(self._supervisor, others)
         if staying:
             kill_with_descendants(engines)
@@ -289,16 +296,20 @@ class Attempt:
             self._stopped_by = self._stopped_by or number
             tree.send(-self._pid, number)
         else:
-            self._forwarded.add(number)
-            # A server's core has to live on while requests drain, so only its top process is told.
-            # A program gets Ctrl-C as from a terminal: a shell script alone would ignore it.
-            everyone = not self._is_server and number in (signal.SIGINT, signal.SIGQUIT)
+            everyone = self._forwarded[number] = self._is_for_group(number)
             tree.send(-self._pid if everyone else self._pid, number)
             if number in (signal.SIGTERM, signal.SIGINT):
                 self._stopped_by = self._stopped_by or number
                 if self._watchdog:
                     self._watchdog.note_stop()
                     self._watchdog.start(self._pid)
+
+    def _is_for_group(self, number: int) -> bool:
+        # A server's core has to live on while requests drain, so only its top process is told.
+        if self._witness is None:
+            return False
+        # A program gets Ctrl-C as from a terminal: a shell script alone would ignore it.
+        return number in (signal.SIGINT, signal.SIGQUIT) or self._witness.saw(number)
 
     def _watch(self) -> Watcher:
         scanner, stream = Scanner(RULES, live=True), next(self._stream_numbers)
@@ -328,6 +339,8 @@ class Attempt:
         for watcher in (self._readiness, self._guard, self._watchdog):
             if watcher:
                 watcher.cancel()
+        if self._witness:
+            self._witness.close()
         if self.left_behind is not None:
             self._supervisor.tell_keeper(0)
             self._drain()

@@ -1,7 +1,6 @@
 """What a program under `run` leaves behind when it ends, such as a server that a script started."""
 
 import os
-import re
 import signal
 import time
 from collections.abc import Callable
@@ -36,33 +35,45 @@ def kill_with_descendants(pids: set[int]) -> None:
 
 
 def pass_stop_on(
-    supervisor: Supervisor, group: int, number: int, members: Callable[[], set[int]]
+    supervisor: Supervisor,
+    group: int,
+    number: int,
+    members: Callable[[], set[int]],
+    *,
+    went_to_all: bool,
 ) -> None:
-    """A script has died of a stop without telling its children. Tell them, and let servers drain.
+    """A script has died of a stop, perhaps without telling its children. Let its servers drain.
 
     Nothing but a launcher is sure to obey, so only PID 1, whose exit kills all, waits for others.
     """
-    # Ctrl-C has gone to the whole group already, and a hang-up was for the script alone.
+    # What has outlasted Ctrl-C or a hang-up would do so without the launcher.
     is_pid_1, is_term = os.getpid() == 1, number == signal.SIGTERM
     if not (is_term or is_pid_1):
         return
     seen: set[int] = set()
-    told: set[int] = set()
+    told = members() if went_to_all and is_term else set()
     until = 0.0
     while living := {
         pid
         for pid in members()
-        if tree.stat_fields(pid)[2:3] == [b"%d" % group] and (is_pid_1 or not _is_detached(pid))
+        if tree.stat_fields(pid)[2:3] == [b"%d" % group]
+        and (is_pid_1 or went_to_all or not _is_detached(pid))
     }:
-        for pid in (living & tree.children(os.getpid())) - seen:
-            seen.add(pid)
+        if orphans := (living & tree.children(os.getpid())) - seen:
+            seen |= orphans
             until = time.monotonic() + _ORPHANS_S
-            if tree.runs_launcher({pid}) or not _reads_from(pid, living - {pid}):
-                told.add(pid)
-                if is_term:
-                    tree.send(pid, number)
-        if time.monotonic() > until and not ((is_pid_1 and is_term) or tree.runs_launcher(living)):
+        launchers = {pid for pid in living if tree.runs_launcher({pid})}
+        if time.monotonic() <= until:
+            carriers = {pid for pid in orphans - launchers if _reads_from(pid, living - {pid})}
+            due = orphans - carriers if is_term else set()
+        elif launchers or (is_pid_1 and is_term):
+            # A shell puts its trap off until its command ends, and a job may ignore Ctrl-C.
+            due = launchers
+        else:
             return
+        for pid in due - told:
+            tree.send(pid, signal.SIGTERM)
+        told |= due
         for again in supervisor.signals.wait(_TICK_S):
             for pid in living & told if again in STOP_SIGNALS else ():
                 tree.send(pid, again)
@@ -71,8 +82,7 @@ def pass_stop_on(
 
 def _is_detached(pid: int) -> bool:
     """Whether it runs under `nohup`, and so is meant to outlast its script."""
-    ignored = re.search(rb"SigIgn:\s*(\w+)", tree.read_proc(pid, "status"))
-    return bool(ignored and int(ignored[1], 16) >> (signal.SIGHUP - 1) & 1)
+    return tree.has_signal(pid, b"SigIgn", signal.SIGHUP)
 
 
 def _reads_from(pid: int, writers: set[int]) -> bool:

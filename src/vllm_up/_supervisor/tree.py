@@ -105,6 +105,12 @@ def runs_launcher(among: set[int]) -> bool:
     return any(word.endswith(endings) or word == b"vllm_up" for word in words)
 
 
+def has_signal(pid: int, field: bytes, number: int) -> bool:
+    """Whether it is in a set of /proc/PID/status, such as `SigIgn`."""
+    mask = read_proc(pid, "status").partition(b"\n%s:" % field)[2].split()[:1]
+    return bool(mask and int(mask[0], 16) >> (number - 1) & 1)
+
+
 def proc_is_ours() -> bool:
     """False where /proc is missing or belongs to another PID namespace: its ids are not ours."""
     try:
