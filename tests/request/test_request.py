@@ -7,7 +7,7 @@ from vllm_up._errors import ConfigError, UsageError
 from vllm_up._request.command import write_command
 from vllm_up._request.options import Options, read_options, split_options
 from vllm_up._request.request import read_request
-from vllm_up._request.secrets import mask
+from vllm_up._request.secrets import mask, secrets_in_words
 
 
 @pytest.mark.parametrize(
@@ -213,6 +213,7 @@ def test_any_words_are_read_without_a_crash_and_written_back_unchanged(words):
         ("", "REDIS_PASS=zzz MY_TOKEN=zzz TOKEN=zzz", "REDIS_PASS=*** MY_TOKEN=*** TOKEN=***"),
         ("", "https://h/api_key=zzz a/password=zzz", "https://h/api_key=*** a/password=***"),
         ("", "AUDIO_TOKEN=zzz HF_TOKEN=true-zzz", "AUDIO_TOKEN=*** HF_TOKEN=***"),
+        ("", "splunk-token=zzz eos_token=a", "splunk-token=*** eos_token=a"),
         ("", "x-api-key:/zzz", "x-api-key:***"),
         ("", "password:/a/b secret:ro-zzz", "password:*** secret:***"),
         ("", "h/password: zzz /run/hf_token:zzz", "h/password: *** /run/hf_token:***"),
@@ -242,3 +243,20 @@ def test_secrets_are_masked_and_other_text_is_not(line, text, masked):
 )
 def test_what_only_sounds_like_a_secret_is_left(text):
     assert mask(text, request("--secret huggingface").secrets) == text
+
+
+@pytest.mark.parametrize(
+    ("name", "is_secret"),
+    [
+        ("HF_TOKEN_READ", True),
+        ("API_KEY_1", True),
+        ("TOKEN2", True),
+        ("DB_PASSWORD_PROD", True),
+        ("HF_TOKEN_PATH", False),
+        ("VLLM_API_KEY_FILE", False),
+        ("TOKENIZERS_PARALLELISM", False),
+        ("KEY_CACHE_DTYPE", False),
+    ],
+)
+def test_a_variable_is_a_secret_also_with_a_suffix(name, is_secret):
+    assert bool(secrets_in_words(["docker", "run", "-e", f"{name}=some-value"])) == is_secret

@@ -11,7 +11,10 @@ MASK = "***"
 _FLAGS = ("--api-key", "--hf-token")
 _VARIABLES = ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "VLLM_API_KEY")
 _SECRET_NAME = re.compile(
-    r"(?:TOKEN|KEY|SECRET|PASSWORD|PASSWD|PASSPHRASE|_PASS|CONNECTION_STRING|_HEADERS)$"
+    r"(?:TOKEN|KEY|SECRET|PASSWORD|PASSWD|PASSPHRASE|_PASS|CONNECTION_STRING|_HEADERS)\d*$"
+    # One of several, such as HF_TOKEN_READ, unless the name goes on to say something about it.
+    r"|(?:TOKEN|(?:API|ACCESS)_?KEY|SECRET|PASSWORD)_"
+    r"(?!\w*(?:PATH|FILE|DIR|NAME|UR[IL]|IDS?|THRESHOLD|LIMIT)$)"
 )
 # A shorter value is masked only as a whole word: it would turn up inside ordinary ones.
 _DISTINCTIVE_LENGTH = 8
@@ -19,12 +22,13 @@ _MAX_QUOTE_CHARS = 300
 # A tokenizer's tokens are no secrets, and neither are settings that speak of tokens.
 _SPECIAL = (
     *("eos", "bos", "eot", "pad", "unk", "sep", "cls", "mask", "image", "video", "audio"),
-    *("special", "[-_]per", "[-_]from", "implicit"),
+    *("special", "per", "from", "implicit"),
 )
 # How the name of a secret ends: of a flag, a variable, a key in JSON or a parameter of a URL.
 _NAME_END = (
-    rf"(?:{''.join(f'(?<!{name})' for name in _SPECIAL)}[-_]token|secret(?:[-_]?(?:id|value))?"
-    r"|pass(?:word|wd|phrase)|(?<![a-z])creds|signature|connection[-_]?string"
+    rf"(?:{''.join(f'(?<!(?<![a-z]){name})' for name in _SPECIAL)}[-_]token"
+    r"|secret(?:[-_]?(?:id|value))?|pass(?:word|wd|phrase)|(?<![a-z])creds|signature"
+    r"|connection[-_]?string"
     r"|(?:api|access|account|app|auth|client|encryption|licen[cs]e|master|private|secret|shared"
     r"|storage|subscription)[-_]?key(?:s|[-_]?id)?|(?:access|auth|refresh|sas|session)token)"
 )
