@@ -9,8 +9,9 @@ import pytest
 from rigs.docker import BASE, PREFIX, STOCK, TOOLS, sim_settings
 from rigs.process import wait_for, with_mounts
 from vllm_up._containers import project as projects
-from vllm_up._containers.compose import OVERRIDE, rewrite_compose
+from vllm_up._containers.compose import rewrite_compose
 from vllm_up._containers.line import UncertainError
+from vllm_up._containers.override import OVERRIDE
 from vllm_up._containers.rewrite import FOLDER, LAUNCHER
 
 pytestmark = [pytest.mark.docker, pytest.mark.install, pytest.mark.xdist_group("docker")]
@@ -252,16 +253,81 @@ def test_a_project_from_a_pipe_runs_unchanged(compose, sim):
     assert (has_key(made := compose.container()), has_launcher(made)) == (True, False)
 
 
-def test_a_service_that_is_built_gets_it_once_its_image_is_there(compose, sim, docker):
-    (sim.folder / "image").mkdir()
-    (sim.folder / "image/Dockerfile").write_text(f"FROM {STOCK}\n")
-    compose.write(vllm={"build": "image", "network_mode": "none"})
+@pytest.fixture
+def dockerfile(compose, sim, docker):
+    """Of a service `llm`, which only this file connects with vLLM."""
+    (sim.folder / "app").mkdir()
+    (path := sim.folder / "app/Dockerfile").write_text(f"# vLLM\nFROM {STOCK}\nCOPY . /app\n")
+    compose.write("app/compose.yaml", llm={"build": ".", "network_mode": "none"}, db=DB)
+    compose.env["COMPOSE_FILE"] = "app/compose.yaml"
+    yield path
+    docker.attempt("rmi", "--force", f"{compose.name}-llm")
+
+
+@pytest.mark.usefixtures("dockerfile")
+def test_a_service_that_is_built_keeps_its_container_with_and_without_build(compose):
+    made = []
+    for line in ("create", "create --build", "create"):
+        assert not compose(line).events("warning")
+        made.append(compose.container())
+
+    assert has_launcher(made[0])
+    assert {each["Id"] for each in made} == {made[0]["Id"]}
+
+
+@pytest.mark.usefixtures("dockerfile")
+def test_a_named_image_that_cannot_be_pulled_is_built_first(compose, sim, docker):
+    image = f"127.0.0.1:{sim.port}/{compose.name}"
+    compose.write("app/compose.yaml", llm={"image": image, "build": ".", "network_mode": "none"})
     try:
-        assert "not built yet" in only_warning(compose("create"))
         assert not compose("create").events("warning")
-        assert has_launcher(compose.container("vllm"))
+        assert has_launcher(compose.container())
     finally:
-        docker.attempt("rmi", "--force", f"{compose.name}-vllm")
+        docker.attempt("rmi", "--force", image)
+
+
+def test_the_launcher_is_fitted_to_the_image_that_the_line_builds(compose, dockerfile):
+    compose("create")
+    dockerfile.write_text(f"{dockerfile.read_text()}ENV PATH=/new:$PATH\n")
+
+    compose("create --build")
+
+    assert f"PATH={FOLDER}:/new:" in " ".join(compose.container()["Config"]["Env"])
+
+
+def test_a_build_that_fails_gets_composes_own_error_and_replaces_nothing(compose, dockerfile):
+    compose("create")
+    before = compose.container()["Id"]
+    dockerfile.write_text(f"{dockerfile.read_text()}COPY missing /\n")
+
+    run = compose("create --build", code=1)
+
+    assert "could not be built" in only_warning(run)
+    assert compose.container()["Id"] == before
+
+
+@pytest.mark.usefixtures("dockerfile")
+@pytest.mark.parametrize(
+    ("line", "code"), [("create --build db", 0), ("create --no-build", 1), ("up --up-print", 0)]
+)
+def test_nothing_is_built_that_the_line_would_not_build(compose, docker, line, code):
+    compose(line, code=code)
+
+    assert not docker("images", "--quiet", f"{compose.name}-llm")
+
+
+def test_a_line_leaves_alone_the_override_of_a_compose_that_still_runs(compose, sim):
+    compose.write("a.yaml", vllm={**DB, "image": STOCK, "entrypoint": "env"})
+    compose.write("b.yaml", llm=LLM)
+    running = sim.launch("docker", "compose", "-f", "a.yaml", "up", env=compose.env)
+    wait_for(lambda: (made := compose.container("vllm")) and made["State"]["Running"], 60)
+    held = (sim.folder / OVERRIDE).read_text()
+
+    compose("-f b.yaml create")
+
+    assert has_launcher(compose.container())
+    assert (sim.folder / OVERRIDE).read_text() == held
+    running.end()
 
 
 def test_a_project_with_a_mistake_gets_composes_own_error(compose):

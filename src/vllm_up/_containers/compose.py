@@ -1,43 +1,35 @@
 """An override file that puts the launcher into the services of a compose project that run vLLM."""
 
-import contextlib
 import copy
 import functools
-import hashlib
-import os
 import re
 import shlex
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 
-import yaml
-
+from vllm_up._containers.builds import build_first, dockerfile_mentions_vllm, will_build
 from vllm_up._containers.bundle import cached_folder
 from vllm_up._containers.daemon import DockerDaemon
 from vllm_up._containers.line import UncertainError
+from vllm_up._containers.override import write_override
 from vllm_up._containers.project import Config, Project
 from vllm_up._containers.rewrite import (
     LAUNCHER,
     SHM_SIZE,
     Additions,
     Host,
+    Image,
     Rewritten,
     additions_for,
     has_launcher,
     require_shim_catches,
 )
 from vllm_up._containers.service import Service, read_service
-from vllm_up._files import read_head, write_atomically
-from vllm_up._request.folders import user_cache
 from vllm_up._request.secrets import mask, secrets_in_words
 from vllm_up._request.wrappers import why_shim_is_passed
 from vllm_up._situation import Change
 
 # The launcher's options, as variables for a container that has these already.
 Ours = Callable[[Mapping[str, str]], Mapping[str, str]]
-
-OVERRIDE = "compose.vllm-up.yaml"
-_HEAD = "# Written by `vllm-up docker compose`, anew each time. Its paths are this machine's.\n"
 
 
 def rewrite_compose(project: Project, ours: Ours, *, may_run: bool) -> Rewritten:
@@ -47,12 +39,13 @@ def rewrite_compose(project: Project, ours: Ours, *, may_run: bool) -> Rewritten
     daemon = functools.cache(lambda: DockerDaemon(project.engine, project.env))
     may_run = may_run and not project.has("--dry-run")
     names = project.services if project.has("--no-deps") else ()
-    added, left = {}, []
+    added, contexts, left = {}, [], []
     for name in names or before.get("services") or ():
         service = read_service(project, before, name)
         try:
             if additions := _additions(project, service, daemon, ours, may_run=may_run):
                 added[name] = _as_override(project, service, additions)
+                contexts += [service.context] if service.context else []
         except UncertainError as error:
             left.append(f"service {name}: {error}")
     if not added:
@@ -61,7 +54,7 @@ def rewrite_compose(project: Project, ours: Ours, *, may_run: bool) -> Rewritten
         return Rewritten(project.words(()))
     whole = project.whole()
     files = project.files_to_name(whole)
-    override = str(_write(project, [*project.named_files, *files], added))
+    override = str(write_override(added, [*project.named_files, *files], contexts, project.env))
     _require_only_additions(before, project.started([*files, override]), added)
     _require_only_additions(whole, project.whole([*files, override]), added)
     change = Change("--file", None, override, f"it puts the launcher into {', '.join(added)}")
@@ -81,16 +74,8 @@ def _additions(
     line = service.line
     if has_launcher(line):
         return None
-    try:
-        # An image that nothing connects with vLLM is looked at only if it is here.
-        image = daemon().image(line, may_pull=may_run and service.mentions_vllm)
-    except UncertainError:
-        if not service.mentions_vllm:
-            return None
-        if service.is_built:
-            raise UncertainError("its image is not built yet; run `compose build` first") from None
-        raise
-    if not service.runs_vllm(image):
+    image = _image(project, service, daemon, may_run=may_run)
+    if image is None or not service.runs_vllm(image):
         return None
     if service.unknown:
         raise UncertainError(service.unknown)
@@ -99,6 +84,30 @@ def _additions(
     if may_run:
         daemon().try_launcher(line, service.env, additions, host)
     return additions
+
+
+def _image(
+    project: Project, service: Service, daemon: Callable[[], DockerDaemon], *, may_run: bool
+) -> Image | None:
+    """As the line will find it. One that nothing connects with vLLM is neither pulled nor built."""
+    is_linked = service.mentions_vllm or dockerfile_mentions_vllm(service)
+    try:
+        image = daemon().image(service.line, may_pull=may_run and is_linked)
+    except UncertainError:
+        if not is_linked:
+            return None
+        if not service.is_built:
+            raise
+        image = None
+    is_linked = is_linked or bool(image and service.runs_vllm(image))
+    if may_run and is_linked and will_build(project, service, has_image=image is not None):
+        # A daemon that cannot be used says so before the build.
+        client = daemon()
+        build_first(project, service)
+        return client.image(service.line, may_pull=False)
+    if image is None:
+        raise UncertainError("its image is not built yet; run `compose build` first")
+    return image
 
 
 def _as_override(project: Project, service: Service, additions: Additions) -> Config:
@@ -144,24 +153,6 @@ def _entrypoint_as_written(project: Project, service: Service, words: Sequence[s
 
 def _escaped(text: str) -> str:
     return text.replace("$", "$$")
-
-
-def _write(project: Project, files: Sequence[str], added: Mapping[str, Config]) -> Path:
-    """Beside the first of the project's `files`, or in our cache where that place is not ours."""
-    text = _HEAD + yaml.safe_dump({"services": dict(added)})
-    beside = Path(files[0]).absolute().with_name(OVERRIDE)
-    with contextlib.suppress(OSError):
-        is_free = not os.path.lexists(beside) or read_head(beside, len(_HEAD)) == _HEAD.encode()
-        if is_free and not any(Path(file).name == OVERRIDE for file in files):
-            write_atomically(beside, text)
-            return beside
-    digest = hashlib.sha256(text.encode()).hexdigest()[:16]
-    cached = user_cache(project.env).absolute() / "vllm-up" / f"compose.{digest}.yaml"
-    try:
-        write_atomically(cached, text)
-    except OSError as error:
-        raise UncertainError(f"{cached} cannot be written: {error.strerror}") from None
-    return cached
 
 
 def _require_only_additions(

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from vllm_up._containers.line import Option, RunLine
@@ -49,6 +50,11 @@ class Service:
         return "build" in self.config
 
     @property
+    def context(self) -> Path | None:
+        """The folder from which its image is built."""
+        return Path(self.config["build"].get("context", ".")) if self.is_built else None
+
+    @property
     def mentions_vllm(self) -> bool:
         args = (self.config.get("build") or {}).get("args")
         named = [self.name, self.config.get("image"), args, self.line.last("--entrypoint")]
@@ -79,8 +85,6 @@ def read_service(project: Project, config: Config, name: str) -> Service:
     unknown = None
     if "PATH" in one_off.named_variables or one_off.values("--env-from-file"):
         unknown = "the line may set its PATH, past the launcher's shim"
-    if "build" in service and (project.has("--build") or service.get("pull_policy") == "build"):
-        unknown = "its image is about to be built, so the launcher cannot be tried in it"
     image = service.get("image") or f"{config.get('name')}-{name}"
     line = replace(project.engine, options=tuple(options), image=image, args=args)
     return Service(name, service, line, env, chosen is not None, unknown)
@@ -101,8 +105,11 @@ def _pull_policy(project: Project, service: Mapping[str, Any]) -> str:
     policy = dict(project.options).get("--pull", "policy")
     if policy == "policy":
         policy = service.get("pull_policy", "missing")
-    if "build" in service or policy in ("never", "build"):
+    if policy in ("never", "build"):
         return "never"
+    # An image that has a name is built only if it cannot be pulled.
+    if "build" in service:
+        return "missing" if "image" in service and not project.has("--build") else "never"
     return "always" if policy == "always" else "missing"
 
 
