@@ -316,6 +316,19 @@ def test_nothing_is_built_that_the_line_would_not_build(compose, docker, line, c
     assert not docker("images", "--quiet", f"{compose.name}-llm")
 
 
+@pytest.mark.parametrize(("verb", "is_rebuilt"), [("create", False), ("up --no-start", True)])
+def test_a_dependency_is_rebuilt_only_where_compose_would(compose, dockerfile, verb, is_rebuilt):
+    llm, web = {"build": ".", "network_mode": "none"}, {**DB, "depends_on": ["llm"]}
+    compose.write("app/compose.yaml", llm=llm, web=web)
+    compose("create")
+    dockerfile.write_text(f"{dockerfile.read_text()}ENV NEW=1\n")
+
+    compose(f"{verb} --build web")
+
+    made = compose.container()
+    assert (has_launcher(made), "NEW=1" in made["Config"]["Env"]) == (True, is_rebuilt)
+
+
 def test_a_line_leaves_alone_the_override_of_a_compose_that_still_runs(compose, sim):
     compose.write("a.yaml", vllm={**DB, "image": STOCK, "entrypoint": "env"})
     compose.write("b.yaml", llm=LLM)

@@ -19,6 +19,9 @@ _DOCKERFILE_BYTES = 1 << 16
 def will_build(project: Project, service: Service, *, has_image: bool) -> bool:
     if not service.is_built or project.has("--no-build"):
         return False
+    # `up` and `run` rebuild what the named services depend on, and `create` does not.
+    if project.rest[0] == "create" and service.name not in (project.services or [service.name]):
+        return not has_image
     return not has_image or project.has("--build") or service.config.get("pull_policy") == "build"
 
 
