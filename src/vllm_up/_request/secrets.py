@@ -11,7 +11,7 @@ MASK = "***"
 _FLAGS = ("--api-key", "--hf-token")
 _VARIABLES = ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "VLLM_API_KEY")
 _SECRET_NAME = re.compile(
-    r"(?:TOKEN|KEY|SECRET|PASSWORD|PASSWD|PASSPHRASE|_PASS|CONNECTION_STRING|_HEADERS)\d*$"
+    r"(?:TOKEN|KEY|SECRET|PASSWORD|PASSWD|PASSPHRASE|_PASS|_PAT|CONNECTION_STRING|_HEADERS)\d*$"
     # One of several, such as HF_TOKEN_READ, unless the name goes on to say something about it.
     r"|(?:TOKEN|(?:API|ACCESS)_?KEY|SECRET|PASSWORD)_"
     r"(?!\w*(?:PATH|FILE|DIR|NAME|UR[IL]|IDS?|THRESHOLD|LIMIT)$)"
@@ -46,9 +46,12 @@ _MOUNT = rf"(?<![^\s'\"=,])(?:~|\.\.?)?{_PATH}:{_PATH}(?::(?:r[ow]|z))?(?![^\s'\
 _LABELS = (
     r"Bearer ",
     r"--(?:api[-_]?key|hf[-_]token) +",
-    rf"(?!(?<=/etc/)passwd:)(?:{_NAME_END}|credentials?|(?<=['\".])token|(?<=['\";])pwd){_IS}",
+    r"curl (?:[^\s'\"]{1,200} ){0,8}?(?:-u|--user) ",
+    r"_proxy=[^\s:/@]{1,200}:(?=[^\s/@]{1,200}@)",
+    rf"(?!(?<=/etc/)passwd:)(?:{_NAME_END}|credentials?|(?<=['\".])token|(?<=['\";])pwd"
+    rf"|(?<=[a-z]_)auth|basicauth\.users){_IS}",
     r"(?:(?-i:(?<!IMPLICIT_)TOKEN|KEY|_PASS)|(?<=[?&;])(?:sig|key|token|code)"
-    r"|(?<![^\s=:'\"])sig)=",
+    r"|(?<![^\s=:'\"])sig|^token)=",
 )
 _VALUES = (
     rf"(?P<list>\[\s*{_QUOTE})[^\]]{{0,4096}}?(?={_QUOTE}\s*\]|\Z)",
