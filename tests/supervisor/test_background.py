@@ -135,6 +135,20 @@ def test_a_stop_for_the_whole_job_reaches_its_server(sim, lead, text, number):
     wait_for(sim.is_idle)
 
 
+@pytest.mark.parametrize("trap", ["", "trap 'exit 1' HUP\n"])
+def test_closing_a_terminal_whose_session_run_leads_ends_the_server(sim, trap):
+    ours, theirs = os.openpty()
+    line = ("setsid", "--ctty", sim.launcher, "run", "--", script(sim, f"{trap}SERVE &\nwait"))
+    run = sim.start(*line, stdin=theirs)
+    os.close(theirs)
+    run.ready()
+
+    os.close(ours)
+
+    assert run.wait() == (1 if trap else 128 + signal.SIGHUP)
+    wait_for(sim.is_idle)
+
+
 def test_timeout_ends_a_server_under_nohup(sim):
     command = script(sim, "nohup SERVE &\nsleep 600")
     run = sim.start("timeout", "600", sim.launcher, "run", "--", command)

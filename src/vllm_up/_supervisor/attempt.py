@@ -171,6 +171,9 @@ class Attempt:
         """What a program has left running goes on, as it would without the launcher."""
         if self._guard and self._guard.reason:
             return
+        was_told_alone = self._forwarded.get(signal.SIGHUP) is False
+        if was_told_alone and self._witness and self._witness.saw_terminal_close():
+            tree.send(-self._pid, signal.SIGHUP)
         if ended_by in self._forwarded and ended_by in STOP_SIGNALS:
             # `timeout` signals its command first, and then the group.
             if not self._forwarded[ended_by] and self._is_for_group(ended_by):

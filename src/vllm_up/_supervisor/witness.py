@@ -5,6 +5,7 @@ has started would be in that group. A signal does not say how it was sent.
 """
 
 import contextlib
+import os
 import signal
 import subprocess
 
@@ -17,6 +18,7 @@ class Witness:
 
     def __init__(self) -> None:
         self._process: subprocess.Popen[bytes] | None = None
+        self._had_terminal = _has_terminal()
         # It inherits the mask, and ends when our end of its pipe closes.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
         with contextlib.suppress(OSError):
@@ -31,7 +33,15 @@ class Witness:
     def saw(self, number: int) -> bool:
         return bool(self._process and tree.has_signal(self._process.pid, b"ShdPnd", number))
 
+    def saw_terminal_close(self) -> bool:
+        """Its hang-up goes to a session's leader alone, and to the group once that has ended."""
+        return self._had_terminal and not _has_terminal()
+
     def close(self) -> None:
         if self._process:
             self._process.kill()
             self._process.communicate()
+
+
+def _has_terminal() -> bool:
+    return tree.stat_fields(os.getpid())[4:5] not in ([], [b"0"])
