@@ -329,6 +329,56 @@ def test_a_dependency_is_rebuilt_only_where_compose_would(compose, dockerfile, v
     assert (has_launcher(made), "NEW=1" in made["Config"]["Env"]) == (True, is_rebuilt)
 
 
+@pytest.mark.parametrize("line", ["scale llm=1", "up --no-start --pull never"])
+def test_a_line_that_overrides_the_policy_to_build_builds_nothing(compose, dockerfile, line):
+    llm = {"build": ".", "network_mode": "none", "pull_policy": "build"}
+    compose.write("app/compose.yaml", llm=llm)
+    compose("create")
+    before = compose.container()["Id"]
+    dockerfile.write_text(f"{dockerfile.read_text()}ENV NEW=1\n")
+
+    compose(line)
+
+    assert compose.container()["Id"] == before
+
+
+@pytest.mark.usefixtures("dockerfile")
+def test_another_services_override_stays_out_of_a_build_context(compose, sim):
+    compose.write("app/compose.yaml", llm={"build": ".", "network_mode": "none"}, embed=LLM)
+
+    compose("create embed")
+
+    assert has_launcher(compose.container("embed"))
+    assert not (sim.folder / "app" / OVERRIDE).exists()
+
+
+def test_an_image_is_built_after_the_one_that_it_is_built_from(compose, sim, docker, dockerfile):
+    (sim.folder / "app/base").write_text(f"FROM {STOCK}\nENV BASE=1\n")
+    dockerfile.write_text(f"# vLLM\nFROM {compose.name}-base\n")
+    base = {**DB, "image": f"{compose.name}-base", "pull_policy": "never", "entrypoint": "env"}
+    llm = {"build": ".", "network_mode": "none", "depends_on": ["base"]}
+    compose.write(
+        "app/compose.yaml", llm=llm, base={**base, "build": {"context": ".", "dockerfile": "base"}}
+    )
+    try:
+        assert not compose("create --build").events("warning")
+        assert has_launcher(compose.container())
+    finally:
+        docker.attempt("rmi", "--force", base["image"])
+
+
+@pytest.mark.usefixtures("dockerfile")
+def test_a_service_that_is_built_with_no_cache_is_always_left_as_it_is(compose):
+    build = {"context": ".", "no_cache": True}
+    compose.write("app/compose.yaml", llm={"build": build, "network_mode": "none"})
+    assert "no cache" in only_warning(compose("create --build"))
+    before = compose.container()["Id"]
+
+    assert "no cache" in only_warning(compose("create"))
+
+    assert compose.container()["Id"] == before
+
+
 def test_a_line_leaves_alone_the_override_of_a_compose_that_still_runs(compose, sim):
     compose.write("a.yaml", vllm={**DB, "image": STOCK, "entrypoint": "env"})
     compose.write("b.yaml", llm=LLM)

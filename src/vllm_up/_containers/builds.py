@@ -8,35 +8,48 @@ import contextlib
 from pathlib import Path
 
 from vllm_up._containers.client import ask
+from vllm_up._containers.daemon import DockerDaemon
 from vllm_up._containers.line import UncertainError
 from vllm_up._containers.project import Project
-from vllm_up._containers.service import Service
+from vllm_up._containers.service import Service, read_service
 from vllm_up._files import read_head
 
 _DOCKERFILE_BYTES = 1 << 16
 
 
 def will_build(project: Project, service: Service, *, has_image: bool) -> bool:
-    if not service.is_built or project.has("--no-build"):
+    verb = project.rest[0]
+    if not service.is_built or project.has("--no-build") or verb == "scale":
         return False
     # `up` and `run` rebuild what the named services depend on, and `create` does not.
-    if project.rest[0] == "create" and service.name not in (project.services or [service.name]):
+    if verb == "create" and service.name not in (project.services or [service.name]):
         return not has_image
-    return not has_image or project.has("--build") or service.config.get("pull_policy") == "build"
+    return not has_image or project.has("--build") or project.pull_policy(service.config) == "build"
 
 
 def dockerfile_mentions_vllm(service: Service) -> bool:
-    if service.context is None:
+    if not (build := service.config.get("build")):
         return False
     with contextlib.suppress(OSError):
-        path = Path(service.context, service.config["build"].get("dockerfile") or "Dockerfile")
+        path = Path(build.get("context", "."), build.get("dockerfile") or "Dockerfile")
         return b"vllm" in read_head(path, _DOCKERFILE_BYTES).lower()
-    return "vllm" in service.config["build"].get("dockerfile_inline", "").lower()
+    return "vllm" in build.get("dockerfile_inline", "").lower()
 
 
-def build_first(project: Project, service: Service) -> None:
-    if service.config["build"].get("no_cache"):
-        raise UncertainError("its image is about to be built with no cache, so it cannot be tried")
+def build_first(project: Project, service: Service, daemon: DockerDaemon) -> None:
+    """With what it depends on, since its image may be built from one of theirs."""
+    names = [service.name]
+    config = {} if project.has("--no-deps") else project.resolve((), "config", service.name) or {}
+    for name in sorted(config.get("services", {}).keys() - {service.name}):
+        other = read_service(project, config, name)
+        if other.is_cached and will_build(project, other, has_image=_has_image(other, daemon)):
+            names.append(name)
     # Its progress goes where that of the line's own build does.
-    if ask((*project.head, "build", service.name), project.env, shown=True).returncode:
+    if ask((*project.head, "build", *names), project.env, shown=True).returncode:
         raise UncertainError("its image could not be built")
+
+
+def _has_image(service: Service, daemon: DockerDaemon) -> bool:
+    with contextlib.suppress(UncertainError):
+        return bool(daemon.image(service.line, may_pull=True))
+    return False

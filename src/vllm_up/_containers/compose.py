@@ -39,13 +39,12 @@ def rewrite_compose(project: Project, ours: Ours, *, may_run: bool) -> Rewritten
     daemon = functools.cache(lambda: DockerDaemon(project.engine, project.env))
     may_run = may_run and not project.has("--dry-run")
     names = project.services if project.has("--no-deps") else ()
-    added, contexts, left = {}, [], []
+    added, left = {}, []
     for name in names or before.get("services") or ():
         service = read_service(project, before, name)
         try:
             if additions := _additions(project, service, daemon, ours, may_run=may_run):
                 added[name] = _as_override(project, service, additions)
-                contexts += [service.context] if service.context else []
         except UncertainError as error:
             left.append(f"service {name}: {error}")
     if not added:
@@ -54,7 +53,9 @@ def rewrite_compose(project: Project, ours: Ours, *, may_run: bool) -> Rewritten
         return Rewritten(project.words(()))
     whole = project.whole()
     files = project.files_to_name(whole)
-    override = str(write_override(added, [*project.named_files, *files], contexts, project.env))
+    override = str(
+        write_override(added, [*project.named_files, *files], whole or before, project.env)
+    )
     _require_only_additions(before, project.started([*files, override]), added)
     _require_only_additions(whole, project.whole([*files, override]), added)
     change = Change("--file", None, override, f"it puts the launcher into {', '.join(added)}")
@@ -100,13 +101,12 @@ def _image(
             raise
         image = None
     is_linked = is_linked or bool(image and service.runs_vllm(image))
-    if may_run and is_linked and will_build(project, service, has_image=image is not None):
-        # A daemon that cannot be used says so before the build.
-        client = daemon()
-        build_first(project, service)
-        return client.image(service.line, may_pull=False)
+    may_build = may_run and is_linked and not service.unknown
+    if may_build and will_build(project, service, has_image=image is not None):
+        build_first(project, service, daemon())
+        return daemon().image(service.line, may_pull=False)
     if image is None:
-        raise UncertainError("its image is not built yet; run `compose build` first")
+        raise UncertainError(service.unknown or "it is not built yet; run `compose build` first")
     return image
 
 

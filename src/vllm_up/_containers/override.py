@@ -4,7 +4,7 @@ import contextlib
 import fcntl
 import hashlib
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import yaml
@@ -21,16 +21,18 @@ _HEAD = "# Written by `vllm-up docker compose`, anew each time. Its paths are th
 def write_override(
     added: Mapping[str, Config],
     files: Sequence[str],
-    contexts: Iterable[Path],
+    project: Config,
     env: Mapping[str, str],
 ) -> Path:
     """Beside the first of the project's `files`, or in our cache where that place is not ours.
 
-    In one of the build `contexts` it would change the image, and so have its server made anew.
+    In a build context it would change the image, and so have its container made anew.
     """
     text = _HEAD + yaml.safe_dump({"services": dict(added)})
     beside = Path(files[0]).absolute().with_name(OVERRIDE)
     is_named = any(Path(file).name == OVERRIDE for file in files)
+    builds = (service.get("build") for service in project.get("services", {}).values())
+    contexts = [Path(build.get("context", ".")) for build in builds if build]
     with contextlib.suppress(OSError):
         is_built_in = any(beside.resolve().is_relative_to(each.resolve()) for each in contexts)
         if not (is_named or is_built_in) and _write_and_hold(beside, text):

@@ -68,6 +68,10 @@ class Project:
     def has(self, switch: str) -> bool:
         return dict((*self.head_options, *self.options)).get(switch) in ("", "true")
 
+    def pull_policy(self, service: Mapping[str, Any]) -> str:
+        given = dict(self.options).get("--pull", "policy")
+        return str(service.get("pull_policy", "missing")) if given == "policy" else given
+
     def words(self, files: Sequence[str]) -> tuple[str, ...]:
         return (*self.head, *(f"--file={file}" for file in files), *self.rest)
 

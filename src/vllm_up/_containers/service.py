@@ -3,7 +3,6 @@
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 from vllm_up._containers.line import Option, RunLine
@@ -50,9 +49,9 @@ class Service:
         return "build" in self.config
 
     @property
-    def context(self) -> Path | None:
-        """The folder from which its image is built."""
-        return Path(self.config["build"].get("context", ".")) if self.is_built else None
+    def is_cached(self) -> bool:
+        """Whether it is built, and a second build gives the same image at no cost."""
+        return self.is_built and not self.config["build"].get("no_cache")
 
     @property
     def mentions_vllm(self) -> bool:
@@ -85,6 +84,9 @@ def read_service(project: Project, config: Config, name: str) -> Service:
     unknown = None
     if "PATH" in one_off.named_variables or one_off.values("--env-from-file"):
         unknown = "the line may set its PATH, past the launcher's shim"
+    # Left out only of the lines that build, it would have the next line replace the server.
+    if (service.get("build") or {}).get("no_cache"):
+        unknown = "its image is built with no cache, so the launcher cannot be tried in it"
     image = service.get("image") or f"{config.get('name')}-{name}"
     line = replace(project.engine, options=tuple(options), image=image, args=args)
     return Service(name, service, line, env, chosen is not None, unknown)
@@ -102,9 +104,7 @@ def _options(service: Mapping[str, Any]) -> list[Option]:
 
 
 def _pull_policy(project: Project, service: Mapping[str, Any]) -> str:
-    policy = dict(project.options).get("--pull", "policy")
-    if policy == "policy":
-        policy = service.get("pull_policy", "missing")
+    policy = project.pull_policy(service)
     if policy in ("never", "build"):
         return "never"
     # An image that has a name is built only if it cannot be pulled.
