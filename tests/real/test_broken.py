@@ -56,7 +56,8 @@ def cut_the_tokenizer(folder):
 def gave_up(run):
     code = run.wait(START_TIMEOUT_S)
     assert run.events("gave_up"), run.output[-6000:]
-    assert len(run.events("attempt")) == 1
+    # The first attempt may begin anew, if RAM comes free on this machine meanwhile.
+    assert {event["attempt"] for event in run.events("attempt")} == {1}
     return code, run.events("gave_up")[0]
 
 

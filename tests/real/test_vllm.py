@@ -97,7 +97,7 @@ def test_nothing_of_a_loading_vllm_outlasts_a_killed_launcher(bench, installed):
 
     wait_for(lambda: not any(map(is_running, [run.pid, *pids])), 10)
     assert run.wait() == -signal.SIGKILL
-    assert len(run.events("attempt")) == 1
+    assert {event["attempt"] for event in run.events("attempt")} == {1}
     assert segments() <= before
 
 
