@@ -51,7 +51,7 @@ class Service:
     @property
     def is_cached(self) -> bool:
         """Whether it is built, and a second build gives the same image at no cost."""
-        return self.is_built and not self.config["build"].get("no_cache")
+        return self.is_built and not _has_no_cache(self.config)
 
     @property
     def mentions_vllm(self) -> bool:
@@ -85,11 +85,15 @@ def read_service(project: Project, config: Config, name: str) -> Service:
     if "PATH" in one_off.named_variables or one_off.values("--env-from-file"):
         unknown = "the line may set its PATH, past the launcher's shim"
     # Left out only of the lines that build, it would have the next line replace the server.
-    if (service.get("build") or {}).get("no_cache"):
+    if _has_no_cache(service):
         unknown = "its image is built with no cache, so the launcher cannot be tried in it"
     image = service.get("image") or f"{config.get('name')}-{name}"
     line = replace(project.engine, options=tuple(options), image=image, args=args)
     return Service(name, service, line, env, chosen is not None, unknown)
+
+
+def _has_no_cache(service: Mapping[str, Any]) -> bool:
+    return bool((service.get("build") or {}).get("no_cache"))
 
 
 def _options(service: Mapping[str, Any]) -> list[Option]:

@@ -178,14 +178,17 @@ def peers_on(port: int) -> set[str]:
 
 def has_unsent_output(port: int) -> bool:
     """Whether a client of this port has yet to take what its server has written."""
-    rows = (row for row in _tcp_rows() if row[1].endswith(f":{port:04X}"))
+    rows = _rows_on(port)
     return any(row[3] == _TCP_ESTABLISHED and int(row[4].partition(":")[0], 16) for row in rows)
 
 
 def _sockets_on(port: int) -> Iterator[tuple[str, str]]:
     """The state and /proc name of each TCP socket with this local port."""
-    rows = (row for row in _tcp_rows() if row[1].endswith(f":{port:04X}"))
-    return ((row[3], f"socket:[{row[9]}]") for row in rows)
+    return ((row[3], f"socket:[{row[9]}]") for row in _rows_on(port))
+
+
+def _rows_on(port: int) -> Iterator[list[str]]:
+    return (row for row in _tcp_rows() if row[1].endswith(f":{port:04X}"))
 
 
 def _tcp_rows() -> Iterator[list[str]]:
