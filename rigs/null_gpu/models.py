@@ -4,7 +4,7 @@ import fcntl
 import json
 import math
 import shutil
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 import huggingface_hub
@@ -26,7 +26,42 @@ class Shape:
     vocab_size: int = 128256
     max_position_embeddings: int = 131072
     model_type: str = "llama"
+    # The rest of its config. A model with any gets no file of weights, so `plan` knows less of it.
+    more: dict = field(default_factory=dict)
 
+
+def _of(architecture, **more):
+    return {"architectures": [architecture], **more}
+
+
+_EXPERTS = {"num_experts_per_tok": 6, "moe_intermediate_size": 1408}
+_AWQ = {"quant_method": "awq", "bits": 4, "group_size": 128, "zero_point": True, "version": "gemm"}
+_LATENT = {"kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
+_CLIP = {
+    "model_type": "clip_vision_model",
+    "hidden_size": 1024,
+    "intermediate_size": 4096,
+    "num_attention_heads": 16,
+    "num_hidden_layers": 24,
+    "image_size": 336,
+    "patch_size": 14,
+}
+# An image stands in a prompt as this token, which the tokenizer has and no prompt needs.
+_IMAGE_TOKEN, _IMAGE_TOKEN_ID = "<repo_name>", 3
+_PROCESSOR = {
+    "processor_config.json": {
+        "processor_class": "LlavaProcessor",
+        "image_token": _IMAGE_TOKEN,
+        "patch_size": 14,
+        "num_additional_image_tokens": 1,
+        "vision_feature_select_strategy": "default",
+    },
+    "preprocessor_config.json": {
+        "image_processor_type": "CLIPImageProcessor",
+        "size": {"shortest_edge": 336},
+        "crop_size": {"height": 336, "width": 336},
+    },
+}
 
 MODELS = {
     "tiny": Shape(2, 512, 1024, 8, 4, vocab_size=49152),
@@ -36,12 +71,87 @@ MODELS = {
     # With its whole context, it just fits a Spark.
     "42b": Shape(47, 8192, 28672, 64),
     "70b": Shape(80, 8192, 28672, 64),
+    "moe": Shape(
+        24,
+        2048,
+        6144,
+        16,
+        8,
+        151936,
+        262144,
+        "qwen3_moe",
+        _of("Qwen3MoeForCausalLM", num_experts=32, **_EXPERTS),
+    ),
+    "mla": Shape(
+        27,
+        2048,
+        10944,
+        16,
+        16,
+        102400,
+        163840,
+        "deepseek_v2",
+        _of(
+            "DeepseekV2ForCausalLM",
+            n_routed_experts=36,
+            n_shared_experts=2,
+            first_k_dense_replace=1,
+            q_lora_rank=None,
+            n_group=1,
+            topk_group=1,
+            topk_method="greedy",
+            **_LATENT,
+            **_EXPERTS,
+        ),
+    ),
+    # Five of six layers have a sliding window.
+    "windows": Shape(
+        36,
+        3840,
+        15360,
+        16,
+        8,
+        262144,
+        262144,
+        "gemma3_text",
+        _of(
+            "Gemma3ForCausalLM",
+            head_dim=256,
+            sliding_window=1024,
+            hidden_activation="gelu_pytorch_tanh",
+            tie_word_embeddings=True,
+        ),
+    ),
+    # Three of four layers keep a recurrent state.
+    "hybrid": Shape(
+        32,
+        4096,
+        14336,
+        32,
+        8,
+        65536,
+        1048576,
+        "lfm2",
+        _of(
+            "Lfm2ForCausalLM",
+            layer_types=["conv", "conv", "conv", "full_attention"] * 8,
+            block_dim=4096,
+            block_ff_dim=14336,
+            conv_dim=4096,
+            block_auto_adjust_ff_dim=False,
+        ),
+    ),
+    "vision": Shape(32, 4096, 14336, 32, more={"vision_config": _CLIP}),
+    "awq": Shape(64, 5120, 27648, 40, more={"quantization_config": _AWQ, "torch_dtype": "float16"}),
 }
 
 
 def config(shape: Shape) -> dict[str, object]:
-    return {
-        **asdict(shape),
+    sizes = asdict(shape)
+    more = sizes.pop("more")
+    vision = more.pop("vision_config", None)
+    text = {
+        **sizes,
         "architectures": [f"{shape.model_type.title()}ForCausalLM"],
         "head_dim": shape.hidden_size // shape.num_attention_heads,
         "torch_dtype": "bfloat16",
@@ -51,7 +161,12 @@ def config(shape: Shape) -> dict[str, object]:
         "tie_word_embeddings": False,
         "bos_token_id": 1,
         "eos_token_id": 2,
+        **more,
     }
+    if not vision:
+        return text
+    parts = {"text_config": text, "vision_config": vision, "image_token_index": _IMAGE_TOKEN_ID}
+    return _of("LlavaForConditionalGeneration", model_type="llava", torch_dtype="bfloat16", **parts)
 
 
 def tensors(shape: Shape) -> dict[str, tuple[int, ...]]:
@@ -98,6 +213,10 @@ def model_folder(name: str) -> Path:
             for file in TOKENIZER:
                 source = huggingface_hub.hf_hub_download(real.MODEL, file, revision=real.revision())
                 shutil.copyfile(source, folder / file)
-            write_weights(folder / "model.safetensors", MODELS[name])
+            if not MODELS[name].more:
+                write_weights(folder / "model.safetensors", MODELS[name])
+            if "vision_config" in MODELS[name].more:
+                for file, settings in _PROCESSOR.items():
+                    (folder / file).write_text(json.dumps(settings))
             written.write_text(text)
     return folder

@@ -41,11 +41,22 @@ def complete(sampler):
     sampler.__call__ = sample_and_count
 
 
+def do_without_cudnn(_module):
+    """The emulator has none, and a vision encoder's first layer is a convolution."""
+    sys.modules["torch"].backends.cudnn.enabled = False
+
+
+AFTER = {
+    SAMPLER: lambda module: complete(module.Sampler),
+    "vllm.model_executor.layers.conv": do_without_cudnn,
+}
+
+
 class AfterImport:
-    """A finder that leaves the finding to Python, and completes the sampler once it is loaded."""
+    """A finder that leaves the finding to Python, and changes a module once it is loaded."""
 
     def find_spec(self, name, path, target=None):
-        if name != SAMPLER:
+        if name not in AFTER:
             return None
         from importlib.machinery import PathFinder
 
@@ -56,7 +67,7 @@ class AfterImport:
 
         def load_and_complete(module):
             load(module)
-            complete(module.Sampler)
+            AFTER[name](module)
 
         spec.loader.exec_module = load_and_complete
         return spec

@@ -10,9 +10,9 @@ from pathlib import Path
 import click
 
 from rigs.installs import install
-from scripts.benchmarks import load, never_worse, overhead, real, rescue
+from scripts.benchmarks import emulated, load, never_worse, overhead, real, rescue
 
-PARTS = ("overhead", "real", "load", "rescue", "never-worse")
+PARTS = ("overhead", "real", "load", "rescue", "emulated", "never-worse")
 MEASURES = ("Measure", "Result")
 
 
@@ -33,6 +33,8 @@ def main(rounds: int, parts: Sequence[str]) -> None:
                 show(real.HEAD, real.measure(launcher(), folder / part, rounds))
             elif part == "load":
                 show(MEASURES, load.measure(launcher(), folder / part))
+            elif part == "emulated":
+                show(emulated.HEAD, emulated.measure(folder / part))
             elif part == "never-worse":
                 show(MEASURES, never_worse.measure())
             else:

@@ -6,7 +6,7 @@ Each line is one way. `fixes.py` has the advice for the other causes.
 from vllm_up._engine import features
 from vllm_up._machine.readings import Gpu
 from vllm_up._request import grammar
-from vllm_up._situation.budget import MIN_FRACTION, round_up
+from vllm_up._situation.budget import MIN_FRACTION, reserve_bytes, round_up
 from vllm_up._situation.failed import JITTER_BYTES, FailedAttempt, just_under
 from vllm_up._situation.floor import unowned_bytes
 from vllm_up._situation.placement import emptier_gpus
@@ -74,7 +74,9 @@ def make_room_for_model(failed: FailedAttempt) -> str:
     facts = []
     if checkpoint := failed.figure_bytes("checkpoint_gib"):
         facts.append(f"the checkpoint has {show_bytes(checkpoint)}")
-    room = budget.tightest.spare_bytes - budget.reserve_bytes if budget else failed.total_bytes
+    room = (
+        budget.tightest.spare_bytes - reserve_bytes(situation)[1] if budget else failed.total_bytes
+    )
     smaller = "use a smaller or quantized model"
     if room and room > GIB:
         # Activations, graphs and a small cache take about a fifth.
@@ -357,8 +359,9 @@ def _free_memory(failed: FailedAttempt, *, surely: bool = False) -> list[str]:
         )
     if given := situation.request.options.memory_bytes:
         ways.insert(0, f"raise --up-memory from {show_bytes(given)}")
-    if budget.reserve_bytes:
-        ways.append(f"lower --up-reserve from {show_bytes(budget.reserve_bytes)}")
+    # The launcher's own reserve gives way by itself.
+    if given := situation.request.options.reserve_bytes:
+        ways.append(f"lower --up-reserve from {show_bytes(given)}")
     return ways
 
 

@@ -137,6 +137,8 @@ def _by_messages(summary: LogSummary, exit_code: int | None, least_tokens: int) 
 
 def diagnose_attempt(summary: LogSummary, ending: Ending, least_tokens: int = 0) -> Failure:
     if ending.lack_of_ram and (ending.guard or not summary.named):
+        if ending.guard and summary.phase == "load" and not ending.building:
+            return _unnamed(summary, "oom_weights", ending.lack_of_ram, "guard")
         details = ["guard"] * bool(ending.guard) + ["build"] * ending.building
         return _unnamed(summary, "host_oom", ending.lack_of_ram, *details)
     if ending.stalled and not summary.named and not summary.connecting:

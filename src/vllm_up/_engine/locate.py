@@ -14,7 +14,6 @@ from vllm_up._engine.release import Engine, describe_engine
 from vllm_up._errors import EngineMissingError, ProbeError
 from vllm_up._files import read_head
 from vllm_up._helper import ask
-from vllm_up._hook.vllm_up_fit import FUNCTIONS
 from vllm_up._request.invocation import SERVER_MODULE, is_python
 
 INTERPRETER_TIMEOUT_S = 15.0
@@ -163,11 +162,7 @@ def _inspect(python: str, path_head: str) -> Engine | None:
     engine = describe_engine(version, _version(records, *_NCCL), read_source)
     torch = _version(records, "torch")
     engine = replace(engine, torch=torch, python=python, path=tuple(found["path"]))
-    core = read_source("v1/engine/core.py") or ""
-    fits = engine.shares_fitted_length and any(f"{name}(" in core for name in FUNCTIONS)
-    return replace(
-        engine, python_version=found.get("python", ""), folder=found["folder"], may_be_fitted=fits
-    )
+    return replace(engine, python_version=found.get("python", ""), folder=found["folder"])
 
 
 def _records(path: Sequence[str]) -> dict[str, str]:

@@ -9,6 +9,11 @@ from vllm_up._engine import features
 from vllm_up._engine.spans import Release, Releases, parse_release
 from vllm_up._request import grammar
 
+_MENDED_FILES = ("engine/core", "worker/gpu_worker")
+# Where vLLM reads free memory for its check, and how a build shows that it asks the host for it.
+_SNAPSHOT_FILES = ("utils.py", "utils/__init__.py", "utils/mem_utils.py", "v1/worker/gpu_worker.py")
+_MEM_AVAILABLE = r"virtual_memory\(\)\.available|MemAvailable"
+
 
 class Regime(enum.Enum):
     """How vLLM turns `--gpu-memory-utilization` into a cache size. See docs/how-it-works.md."""
@@ -51,9 +56,12 @@ class Engine:
     python: str | None = field(default=None, compare=False)
     path: tuple[str, ...] = field(default=(), repr=False, compare=False)
     python_version: str = field(default="", compare=False)
-    # The folder of the package, and whether its engine core sizes the cache where the hook looks.
+    # The folder of the package.
     folder: str | None = field(default=None, compare=False)
-    may_be_fitted: bool = field(default=False, compare=False)
+    # Its files show the check of free memory, and the sizing of the cache, where the plugin looks.
+    may_be_mended: bool = field(default=False, compare=False)
+    # A vendor has carried the reading of MemAvailable back to it.
+    reads_mem_available: bool = False
 
     def has(self, feature: Releases) -> bool:
         return self.release in feature
@@ -118,6 +126,11 @@ def describe_engine(
     reads_fitted_length = None
     if (client := read_source("v1/engine/core_client.py")) is not None:
         reads_fitted_length = re.search(r"model_config\.max_model_len = ", client) is not None
+    core, worker = (read_source(f"v1/{name}.py") or "" for name in _MENDED_FILES)
+    may_be_mended = "update_max_model_len" in core and "request_memory(" in worker
+    reads_mem_available = release not in features.PAGE_CACHE_IS_FREE and any(
+        re.search(_MEM_AVAILABLE, read_source(name) or "") for name in _SNAPSHOT_FILES
+    )
     return Engine(
         version,
         release or features.UNKNOWN_RELEASE,
@@ -127,4 +140,6 @@ def describe_engine(
         reads_fitted_length=reads_fitted_length,
         default_frontend=frontend[1] if frontend else "0",
         declared=frozenset(declared),
+        may_be_mended=may_be_mended,
+        reads_mem_available=reads_mem_available,
     )

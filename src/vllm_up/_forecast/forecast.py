@@ -36,6 +36,7 @@ class Need:
     notes: tuple[str, ...] = ()
     # An encoder reads each request once, and keeps nothing of it.
     keeps_cache: bool = True
+    graph_bytes: int = 0
 
     @property
     def stages(self) -> int:
@@ -63,6 +64,8 @@ class Load:
     # The size that the whole cache can have.
     cache_room_bytes: int | None
     max_context: int | None
+    # The size that the line gives the cache, if that is more than there is room for.
+    oversized_bytes: int | None = None
 
     @property
     def needed_bytes(self) -> int:
@@ -111,9 +114,13 @@ class Forecast:
         return next((it for it in self.loads if (it.weights_bytes or 0) > it.usable_bytes), None)
 
     @property
+    def oversized(self) -> Load | None:
+        return next((load for load in self.loads if load.oversized_bytes), None)
+
+    @property
     def fits(self) -> bool | None:
         context, limit = self.need.context, self.need.limit
-        if self.obstacle or (context and limit and context > limit):
+        if self.obstacle or self.oversized or (context and limit and context > limit):
             return False
         if context and self.max_context is not None:
             return self.max_context >= context
@@ -148,8 +155,10 @@ def read_need(situation: Situation, checkpoint: Checkpoint) -> Need:
 
     weights = attempt(weigh)
     overhead = attempt(lambda: room.overhead_bytes(situation, config, text, context or 0))
+    graphs = attempt(lambda: room.graph_bytes(situation, text))
     told = tuple(dict.fromkeys(notes))
-    return Need(context, limit, shape, cache, weights, overhead, told, not checkpoint.is_encoder)
+    need = Need(context, limit, shape, cache, weights, overhead, told, not checkpoint.is_encoder)
+    return replace(need, graph_bytes=graphs or 0)
 
 
 def _lengths(situation: Situation, config: Fields, text: Fields) -> tuple[int, int | None]:
@@ -176,12 +185,12 @@ def forecast(
 ) -> Forecast:
     """At `fraction`, or else at the highest that the launcher would go to."""
     obstacle = _obstacle(situation, need)
-    if (budget := read_budget(situation)) is None:
+    if (budget := read_budget(room.as_the_plugin_will_see(situation, need.graph_bytes))) is None:
         return Forecast(need, obstacle=obstacle)
     highest = highest_fraction(situation, plan, budget)
-    # A vLLM that chooses the length does not fail, so no retry raises its fraction.
+    # A vLLM that chooses the length does not fail, so nothing raises the line's own fraction.
     chooses = situation.asks_for_auto or plan.flags.get(MAX_MODEL_LEN) == "auto"
-    fraction = fraction or (situation.fraction(plan) if chooses else highest)
+    fraction = fraction or (min(situation.fraction(plan), highest) if chooses else highest)
     loads = tuple(
         _load(situation, plan, need, pool, stage, fraction)
         for pool, stage in _placement(situation, need)
@@ -234,6 +243,9 @@ def _load(
         overhead_bytes=need.overhead_bytes,
         cache_room_bytes=cache_room,
         max_context=longest,
+        oversized_bytes=fixed
+        if fixed and fixed > (cache_room or 0) and not situation.on_cpu
+        else None,
     )
 
 

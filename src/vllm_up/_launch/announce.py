@@ -27,7 +27,7 @@ def announce(what: Report | Exit, launch: Launch, reporter: Reporter, status: St
         case Failure():
             reporter.emit(events.attempt_failed(len(launch.tried), what))
         case Change():
-            changes = map(events.change_as_json, launch.plan.changes)
+            changes = map(events.change_as_json, launch.plan.net_changes)
             status.update(changes=reporter.masked(list(changes)))
             reporter.emit(events.changed(what))
         case Suspected():

@@ -10,7 +10,7 @@ from functools import partial
 
 from vllm_up._engine.locate import read_engine
 from vllm_up._helper import own_command, with_hooks
-from vllm_up._hook.vllm_up_cap import VARIABLE
+from vllm_up._hook.vllm_up_plugin.program import VARIABLE
 from vllm_up._launch.observe import observe, report_situation
 from vllm_up._launch.shim import make_shim
 from vllm_up._launch.wrapped import shell_text, warn_if_unsupervised

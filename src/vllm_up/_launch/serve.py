@@ -26,10 +26,10 @@ from vllm_up._launch.start_queue import StartQueue
 from vllm_up._machine.readings import Machine
 from vllm_up._policy.actions import (
     Action,
+    Answer,
     Died,
     Do,
     Exit,
-    Fit,
     Pause,
     Remember,
     RememberDeaths,
@@ -65,8 +65,6 @@ _POLL_S, _STEADY_S = 0.25, 2.0
 _ADDRESS_WAIT_S = 20.0
 # A volume that hangs must not keep a dead server from exiting.
 _SAVE_S = 3.0
-# Beside an attempt: each second during vLLM's imports, and then less often.
-_OFTEN_FOR_S, _OFTEN_S, _SELDOM_S = 30.0, 1.0, 5.0
 
 
 def serve(line: Invocation, options: Options, env: Mapping[str, str], reporter: Reporter) -> int:
@@ -135,9 +133,8 @@ class _Runner:
         self._began = time.monotonic()
         self._launch = Launch(situation)
         self._events: Iterator[Event] = iter(())
-        # What has been measured beside the present attempt, and when that was started.
+        # What has been measured beside the present attempt.
         self._readings: list[Machine] = []
-        self._started = self._began
         self._queue = StartQueue(situation, supervisor, reporter, status)
         folder = model_folder(situation.request)
         self._heartbeat = Heartbeat(folder, self._queue.lock, reporter, status, notifier)
@@ -190,9 +187,10 @@ class _Runner:
                 self._status.update(phase="retry")
                 self._reporter.warn(f"trying the same line again in {seconds:g} s")
                 self._supervisor.sleep(seconds)
-            case Fit(length):
-                if fitting := self._speed.current.fitting:
-                    fitting.answer(length)
+            case Answer(values) if self._heartbeat.attempt:
+                self._heartbeat.attempt.answer(values, launch.plan)
+            case Answer():
+                pass
             case RememberDeaths(deaths):
                 self._supervisor.in_background(lambda: self._record.write_deaths(deaths), _SAVE_S)
             case SetCodeAside(cause):
@@ -216,11 +214,12 @@ class _Runner:
         match what:
             case Do.START:
                 self._events = self._attempt()
-                self._readings, self._started = [], time.monotonic()
+                self._readings = []
             case Do.ABORT if self._heartbeat.attempt:
                 self._heartbeat.attempt.abort()
             case Do.MEASURE if self._launch.stage is Stage.STARTING:
-                self._measure_later()
+                readings = self._readings
+                start_thread("measuring memory", lambda: readings.append(self._measure()))
             case Do.MEASURE:
                 self._events = iter([Measured(self._supervisor.perform(self._measure))])
             case Do.AWAIT_MEMORY:
@@ -237,7 +236,7 @@ class _Runner:
         self._status.update(attempt=launch.attempt, phase=LogSummary.phase)
         limit = situation.request.options.attempts
         shortcuts = self._speed.prepare(plan)
-        with_plugin = shortcuts.fitting is not None
+        with_plugin = shortcuts.channel is not None
         self._reporter.emit(events.attempt_began(launch.attempt, limit, with_plugin=with_plugin))
         attempt = Attempt(self._supervisor, self._reporter.outputs, situation, plan, shortcuts)
         self._heartbeat.attempt = attempt
@@ -257,16 +256,6 @@ class _Runner:
                     event = replace(event, offered_tokens=offered)
             yield event
 
-    def _measure_later(self) -> None:
-        readings, is_new = self._readings, time.monotonic() - self._started < _OFTEN_FOR_S
-
-        def measure() -> None:
-            time.sleep(_OFTEN_S if is_new else _SELDOM_S)
-            if self._launch.stage is Stage.STARTING and readings is self._readings:
-                readings.append(self._measure())
-
-        start_thread("measuring memory", measure)
-
     def _await_memory(self) -> Iterator[Measured]:
         """Until an ended attempt's memory is back, and steady if it has been seen to move."""
         launch, sleep = self._launch, self._supervisor.sleep
@@ -274,7 +263,6 @@ class _Runner:
             launch.tried[-1] if launch.stage is Stage.RECOVERING else (launch.plan, None)
         )
         before = launch.situation.as_run(plan)
-        before = replace(before, machine=launch.freer or before.machine)
         readings = [before.machine]
 
         def look() -> Machine:
@@ -294,7 +282,7 @@ class _Runner:
         if pools(before):
             wait_while(lambda: missing_bytes(before, look(), failure), _WAIT_S, _POLL_S, sleep)
             waited_s = time.monotonic() - began
-            if launch.freer or (failure and failure.cause == "memory_changed"):
+            if failure is None or failure.cause == "memory_changed":
                 wait_while(is_moving, _WAIT_S, _POLL_S, sleep)
         yield Measured(readings[-1], waited_s)
 

@@ -4,7 +4,7 @@ from vllm_up._launch.caches import Caches, image_bytecode
 from vllm_up._report.reporter import Reporter
 from vllm_up._situation import Plan, Situation
 from vllm_up._state.status import Saved
-from vllm_up._supervisor.fitting import Fitting
+from vllm_up._supervisor.channel import Channel
 from vllm_up._supervisor.parent import Parent, why_not_forkable
 from vllm_up._supervisor.shortcuts import Shortcuts
 from vllm_up._supervisor.supervisor import Supervisor
@@ -20,16 +20,16 @@ class Speed:
         self.current = Shortcuts()
 
     def prepare(self, plan: Plan) -> Shortcuts:
-        situation, parent, fitting = self._situation, self.current.parent, self.current.fitting
+        situation, parent, channel = self._situation, self.current.parent, self.current.channel
         kept = self._supervisor.perform(lambda: self.caches.for_attempt(plan))
         if situation.wants_forking and plan.may_fork and not self._obstacle:
             parent = parent or Parent(self._supervisor)
         elif parent:
             parent.close()
             parent = None
-        fitting = fitting or (Fitting() if situation.may_fit_in_place else None)
+        channel = channel or (Channel() if situation.may_be_mended else None)
         env = {**kept.env, **image_bytecode(situation.request)}
-        self.current = Shortcuts(parent, fitting, env, kept.folder, kept.is_warm)
+        self.current = Shortcuts(parent, channel, env, kept.folder, kept.is_warm)
         return self.current
 
     def after_failure(self) -> None:
@@ -39,12 +39,12 @@ class Speed:
 
     def finish(self, plan: Plan, *, was_fitted: bool) -> Saved:
         """The server is ready. A restart begins anew."""
-        parent, fitting, is_warm = self.current.parent, self.current.fitting, self.current.is_warm
+        parent, channel, is_warm = self.current.parent, self.current.channel, self.current.is_warm
         self.current = Shortcuts()
         if parent:
             parent.close()
-        if fitting:
-            fitting.close()
+        if channel:
+            channel.close()
         self._supervisor.in_background(self.caches.after_start(plan), wait_s=0)
         forks, imports_s = (parent.forks, parent.imports_s or 0) if parent else (0, 0)
         return Saved(forks, round(imports_s, 1), was_fitted, is_warm, self._hint(parent))

@@ -1,13 +1,13 @@
 """What a launch's state machine asks for. The details are in the state that comes with it."""
 
 import enum
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from vllm_up._errors import StoppedError
 from vllm_up._policy.decide import Verdict
 from vllm_up._policy.events import Suspected
 from vllm_up._policy.recall import Recalled, Record
-from vllm_up._request.command import Value
 from vllm_up._situation import Change, Death, Failure
 
 
@@ -41,10 +41,10 @@ class SetCodeAside:
 
 
 @dataclass(frozen=True)
-class Fit:
-    """The answer to `TooSmall`: the context to go on with, or None to let the attempt fail."""
+class Answer:
+    """To `Reported`. Without one, vLLM goes on as it would without the plugin."""
 
-    length: Value | None
+    values: Mapping[str, float]
 
 
 @dataclass(frozen=True)
@@ -78,4 +78,4 @@ class Do(enum.Enum):
 
 
 Report = Warn | Change | Recalled | Failure | Suspected | Died
-Action = Do | Fit | Pause | Remember | RememberDeaths | SetCodeAside | Exit | Report
+Action = Do | Answer | Pause | Remember | RememberDeaths | SetCodeAside | Exit | Report

@@ -1,6 +1,7 @@
 """What follows a failed attempt: another plan, or a verdict."""
 
 import shlex
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from vllm_up._diagnosis.causes import BY_NAME, advice_for
@@ -10,6 +11,8 @@ from vllm_up._policy.remedies import apply
 from vllm_up._policy.remedies.cache import restore_fraction
 from vllm_up._policy.withdraw import blamed_flags, without
 from vllm_up._situation import FailedAttempt, Failure, Plan, Situation
+from vllm_up._situation.situation import EngineReading
+from vllm_up._units import GIB
 
 
 @dataclass(frozen=True)
@@ -22,13 +25,13 @@ class Verdict:
 def decide(
     situation: Situation, plan: Plan, failure: Failure, *, attempts_left: int, exit_code: int | None
 ) -> Plan | Verdict:
-    failed = _failed(situation, plan, failure, last=attempts_left == 1)
+    failed = as_failed(situation, plan, failure, last=attempts_left == 1)
     remedy = None
     if blamed := blamed_flags(failed):
         # The failure to answer is still the one before, if there was one.
         retraced = without(failed, blamed)
         if plan.answers:
-            failed = _failed(situation, retraced, plan.answers[1], last=failed.last)
+            failed = as_failed(situation, retraced, plan.answers[1], last=failed.last)
         else:
             remedy = retraced
     remedy = remedy or next_plan(failed)
@@ -50,28 +53,32 @@ def decide(
 
 
 def next_plan(failed: FailedAttempt) -> Plan | None:
+    return next(remedies_for(failed), None)
+
+
+def remedies_for(failed: FailedAttempt) -> Iterator[Plan]:
+    """Each plan that could follow, with the one that loses least first."""
     cause = BY_NAME[failed.failure.cause]
     # Memory ran out for the CUDA context itself, which no setting shrinks.
     if cause.name == "oom_unknown" and failed.shows("context"):
-        return None
+        return
     # What the launcher did on an estimate goes before anything of the user's.
     if restored := _without_estimate(failed):
-        return restored
+        yield restored
     if failed.last and cause.adds_up:
         together = failed
         for name in cause.remedies:
             together = together.with_plan(apply(name, together))
         if _is_new(failed, together.plan):
-            return together.plan
+            yield together.plan
     for name in (*cause.remedies[:: -1 if failed.last else 1], *cause.last_resorts):
         if (plan := apply(name, failed)) and (cause.may_repeat or _is_new(failed, plan)):
-            return plan
-    return None
+            yield plan
 
 
 def may_be_of_estimate(situation: Situation, plan: Plan, failure: Failure) -> bool:
     """Whether the line's own fraction, which has not been tried, may get further."""
-    return _without_estimate(_failed(situation, plan, failure, last=False)) is not None
+    return _without_estimate(as_failed(situation, plan, failure)) is not None
 
 
 def _without_estimate(failed: FailedAttempt) -> Plan | None:
@@ -81,12 +88,27 @@ def _without_estimate(failed: FailedAttempt) -> Plan | None:
     return restored if is_worth_it else None
 
 
-def _failed(situation: Situation, plan: Plan, failure: Failure, *, last: bool) -> FailedAttempt:
+def as_failed(
+    situation: Situation, plan: Plan, failure: Failure, *, last: bool = False
+) -> FailedAttempt:
+    """The failure in its situation, with all that it shows of the engine."""
+    figures = failure.figures
     checked = failure.cause == "free_memory" or plan.failures_of("free_memory") > 0
     situation = replace(
-        situation, seen_v0=failure.figures.get("generation") == 0, seen_check=checked
+        situation,
+        seen_v0=figures.get("generation") == 0,
+        seen_check=checked or figures.get("is_extensible") == 0,
+        reading=_reading(failure),
     )
-    return FailedAttempt(situation.as_run(plan), plan, failure, last)
+    failed = FailedAttempt(situation.as_run(plan), plan, failure)
+    # What is solved from measurements is as sure as the largest step.
+    return replace(failed, last=last and not failed.is_measured)
+
+
+def _reading(failure: Failure) -> EngineReading | None:
+    names = ("start_free_gib", "device_gib", "graphs_gib", "room_gib", "overrun_gib")
+    free, total, *measured = (failure.figures.get(name, 0) * GIB for name in names)
+    return EngineReading(int(free), int(total), *measured) if total >= 1 else None
 
 
 def _is_new(failed: FailedAttempt, plan: Plan) -> bool:

@@ -1,5 +1,6 @@
 """What happens to a launch, as its state machine is told."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from vllm_up._diagnosis.log import LogSummary
@@ -35,10 +36,15 @@ class Logged:
 
 
 @dataclass(frozen=True)
-class TooSmall:
-    """The engine core could not size its cache, and waits before it raises this error."""
+class Reported:
+    """From the plugin, in one of vLLM's processes. Its channel names the places and answers."""
 
-    error: bytes
+    pid: int
+    place: str
+    figures: Mapping[str, float]
+    # The error that it holds back while it waits, and the kinds of answer that it can apply.
+    error: str = ""
+    can: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
@@ -77,4 +83,4 @@ class Inspected:
     is_cached: bool = False
 
 
-Event = Began | Inspected | Measured | Logged | TooSmall | Ready | Suspected | Ended
+Event = Began | Inspected | Measured | Logged | Reported | Ready | Suspected | Ended

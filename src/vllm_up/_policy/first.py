@@ -1,11 +1,11 @@
-"""The first attempt: the user's line, changed only where it would fail or endanger the host."""
+"""The first attempt: the user's line, with a cap only where failing would hurt the host."""
 
 from dataclasses import replace
 
 from vllm_up._engine.features import REFUSES_GPU_UUIDS
 from vllm_up._forecast.checkpoint import Checkpoint
 from vllm_up._policy.shm import prepare_shm
-from vllm_up._request.grammar import MAX_MODEL_LEN, QUIET_PATHS, UTILIZATION
+from vllm_up._request.grammar import QUIET_PATHS, UTILIZATION
 from vllm_up._situation import Change, Plan, Situation, defaults
 from vllm_up._situation.budget import Budget, budgeted_fraction, read_budget
 from vllm_up._situation.watch import quiet_paths
@@ -36,19 +36,11 @@ def first_plan(situation: Situation) -> Plan:
         reason = "the watchdog's probes stay out of the access log, as /health does"
         plan = plan.with_flag(QUIET_PATHS, request.text(QUIET_PATHS), paths, reason)
     budget = read_budget(situation)
-    if budget is None or not situation.may_be_capped:
+    if budget is None or not (situation.is_capped_first and situation.may_be_capped):
         return plan
-    if situation.on_cpu and situation.cache_is_fixed:
+    if (situation.on_cpu and situation.cache_is_fixed) or request.keeps("utilization"):
         return plan
-    if not request.keeps("utilization"):
-        plan = _cap(situation, budget, plan)
-    # Where only our own margins lowered a line that fits, `auto` would pay for them with the
-    # user's context. A failure instead says how much of them to give back.
-    lowered_by_margins = budget.start < budget.as_asked and not situation.cache_is_fixed
-    if situation.unified and situation.may_pass_auto_length and not lowered_by_margins:
-        reason = "a failed start may not give unified memory back, so vLLM picks what fits"
-        plan = plan.with_flag(MAX_MODEL_LEN, None, "auto", reason)
-    return plan
+    return _cap(situation, budget, plan)
 
 
 def prepare_host(situation: Situation, ranks: int, *, may_retry: bool) -> Plan:

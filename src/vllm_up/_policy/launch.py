@@ -10,6 +10,7 @@ Nothing is cut or given up on an old reading. An event that a stage has no rule 
 """
 
 import functools
+from collections.abc import Iterable
 from dataclasses import replace
 
 from vllm_up._diagnosis.advice import DROP_CACHES
@@ -38,20 +39,22 @@ from vllm_up._policy.events import (
     Logged,
     Measured,
     Ready,
+    Reported,
     Suspected,
-    TooSmall,
 )
 from vllm_up._policy.first import opening_plan
 from vllm_up._policy.inspected import with_findings
 from vllm_up._policy.kept_code import for_next_start, suspects_kept_code
 from vllm_up._policy.lessons import with_lessons
 from vllm_up._policy.lost import gained_bytes, make_way, missing_bytes
+from vllm_up._policy.mend import answer_report
 from vllm_up._policy.offered import mismatch_warning, offered_too_much
 from vllm_up._policy.recall import (
     HOPELESS,
     TRYING,
     WORKED,
     Step,
+    attempts_among,
     is_of_fixed_cache,
     is_of_memory,
     memory_of,
@@ -59,10 +62,11 @@ from vllm_up._policy.recall import (
     replay,
 )
 from vllm_up._policy.remedies.context import context_warning
-from vllm_up._policy.shortcuts import blame_shortcut, fit_in_place, without_cleared
+from vllm_up._policy.shortcuts import blame_shortcut, without_cleared
 from vllm_up._policy.state import Launch, Stage
+from vllm_up._policy.told import Told
 from vllm_up._request.grammar import MAX_MODEL_LEN
-from vllm_up._situation import Change, Ending, Failure, Situation
+from vllm_up._situation import Change, Ending, Failure, Plan, Situation
 from vllm_up._situation.budget import pools
 from vllm_up._units import show_bytes
 
@@ -103,11 +107,9 @@ def _follow(launch: Launch, event: Event) -> Transition:
         case Logged(summary):
             return _watch(replace(launch, log=summary))
         case Measured(machine):
-            is_freer = gained_bytes(launch.situation.as_run(launch.plan), machine)
-            launch, actions = _watch(replace(launch, freer=machine if is_freer else launch.freer))
-            return launch, actions or [Do.MEASURE]
-        case TooSmall(error):
-            return fit_in_place(launch, error)
+            return _reconsider(launch, machine)
+        case Reported():
+            return answer_report(launch, event)
         case Ready(summary, offered_tokens):
             launch = replace(launch, log=summary)
             if failure := offered_too_much(launch, offered_tokens):
@@ -134,7 +136,8 @@ def _planned(launch: Launch, situation: Situation) -> Transition:
     new, actions = _planned_to_start(launch, situation)
     plan = with_lessons(situation, new.plan, launch.began.deaths)
     has_learned = not plan.runs_like(new.plan)
-    return replace(new, plan=plan, has_learned=has_learned, restarts=launch.restarts), actions
+    kept = replace(new, restarts=launch.restarts, said_tokens=launch.said_tokens)
+    return replace(kept, plan=plan, has_learned=has_learned), actions
 
 
 def _planned_to_start(launch: Launch, situation: Situation) -> Transition:
@@ -153,54 +156,90 @@ def _planned_to_start(launch: Launch, situation: Situation) -> Transition:
     if recalled is None:
         plan, warnings = first(situation)
         plan, steps = replay(situation, plan, () if launch.recalled else kept)
-        return replace(new, plan=plan, steps=steps, tried=plan.history), [*map(Warn, warnings)]
+        return replace(new, plan=plan, steps=steps, tried=attempts_among(plan.history)), [
+            *map(Warn, warnings)
+        ]
     record, plan, limit = recalled.record, recalled.plan, situation.request.options.attempts
-    tried = plan.history[: limit - 1] if recalled.outcome == TRYING else ()
+    tried = attempts_among(plan.history)[: limit - 1] if recalled.outcome == TRYING else ()
     new = replace(new, plan=plan, tried=tried, steps=record.steps, memory=record.memory)
     return replace(new, recalled=recalled), [recalled]
 
 
 def _start(launch: Launch, before: list[Action]) -> Transition:
-    """A line that runs as it is has nothing to gain from more memory, so nothing is measured."""
-    launch = replace(launch, stage=Stage.STARTING, log=LogSummary(), freer=None, was_fitted=False)
-    is_held_back = launch.plan.changes_engine or "VLLM_CPU_KVCACHE_SPACE" in launch.plan.env
-    watches = is_held_back and pools(launch.situation) and launch.replans < _MAX_REPLANS
-    return launch, [*before, Do.START, *[Do.MEASURE] * bool(watches)]
+    plan = launch.plan
+    # The plan of a line that runs as typed rests on no reading.
+    is_held_back = plan.changes_engine or "VLLM_CPU_KVCACHE_SPACE" in plan.env
+    may_replan = bool(pools(launch.situation)) and launch.replans < _MAX_REPLANS
+    launch = replace(launch, stage=Stage.STARTING, log=LogSummary(), told=Told(), looks={})
+    launch = replace(launch, was_fitted=False, awaits_reading=is_held_back and may_replan)
+    launch, context = _say_context(launch)
+    return launch, [*_but_context(before), *context, Do.START]
+
+
+def _but_context(actions: Iterable[Action]) -> list[Action]:
+    return [it for it in actions if not (isinstance(it, Change) and it.setting == MAX_MODEL_LEN)]
+
+
+def _say_context(launch: Launch) -> Transition:
+    """Reports the plan's context if it is a number, and has not been reported."""
+    change, said = launch.plan.context_change, launch.said_tokens
+    if change and change.new != said:
+        return replace(launch, said_tokens=change.new), [change]
+    if said and MAX_MODEL_LEN not in launch.plan.flags:
+        undone = Change(MAX_MODEL_LEN, said, None, "no longer needed")
+        return replace(launch, said_tokens=None), [undone]
+    return launch, []
 
 
 def _watch(launch: Launch) -> Transition:
-    if chose_too_little(launch.log, launch.least_tokens):
+    summary = launch.summary
+    if chose_too_little(summary, launch.least_tokens):
         return launch, [Do.ABORT]
     # Such a server need not be asked, so the rest of its start is saved.
-    figures = launch.log.figures
-    is_untold = "fitted_len" in figures and not launch.situation.engine.shares_fitted_length
+    situation, figures = launch.situation, summary.figures
+    may_learn = situation.engine.shares_fitted_length or situation.may_be_mended
+    is_untold = "fitted_len" in figures and not may_learn
     if is_untold and (failure := offered_too_much(launch, figures["max_model_len"])):
         return replace(launch, rejected=failure), [Do.ABORT]
     if launch.recalled and launch.cut_is_disproved:
         launch = replace(launch, stage=Stage.REPLANNING, began=replace(launch.began, record=None))
         why = "the cache is larger than it was last time, so the start is planned again"
         return launch, [Warn(why), Remember(None), Do.ABORT]
-    # Once the weights are loading, spare cache alone is not worth a new start.
-    is_early = launch.log.phase in (LogSummary.phase, "engine", "connect")
-    if launch.freer is None or not (is_early or launch.has_lost):
+    if launch.awaits_reading and (summary.core_began or launch.told.workers):
+        return replace(launch, awaits_reading=False), [Do.MEASURE]
+    return launch, []
+
+
+def _reconsider(launch: Launch, machine: Machine) -> Transition:
+    """Plain vLLM would look at memory only now, when a neighbour may have left."""
+    now = replace(launch.situation, machine=machine)
+    if not gained_bytes(launch.situation.as_run(launch.plan), machine):
         return launch, []
-    now = replace(launch.situation, machine=launch.freer)
     if _planned(launch, now)[0].plan.runs_like(launch.plan):
-        return replace(launch, situation=now, freer=None), []
+        return replace(launch, situation=now), []
     return replace(launch, stage=Stage.REPLANNING), [Do.ABORT]
 
 
 def _serve(launch: Launch, offered_tokens: int | None) -> Transition:
-    figures, plan, changes = launch.log.figures, launch.plan, []
-    if plan.flags.get(MAX_MODEL_LEN) == "auto" and "fitted_len" in figures:
-        reason = "vLLM chose the longest that fits" + context_warning(launch.situation)
-        length = launch.situation.request.count(MAX_MODEL_LEN) or int(figures["max_model_len"])
-        changes = [Change(MAX_MODEL_LEN, length, int(figures["fitted_len"]), reason)]
-    launch = replace(launch, stage=Stage.SERVING, plan=plan.noting(*changes))
-    actions: list[Action] = [Remember(launch.record(WORKED)), *changes]
+    record = launch.record(WORKED)
+    launch = replace(launch, stage=Stage.SERVING, plan=_as_served(launch))
+    launch, context = _say_context(launch)
+    actions: list[Action] = [Remember(record), *context]
     if warning := mismatch_warning(launch, offered_tokens):
         actions.append(Warn(warning))
     return launch, [*actions, Do.SERVE]
+
+
+def _as_served(launch: Launch) -> Plan:
+    """The plan with a number in place of `auto`, so that its flags give the same server again."""
+    plan, figures = launch.plan, launch.summary.figures
+    if plan.flags.get(MAX_MODEL_LEN) != "auto":
+        return plan
+    if "fitted_len" not in figures:
+        flags = {flag: value for flag, value in plan.flags.items() if flag != MAX_MODEL_LEN}
+        return replace(plan, flags=flags)
+    reason = "vLLM chose the longest that fits" + context_warning(launch.situation)
+    return plan.with_flag(MAX_MODEL_LEN, "auto", int(figures["fitted_len"]), reason)
 
 
 def _end(launch: Launch, ended: Ended) -> Transition:
@@ -217,7 +256,7 @@ def _end(launch: Launch, ended: Ended) -> Transition:
         return _retry(replace(launch, rejected=None), launch.rejected, ending)
     if ended.was_ready and not (launch.situation.seems_ready_early and ended.summary.named):
         return after_death(launch, ended)
-    failure = diagnose_attempt(ended.summary, ending, launch.least_tokens)
+    failure = diagnose_attempt(launch.with_told(ended.summary), ending, launch.least_tokens)
     failure = failure.quoted(launch.situation.request.secrets)
     cause = BY_NAME[failure.cause]
     if launch.has_learned and (cause.wants_cache or cause.may_be_our_flag):
@@ -236,10 +275,10 @@ def _retry(launch: Launch, failure: Failure, ending: Ending) -> Transition:
     ahead = earlier.tried[len(plan.history) :] if earlier else ()
     if earlier and ahead and ahead[0][1].cause == failure.cause:
         if len(ahead) > 1:
-            ended = replace(launch, stage=Stage.RECOVERING, tried=earlier.tried)
+            ended = replace(launch, stage=Stage.RECOVERING, tried=attempts_among(earlier.tried))
             return replace(ended, verdict=earlier.verdict), [Do.MEASURE]
         if not may_be_of_estimate(situation, plan, failure):
-            launch = replace(launch, tried=plan.history[: limit - 1])
+            launch = replace(launch, tried=attempts_among(plan.history)[: limit - 1])
     left = launch.attempts_left
     answer = functools.partial(
         decide, situation, plan, attempts_left=left, exit_code=ending.exit_code
@@ -261,9 +300,9 @@ def _retry(launch: Launch, failure: Failure, ending: Ending) -> Transition:
         launch = replace(launch, steps=(*launch.steps, Step(failure)), verdict=decision)
         if not is_of_memory(decision.failure) or not pools(situation):
             return _give_up(launch, decision)
-        return launch, [Do.AWAIT_MEMORY if launch.freer else Do.MEASURE]
+        return launch, [Do.AWAIT_MEMORY]
     launch = replace(launch, plan=decision, steps=(*launch.steps, Step(failure, left == 1)))
-    changes = decision.changes_since(plan)
+    changes = _but_context(decision.changes_since(plan))
     pause_s = BY_NAME[failure.cause].pause_s * 2 ** plan.failures_of(failure.cause)
     pause = [Pause(pause_s)] if pause_s and decision.runs_like(plan) else []
     return launch, [Remember(launch.record(TRYING)), failure, *changes, *pause, Do.AWAIT_MEMORY]
@@ -287,7 +326,7 @@ def _recover(launch: Launch, machine: Machine) -> Transition:
     less = f"{show_bytes(missing)} less is free than before the attempt"
     forget = Remember(launch.record(TRYING))
     if not now.unified:
-        plan = make_way(now, launch.plan, missing)
+        plan = launch.plan if now.may_be_mended else make_way(now, launch.plan, missing)
         said: list[Action] = [Warn(f"{less}; going on"), forget, *plan.changes_since(launch.plan)]
         return _start(replace(launch, situation=now, plan=plan), said)
     lost, decision = launch.lost.face(missing, now, launch.plan, failure)

@@ -1,4 +1,4 @@
-"""What a start learns from the deaths of earlier servers. The context is never part of it."""
+"""What a start learns from the deaths of earlier servers. The line keeps its context."""
 
 import itertools
 from collections.abc import Sequence
@@ -9,11 +9,12 @@ from vllm_up._policy.remedies import apply
 from vllm_up._request.grammar import KV_CACHE_BYTES, UTILIZATION
 from vllm_up._situation import Death, Ending, FailedAttempt, Failure, Plan, Situation
 from vllm_up._situation.budget import ENGINE_MARGIN_BYTES, pools, round_down
-from vllm_up._units import show_bytes
+from vllm_up._units import GIB, show_bytes
 
 MAX_DEATHS = 20
 # Faults that are further apart than this are no reason to slow a server down for good.
 _REPEAT_S = 7 * 24 * 3600
+_MARGIN_BYTES = GIB // 2
 _OF_MEMORY = ("oom_unknown", "host_oom")
 
 
@@ -69,13 +70,21 @@ def _leave_more_room(situation: Situation, plan: Plan, death: Failure) -> Plan:
     # Without the cache's size nothing shows what is spare, and `auto` would pay with context.
     is_blind = ran.requests_cached is None and ran.line.text("--max-model-len") in ("auto", "-1")
     if is_blind or (smaller := apply("drop_spare_cache", ran)) is None:
-        return plan
+        return plan if fixed else _keep_margins(plan, ran)
     old = now.line.count(flag) or 0 if fixed else situation.fraction(plan)
     if not (new := smaller.flags[flag]) or float(new) >= old:
         return plan
     given_up = (then - float(new)) * (1 if fixed else ran.total_bytes or 0)
     reason = f"memory ran out under load, so {show_bytes(given_up)} of spare cache makes room"
     return replace(plan.with_flag(flag, old, new, reason), fraction_limit=smaller.fraction_limit)
+
+
+def _keep_margins(plan: Plan, ran: FailedAttempt) -> Plan:
+    """No cache was spare. This limits only how far the launcher itself raises the fraction."""
+    if not ran.total_bytes:
+        return plan
+    limit = round_down(ran.fraction - _MARGIN_BYTES / ran.total_bytes)
+    return replace(plan, fraction_limit=min(plan.fraction_limit, limit))
 
 
 def _step_down(situation: Situation, plan: Plan, fault: Failure) -> Plan:

@@ -16,6 +16,7 @@ from vllm_up._policy.decide import Verdict, decide
 from vllm_up._request.grammar import UTILIZATION
 from vllm_up._situation import Failure, Plan, Situation
 from vllm_up._situation.budget import noise_bytes, pools, read_budget
+from vllm_up._situation.failure import IN_PLACE
 from vllm_up._units import GIB, MIB, show_bytes
 
 TRYING, WORKED, HOPELESS = "trying", "worked", "hopeless"
@@ -32,6 +33,10 @@ class Step:
     # It was answered with the surest remedy, or by no more than a guess.
     surest: bool = False
     guessed: bool = False
+
+    @property
+    def is_in_place(self) -> bool:
+        return IN_PLACE in self.failure.details
 
 
 @dataclass(frozen=True)
@@ -89,7 +94,7 @@ def recall(situation: Situation, record: Record, first: FirstPlan, now: Present)
     plan, used = replay(then, first(then)[0], steps[:-1] if end else steps)
     verdict = None
     if end:
-        left = max(0, situation.request.options.attempts - len(used) - 1)
+        left = max(0, situation.request.options.attempts - len(attempts_among(plan.history)) - 1)
         decision = decide(then, plan, end.failure, attempts_left=left, exit_code=None)
         verdict = decision if isinstance(decision, Verdict) else None
     if not used and not verdict:
@@ -99,8 +104,15 @@ def recall(situation: Situation, record: Record, first: FirstPlan, now: Present)
         # If the shortage has ended unseen, cuts that never helped must not be what is served.
         used = tuple(itertools.takewhile(lambda step: not is_of_memory(step.failure), used))
         plan = tried[len(used)][0]
-    plan = fit_to_present(situation, plan, "a little less is free now") or plan
+    # The plugin caps by CUDA's own figures, where vLLM would fail.
+    if situation.is_capped_first or (UTILIZATION in plan.flags and not situation.may_be_mended):
+        plan = fit_to_present(situation, plan, "a little less is free now") or plan
     return Recalled(replace(record, steps=used, memory=memory), plan, verdict, tried)
+
+
+def attempts_among(history: Sequence[tuple[Plan, Failure]]) -> tuple[tuple[Plan, Failure], ...]:
+    """The failures that ended an attempt."""
+    return tuple(each for each in history if IN_PLACE not in each[1].details)
 
 
 def replay(
@@ -123,9 +135,12 @@ def _what_holds(situation: Situation, record: Record, now: Present) -> set[Holds
     # A cache of a given size is the same, however much RAM is free.
     shortages = (s.failure for s in record.steps if is_of_memory(s.failure))
     is_fixed = situation.on_cpu and all(is_of_fixed_cache(situation, each) for each in shortages)
+    # A neighbour may leave during vLLM's imports, and something has to show when those are over.
+    is_alone = all(pool.total_bytes - pool.free_bytes < GIB for pool in pools(situation))
+    is_sure = is_alone or situation.request.logs_progress or situation.may_be_mended
     seen = {
         Holds.LINE: True,
-        Holds.MEMORY: same_model and (is_fixed or _same_memory(situation, record)),
+        Holds.MEMORY: same_model and (is_fixed or (is_sure and _same_memory(situation, record))),
         Holds.HOST: record.place == now.place,
         Holds.SHM: shm and then_free is not None and shm.free_bytes <= then_free + MIB,
         Holds.FOLDER: now.model_is_folder and same_model,

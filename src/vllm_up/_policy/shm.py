@@ -20,7 +20,7 @@ from vllm_up._situation.shm_need import (
 )
 from vllm_up._units import GIB, KIB, MIB, show_bytes
 
-_PLUGIN = "vllm_up_queues"
+_PLUGIN = "vllm_up"
 _CHUNK_VARIABLE = "VLLMUP_QUEUE_CHUNK_BYTES"
 _QUEUE_VARIABLE = "VLLM_MQ_MAX_CHUNK_BYTES_MB"
 _CHUNKS, _GROUP_CHUNKS = 10, 6

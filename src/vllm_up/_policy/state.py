@@ -2,18 +2,19 @@
 
 import enum
 import math
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 
 from vllm_up._diagnosis.causes import BY_NAME
 from vllm_up._diagnosis.causes.cause import Holds
 from vllm_up._diagnosis.log import LogSummary
-from vllm_up._machine.readings import Machine
 from vllm_up._policy.decide import Verdict
 from vllm_up._policy.events import Began
 from vllm_up._policy.lost import LostMemory
 from vllm_up._policy.recall import HOPELESS, MAX_STEPS, WORKED, Recalled, Record, Step, is_of_memory
-from vllm_up._request.grammar import MAX_MODEL_LEN, UTILIZATION
-from vllm_up._request.levers import LEVER_OF
+from vllm_up._policy.told import Told
+from vllm_up._request.command import Value
+from vllm_up._request.grammar import MAX_MODEL_LEN
 from vllm_up._situation import Ending, FailedAttempt, Failure, Plan, Situation
 
 # A cut leaves a cache for 1.01 requests, and a little more once margins are spent.
@@ -45,9 +46,14 @@ class Launch:
     memory: tuple[tuple[int, int], ...] = ()
     # The earlier launch that the plan comes from, until an attempt of this one has failed.
     recalled: Recalled | None = None
-    # A reading with more memory free than the plan rests on, and how often it was made anew.
-    freer: Machine | None = None
+    # What the plugin has told of the present attempt, and each worker's looks at its free bytes.
+    told: Told = field(default_factory=Told)
+    looks: Mapping[int, tuple[float, ...]] = field(default_factory=dict)
+    # The plan rests on a reading from before vLLM's imports, which has yet to be repeated.
+    awaits_reading: bool = False
     replans: int = 0
+    # The context that has been reported.
+    said_tokens: Value | None = None
     # Others took memory during an attempt, so its failure says nothing of a later launch.
     disturbed: bool = False
     lost: LostMemory = field(default_factory=LostMemory)
@@ -57,7 +63,7 @@ class Launch:
     rejected: Failure | None = None
     # It stands unless a last reading shows more memory free.
     verdict: Verdict | None = None
-    # An attempt's context was shortened while it ran.
+    # The attempt was mended while it ran.
     was_fitted: bool = False
     # The plan has changes that rest on earlier deaths, and the Unix time of each restart.
     has_learned: bool = False
@@ -72,6 +78,14 @@ class Launch:
         return self.situation.request.options.attempts - self.attempt
 
     @property
+    def summary(self) -> LogSummary:
+        return self.with_told(self.log)
+
+    def with_told(self, log: LogSummary) -> LogSummary:
+        """The engine's own figures go before its log's, which a mend has outdated."""
+        return replace(log, figures={**log.figures, **self.told.figures})
+
+    @property
     def least_tokens(self) -> int:
         """The least length that vLLM may choose for itself: `auto` has no minimum of its own."""
         if self.plan.flags.get(MAX_MODEL_LEN) == "auto":
@@ -81,15 +95,8 @@ class Launch:
     @property
     def held_tokens(self) -> int | None:
         """The context of the present attempt, where vLLM or the launcher has shortened it."""
-        length = self.log.figures.get("fitted_len") or self.plan.flags.get(MAX_MODEL_LEN)
+        length = self.summary.figures.get("fitted_len") or self.plan.flags.get(MAX_MODEL_LEN)
         return int(length) if isinstance(length, int | float) else None
-
-    @property
-    def has_lost(self) -> bool:
-        """Whether the attempt has less than the line asked for, in more than spare cache."""
-        cuts = (flag for flag, value in self.plan.flags.items() if value != "auto")
-        is_cut = any(flag in LEVER_OF and flag != UTILIZATION for flag in cuts)
-        return is_cut or "fitted_len" in self.log.figures
 
     @property
     def cut_is_disproved(self) -> bool:
@@ -105,9 +112,11 @@ class Launch:
     def record(self, outcome: str) -> Record | None:
         """What a later launch may take up of this one."""
         is_doubtful = self.disturbed or (outcome == WORKED and self.cut_is_disproved)
+        # What was mended in place since the last failed attempt is mended again, at no cost.
+        failed = [at for at, step in enumerate(self.steps) if not step.is_in_place]
         steps = tuple(
             step
-            for step in self.steps
+            for step in self.steps[: max(failed, default=-1) + 1]
             if BY_NAME[step.failure.cause].holds is not Holds.NEVER
             and not (is_doubtful and is_of_memory(step.failure))
             and not (step.guessed and outcome == WORKED)

@@ -59,7 +59,7 @@ def describe_change(change: Mapping[str, Any]) -> str:
 def attempt_began(number: int, limit: int, *, with_plugin: bool) -> Notice:
     message = f"starting vLLM, attempt {number} of {limit}"
     if with_plugin:
-        message += ", with a plugin on PYTHONPATH that can fit the context in place"
+        message += ", with a plugin on PYTHONPATH that can mend it in place"
     return Notice("attempt", message, {"attempt": number, "plugin": with_plugin})
 
 
@@ -81,7 +81,7 @@ def ready(number: int, plan: Plan, status: Status, elapsed_s: float) -> Notice:
         lines.append(f"variables that worked: {shlex.join(flag_words(plan.env))}")
     if plan.shm_bytes:
         lines.append(f"/dev/shm that worked: --shm-size={plan.shm_bytes // GIB}g")
-    if not plan.changes:
+    if not plan.net_changes:
         lines[0] += ", with nothing changed"
     fields = {
         "attempt": number,
@@ -103,7 +103,7 @@ def describe_times(status: Status) -> list[str]:
     phases = [f"{name} {s:.0f} s" for name, s in status.phases_s.items() if round(s)]
     gains = {
         f"{saved.forks} x {saved.imports_s:.0f} s of imports, by forking": saved.forks,
-        "a retry, by fitting the context in place": saved.fitted_in_place,
+        "a retry, by mending the start in place": saved.fitted_in_place,
         "compiling, by the code that was kept": saved.compiled_code,
     }
     lists = {"time": ", ".join(phases), "saved": "; ".join(filter(gains.get, gains))}

@@ -11,7 +11,7 @@ from vllm_up._policy.recall import Recalled
 from vllm_up._report.events import change_as_json, changed, measured, recalled
 from vllm_up._report.table import Row, table, wrapped
 from vllm_up._request.command import flag_words
-from vllm_up._request.grammar import MAX_MODEL_LEN, UTILIZATION
+from vllm_up._request.grammar import UTILIZATION
 from vllm_up._state.stored import pick
 from vllm_up._units import show_bytes
 
@@ -141,15 +141,30 @@ def _verdict(preview: Preview) -> str:
         why = "see the note" if measurable else "no memory was measured; see --machine"
         return f"{_UNKNOWN}: {why}"
     if found.fits:
-        retry = f", on a second attempt with {UTILIZATION} raised" if preview.needs_retry else ""
-        return f"should fit{retry}"
+        return f"should fit{_with_other_fraction(preview)}"
     if load := found.weights_overflow:
         return f"does not fit: the weights alone are too large for {load.name}"
+    if load := found.oversized:
+        asked, room = _size(load.oversized_bytes), _size(load.cache_room_bytes)
+        return f"does not fit: the line asks for {asked} of cache, and the weights leave {room}"
     if found.max_context is None and need.cache:
         return f"does not fit with {_tokens(need.context)}{_cache_limit(found)}"
     if not found.max_context:
         return "does not fit: too little is left for the cache"
     return f"does not fit with {_tokens(need.context)}{_cache_limit(found)}; {_then(preview)}"
+
+
+def _with_other_fraction(preview: Preview) -> str:
+    situation = preview.situation
+    is_lowered = situation.fraction(preview.plan) > (preview.forecast.fraction or 1)
+    if not (preview.needs_retry or is_lowered):
+        return ""
+    when = "in place," if _is_mended(preview) and not situation.on_cpu else "on a second attempt"
+    return f", {when} with {UTILIZATION} {'lowered' if is_lowered else 'raised'}"
+
+
+def _is_mended(preview: Preview) -> bool:
+    return preview.situation.may_be_mended and preview.situation.has_one_local_engine
 
 
 def _cache_limit(found: Forecast) -> str:
@@ -165,7 +180,7 @@ def _then(preview: Preview) -> str:
         return "the launcher may not shorten the context"
     if (preview.forecast.max_context or 0) < situation.min_context:
         return f"the launcher does not go below {_tokens(situation.min_context)}"
-    if preview.plan.flags.get(MAX_MODEL_LEN) == "auto":
+    if _is_mended(preview):
         return "the launcher would serve a shorter context"
     return "the launcher would retry with a shorter context"
 

@@ -9,27 +9,28 @@ from vllm_up._machine.readings import Gpu, Ram
 from vllm_up._machine.vendors.nvidia import ORIN
 from vllm_up._request.grammar import ENFORCE_EAGER
 from vllm_up._situation.plan import Plan
-from vllm_up._situation.situation import Situation
+from vllm_up._situation.situation import EngineReading, Situation
 from vllm_up._units import GIB, MIB
 
 MIN_FRACTION = 0.01
 UNIFIED_RESERVE_SHARE = 0.10
-_FLOOR_SHARE = 0.025
+# Owners of a Spark serve daily with 1.5 GiB left. A small board has less to spare.
+_FLOOR_BYTES, _FLOOR_SHARE = GIB, 0.025
 _LEAST_FLOOR_BYTES = 128 * MIB
-# A plan stays this far above a floor that the user set.
+# A plan stays this far above the floor.
 _ABOVE_FLOOR = 1.1
 # Of a budget in bytes, the most that is set aside for graphs, and for processes in unified memory.
 _BUDGET_GRAPH_SHARE, _BUDGET_PROCESS_SHARE = 0.15, 0.4
 # Serving allocates beyond the profiled peak, so a fraction of our choosing stops here.
 _HIGHEST_RAISE = 0.98
-# From 0.34 vLLM itself leaves at least this much free.
-ENGINE_MARGIN_BYTES = GIB
+# From 0.34 vLLM itself leaves this much free, or this share of a batch's peak if that is more.
+ENGINE_MARGIN_BYTES, ENGINE_MARGIN_SHARE = GIB, 0.75
 # vLLM puts graphs at 1-3 GiB. Where they need more than this, a retry finds the room.
 GRAPH_BYTES = GIB
 # On a small GPU a full allowance would leave nothing to run in.
 _MAX_ALLOWANCE_SHARE = 0.25
 # Free memory never reads the same twice. Host RAM moves with everything else on the machine.
-_GPU_NOISE_BYTES = 128 * MIB
+GPU_NOISE_BYTES = 128 * MIB
 _RAM_NOISE_SHARE = 0.03
 
 
@@ -59,6 +60,9 @@ _IDLE_USED_BYTES = 128 * MIB
 _WSL_EXTRA = (1.25 * GIB, 1.75 * GIB, 2.5 * GIB)
 # Beside its fraction, 0.35.0 took 1.04 GiB. Before 0.33 the check also bills the worker's imports.
 _CPU = Allowance(GIB, 1.75 * GIB, 2.25 * GIB)
+# Beyond the engine's own reading only serving allocates. It gets this much where that costs spare
+# cache, and where it costs context a share of what the weights have left.
+_SERVING_BYTES, _SERVING_SHARE, _LEAST_SERVING_BYTES = GIB // 2, 0.008, 32 * MIB
 
 
 @dataclass(frozen=True)
@@ -107,33 +111,40 @@ def reserve_bytes(situation: Situation) -> tuple[int, int]:
     reserve = kept = options.reserve_bytes or 0
     if options.reserve_bytes is None and situation.unified and ram:
         reserve = int(ram.total_bytes * UNIFIED_RESERVE_SHARE)
-        kept = reserve // 2
-    least = int(_ABOVE_FLOOR * floor_bytes(situation)) if options.floor_bytes else 0
+    is_planned = options.floor_bytes or options.reserve_bytes is None
+    floor = floor_bytes(situation) or _default_floor_bytes(situation)
+    least = int(_ABOVE_FLOOR * floor) if is_planned else 0
     return max(reserve, least), max(kept, least)
 
 
 def floor_bytes(situation: Situation) -> int:
     """The least memory that has to stay available, or 0 where none is guarded."""
-    options, ram = situation.request.options, situation.machine.ram
+    options = situation.request.options
     if options.floor_bytes is not None:
         return options.floor_bytes if situation.unified or situation.on_cpu else 0
-    if not situation.unified or ram is None:
-        return 0
-    default = int(ram.total_bytes * _FLOOR_SHARE)
+    default = _default_floor_bytes(situation)
     # A smaller reserve must not make the guard end a start that keeps it.
     given = options.reserve_bytes
     return default if given is None else min(default, max(given // 2, _LEAST_FLOOR_BYTES))
 
 
+def _default_floor_bytes(situation: Situation) -> int:
+    ram = situation.machine.ram
+    return (
+        min(_FLOOR_BYTES, int(ram.total_bytes * _FLOOR_SHARE)) if situation.unified and ram else 0
+    )
+
+
 def graph_bytes(situation: Situation) -> int:
     """Room for CUDA graphs, where they come on top of the fraction."""
     eager = situation.on_cpu or situation.request.switch(ENFORCE_EAGER)
-    return GRAPH_BYTES if situation.regime.graphs_on_top and not eager else 0
+    measured = situation.reading and situation.reading.graph_bytes
+    return int(measured or GRAPH_BYTES) if situation.regime.graphs_on_top and not eager else 0
 
 
 def read_budget(situation: Situation) -> Budget | None:
     """None where no memory could be measured."""
-    if not (memory := pools(situation)):
+    if not (memory := _pools_as_seen(situation)):
         return None
     if situation.request.maps_held_weights:
         # All that is in use may be those weights, and then none of it is a neighbour's.
@@ -165,7 +176,8 @@ def read_budget(situation: Situation) -> Budget | None:
     may_fit |= situation.may_check_after_all and not reserve
     # Without a failure to learn from, the cap could cost context that nothing would give back.
     has_no_retry = situation.asks_for_auto or situation.request.options.attempts == 1
-    most = situation.request.utilization or max(asked, _HIGHEST_RAISE)
+    has_no_retry &= not (situation.may_be_mended and situation.unified)
+    most = situation.request.utilization or max(asked, _highest_raise(situation))
     roomy = min(most, fraction(allowance.usual, reserve))
     ceiling = min(most, max(fraction(allowance.tight, kept), asked if plain_fits else 0))
     # On unified memory, graphs without room would not fail: they would eat the host's reserve.
@@ -188,10 +200,33 @@ def read_budget(situation: Situation) -> Budget | None:
     return Budget(tightest, reserve, allowance.usual, plain_fits, as_asked, *fractions)
 
 
+def _highest_raise(situation: Situation) -> float:
+    if situation.reading is None:
+        return _HIGHEST_RAISE
+    # Memory that only the engine could measure may be the host's too, as on an APU.
+    return 1.0 if pools(situation) else 0
+
+
+def _pools_as_seen(situation: Situation) -> tuple[Pool, ...]:
+    """By the engine's own reading of its fullest GPU, where there is one."""
+    memory, reading = pools(situation), situation.reading
+    if reading is None:
+        return memory
+    free = reading.free_bytes
+    # The engine does not see the limit of its cgroup.
+    if situation.unified and memory and memory[0].free_bytes < memory[0].spare_bytes:
+        free = min(free, memory[0].free_bytes - _process_bytes(memory[0]))
+    name = memory[0].name if len(memory) == 1 else "the fullest GPU"
+    return (Pool(name, reading.total_bytes, free, free),)
+
+
 def highest_fraction(situation: Situation, plan: Plan, budget: Budget) -> float:
-    """The highest that a retry would use, with the launcher's own margins given up."""
+    """The highest that a mend or a retry would use, with the launcher's own margins given up."""
     fixed = situation.request.keeps("utilization") or situation.one_of_several_nodes
-    return max(situation.fraction(plan), 0 if fixed else max(budget.ceiling, budget.as_asked))
+    highest = max(budget.ceiling, budget.as_asked)
+    if fixed or (situation.is_capped_first and situation.fraction(plan) > highest):
+        return situation.fraction(plan)
+    return highest
 
 
 def budgeted_fraction(situation: Situation) -> float:
@@ -233,7 +268,7 @@ def pools(situation: Situation) -> tuple[Pool, ...]:
 
 def noise_bytes(situation: Situation, pool: Pool) -> float:
     in_ram = situation.unified or situation.on_cpu
-    return pool.total_bytes * _RAM_NOISE_SHARE if in_ram else _GPU_NOISE_BYTES
+    return pool.total_bytes * _RAM_NOISE_SHARE if in_ram else GPU_NOISE_BYTES
 
 
 def _process_bytes(pool: Pool) -> int:
@@ -286,6 +321,16 @@ def _cpu_pool(situation: Situation, node: Ram, sharers: int) -> Pool:
     return Pool("host RAM", total, free, free, sharers)
 
 
+def _serving_allowance(situation: Situation, reading: EngineReading) -> Allowance:
+    usual = min(_SERVING_BYTES, reading.free_bytes * _MAX_ALLOWANCE_SHARE)
+    if situation.unified or situation.machine.wsl:
+        # The API server has yet to grow, and WSL2 fails before all that it shows is taken.
+        tight = min(usual, reading.total_bytes * _RAM_NOISE_SHARE)
+        return Allowance(0, tight, 2 * tight)
+    tight = max(_LEAST_SERVING_BYTES, _SERVING_SHARE * reading.room_bytes)
+    return Allowance(0, tight, max(tight, usual))
+
+
 def _allowance(
     situation: Situation, memory: tuple[Pool, ...], reserve: int, graphs: int
 ) -> Allowance:
@@ -295,6 +340,11 @@ def _allowance(
         return Allowance(0, graphs, graphs)
     if _sizes_itself(situation, reserve):
         return Allowance(0, 0, 0)
+    if situation.reading:
+        # An extensible cache is sized after the allocator has taken its part.
+        is_counted = situation.regime is Regime.MEASURES
+        more = graphs + (0 if is_counted else situation.reading.overrun_bytes)
+        return _serving_allowance(situation, situation.reading).plus(0, more, more)
     if situation.unified:
         # On a small board models are small, and so are their graphs.
         processes, graphs = _process_bytes(memory[0]), min(2 * graphs, memory[0].total_bytes // 50)

@@ -8,6 +8,8 @@ from vllm_up._units import GIB
 
 # The batched tokens and the sequences of a small GPU, and the most sequences of any.
 SMALL_TOKENS, SMALL_SEQS, MOST_SEQS = 2048, 256, 1024
+# The batched tokens of a large GPU.
+LARGE_TOKENS = 8192
 # V0 chunks prefill unasked only above this length, and its first chunks were this small.
 V0_CHUNKS_ABOVE, V0_LEAST_TOKENS = 32768, 512
 SWAP_GIB = MEDIA_CACHE_GIB = 4
@@ -28,13 +30,13 @@ def batch(situation: Situation) -> tuple[int, int]:
     if situation.uses_v0:
         return SMALL_TOKENS, SMALL_SEQS
     if not memory:
-        return 8192, MOST_SEQS
+        return LARGE_TOKENS, MOST_SEQS
     gpu, total = situation.gpus[0], memory[0].total_bytes
     if total >= 160 * GIB and has(features.HUGE_GPU_BATCHES):
         return 16384, MOST_SEQS
     is_spark = gpu.capability == SPARK and has(features.SMALL_SPARK_BATCHES)
     is_large = total >= 70 * GIB and "a100" not in gpu.name.lower() and not is_spark
-    return (8192, MOST_SEQS) if is_large else (SMALL_TOKENS, SMALL_SEQS)
+    return (LARGE_TOKENS, MOST_SEQS) if is_large else (SMALL_TOKENS, SMALL_SEQS)
 
 
 def cpu_cache_bytes(situation: Situation, node: Pool) -> int:

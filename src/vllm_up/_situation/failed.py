@@ -18,7 +18,7 @@ from vllm_up._situation.budget import (
     reserve_bytes,
     round_down,
 )
-from vllm_up._situation.failure import Failure
+from vllm_up._situation.failure import IN_PLACE, Failure
 from vllm_up._situation.plan import Plan
 from vllm_up._situation.situation import Situation
 from vllm_up._units import GIB, MIB
@@ -29,14 +29,19 @@ _BLOCK_TOKENS = 16
 JITTER_BYTES = 64 * MIB
 
 
+# A CUDA context, where the plugin has not told what is left.
+_CONTEXT_BYTES = 512 * MIB
+# The least batch of text takes far less.
+_ENCODER_BYTES = 512 * MIB
 # Free memory moves between a failed check and the next one; host RAM moves most.
 _DRIFT_BYTES = 256 * MIB
 _RAM_DRIFT_BYTES = 768 * MIB
-_ESTIMATE_SHARE = 0.99
+# A context stays this far under what fits, for a later start. The engine's own figure needs less.
+_ESTIMATE_SHARE, EXACT_SHARE = 0.99, 0.996
 
 
-def just_under(tokens: float) -> int:
-    return int(tokens * _ESTIMATE_SHARE) // 16 * 16
+def just_under(tokens: float, share: float = _ESTIMATE_SHARE) -> int:
+    return int(tokens * share) // 16 * 16
 
 
 @dataclass(frozen=True)
@@ -125,6 +130,44 @@ class FailedAttempt:
         return blocks * swap_gib * GIB / swapped if blocks and swapped else None
 
     @property
+    def has_cache(self) -> bool:
+        return self.failure.phase in ("cache", "graphs", "warm-up") or self.shows("warm_up")
+
+    @property
+    def fixed_cache_bytes(self) -> int | None:
+        return self.line.count(grammar.KV_CACHE_BYTES)
+
+    @property
+    def is_measured(self) -> bool:
+        """The plugin has measured what batches take."""
+        return bool(self.figure("both_peak_gib") or self.figure("no_batch_fits"))
+
+    @property
+    def batches_are_known(self) -> bool:
+        """They are measured, and no media encoder, which the trials cannot shrink, hides them."""
+        return self.is_measured and (self.figure_bytes("least_peak_gib") or 0) < _ENCODER_BYTES
+
+    @property
+    def room_bytes(self) -> float | None:
+        """What the weights have left for batches, graphs and the cache."""
+        room, weights = self.figure_bytes("room_gib"), self.figure_bytes("weights_gib")
+        if room is None and weights and (budget := self.budget):
+            return budget.tightest.spare_bytes - weights - _CONTEXT_BYTES
+        return room
+
+    @property
+    def ran_out_compiling(self) -> bool:
+        """The compiler's tuning copies weights, so it takes as much for any ordinary batch."""
+        text = " ".join([*self.failure.evidence, self.failure.exception or ""])
+        is_ordinary = (self.line.count(grammar.BATCHED_TOKENS) or 0) <= defaults.LARGE_TOKENS
+        return is_ordinary and re.search(r"Inductor|autotuning|CompilerFailed", text) is not None
+
+    @property
+    def is_in_place(self) -> bool:
+        """The engine is still running and knows its memory, so a step can be tried at no cost."""
+        return self.shows(IN_PLACE) and self.situation.reading is not None
+
+    @property
     def requests_cached(self) -> float | None:
         """How many requests of the full context the cache could hold."""
         blocks, length = self.figure("kv_blocks"), self.context
@@ -172,7 +215,8 @@ class FailedAttempt:
     @property
     def calls_for_auto(self) -> bool:
         """Only vLLM can choose the length, since its figure is but a first estimate."""
-        return self.is_first_estimate and self.situation.engine.has_safe_auto_length
+        has_auto = self.situation.engine.has_safe_auto_length
+        return self.is_first_estimate and has_auto and not self.shows(IN_PLACE)
 
     def shortfall_bytes(self, length: float | None = None) -> float | None:
         """What the cache lacks for `length` tokens, or for the full context."""

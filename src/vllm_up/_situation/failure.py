@@ -5,6 +5,9 @@ from dataclasses import dataclass, field, replace
 
 from vllm_up._request.secrets import mask, quote
 
+# The detail of a failure that the plugin reported while the engine could still go on.
+IN_PLACE = "in_place"
+
 
 @dataclass(frozen=True)
 class Problem:

@@ -27,7 +27,8 @@ def memory_limits(situation: Situation, plan: Plan) -> GuardLimits | None:
         return None
     fraction = situation.fraction(plan)
     left = ram.available_bytes - fraction * ram.total_bytes - budget.allowance_bytes
-    planned = max(left, reserve_bytes(situation)[1], 1.5 * floor)
+    # The fraction does not tell what a cache of a given size leaves.
+    planned = max(0 if situation.cache_is_fixed else left, reserve_bytes(situation)[1], 1.5 * floor)
     return GuardLimits(floor, planned, strict)
 
 

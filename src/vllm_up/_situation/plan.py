@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from vllm_up._request.command import Value, flag_words
-from vllm_up._request.grammar import QUIET_PATHS
+from vllm_up._request.grammar import MAX_MODEL_LEN, QUIET_PATHS
 from vllm_up._situation.failure import Failure
 
 
@@ -69,11 +69,26 @@ class Plan:
         names = ("flags", "env", "shm_bytes", "may_fork", "may_use_caches")
         return all(getattr(self, name) == getattr(other, name) for name in names)
 
+    @property
+    def context_change(self) -> Change | None:
+        """From what the user had to the number that this plan has, however many steps it took."""
+        steps = [change for change in self.changes if change.setting == MAX_MODEL_LEN]
+        if not steps or not isinstance(self.flags.get(MAX_MODEL_LEN), int):
+            return None
+        return replace(steps[-1], old=steps[0].old)
+
+    @property
+    def net_changes(self) -> list[Change]:
+        """The changes as they are reported: the context's steps as one, and last."""
+        others = [change for change in self.changes if change.setting != MAX_MODEL_LEN]
+        return [*others, self.context_change] if self.context_change else others
+
     def changes_since(self, earlier: "Plan") -> tuple[Change, ...]:
         return self.changes[len(earlier.changes) :]
 
     def noting(self, *changes: Change) -> "Plan":
-        return replace(self, changes=(*self.changes, *changes))
+        real = (change for change in changes if change.old != change.new)
+        return replace(self, changes=(*self.changes, *real))
 
     def with_flag(self, flag: str, old: Value | None, new: Value, reason: str) -> "Plan":
         return replace(self.noting(Change(flag, old, new, reason)), flags={**self.flags, flag: new})

@@ -30,6 +30,19 @@ def runs_on_cpu(request: Request, engine: Engine) -> bool:
 
 
 @dataclass(frozen=True)
+class EngineReading:
+    """Memory as the engine itself has seen it, with its CUDA context and NCCL's buffers made."""
+
+    free_bytes: int
+    total_bytes: int
+    # Zero until its trial run: what its graphs will take, what its weights have left, and what it
+    # takes beyond vLLM's count.
+    graph_bytes: float = 0
+    room_bytes: float = 0
+    overrun_bytes: float = 0
+
+
+@dataclass(frozen=True)
 class Situation:
     request: Request
     machine: Machine
@@ -38,6 +51,8 @@ class Situation:
     seen_v0: bool = False
     # The model's config or an attempt showed that vLLM does without its extensible cache.
     seen_check: bool = False
+    # What the plugin reported of a failed attempt. It goes before the machine's own readings.
+    reading: EngineReading | None = None
     # Free and spare bytes of each pool as an earlier launch saw them, for making its plan again.
     earlier_memory: tuple[tuple[int, int], ...] = ()
     # How other GPUs were chosen, which `machine` and the request's variables show by now.
@@ -120,7 +135,8 @@ class Situation:
     @property
     def reads_mem_free(self) -> bool:
         """Old checks read CUDA's figure, which on unified memory is MemFree."""
-        by_cuda = not self.engine.has(features.PAGE_CACHE_IS_FREE)
+        engine = self.engine
+        by_cuda = not (engine.has(features.PAGE_CACHE_IS_FREE) or engine.reads_mem_available)
         return self.unified and self.regime.checks and by_cuda
 
     @property
@@ -152,11 +168,12 @@ class Situation:
         return not mistyped and not self.one_of_several_nodes and not self.request.is_omni
 
     @property
-    def may_pass_auto_length(self) -> bool:
-        """The length that `auto` chose is read from the log, so the log must show it."""
-        request = self.request
-        is_ours = not request.has(grammar.MAX_MODEL_LEN) and not request.keeps("context")
-        return self.engine.has_safe_auto_length and is_ours and request.logs_progress
+    def is_capped_first(self) -> bool:
+        """Elsewhere a line runs as typed until it fails, since failing hurts no one."""
+        options = self.request.options
+        has_wish = bool(options.memory_bytes or options.reserve_bytes)
+        has_one_chance = options.attempts == 1 and not self.may_be_mended
+        return self.unified or self.on_cpu or has_wish or has_one_chance
 
     @property
     def min_context(self) -> int:
@@ -216,15 +233,19 @@ class Situation:
         return options.fast == "on" or (options.fast == "auto" and self.on_cpu and may_repeat)
 
     @property
-    def may_fit_in_place(self) -> bool:
-        """Several engines could each come to another length. A list of plugins is the user's."""
+    def may_be_mended(self) -> bool:
+        """Whether vLLM gets the plugin. A list of plugins is the user's."""
         request = self.request
-        is_alone = (request.count("--data-parallel-size") or 1) == 1 and not request.names_ray
-        is_ours = not (request.keeps("context") or "VLLM_PLUGINS" in request.env or request.is_omni)
         # Left to choose, vLLM takes its Python front end wherever it finds a stranger's plugin.
         frontend = request.env.get("VLLM_USE_RUST_FRONTEND", self.engine.default_frontend)
-        is_ours &= frontend.strip().lower() != "auto"
-        return self.engine.may_be_fitted and is_alone and is_ours and not self.one_of_several_nodes
+        is_theirs = "VLLM_PLUGINS" in request.env or frontend.strip().lower() == "auto"
+        return self.engine.may_be_mended and not is_theirs and not request.is_omni
+
+    @property
+    def has_one_local_engine(self) -> bool:
+        request = self.request
+        is_alone = (request.count("--data-parallel-size") or 1) == 1
+        return is_alone and not request.names_ray and not self.one_of_several_nodes
 
     @property
     def may_check_after_all(self) -> bool:

@@ -6,7 +6,7 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Mapping
 from pathlib import Path
 
 from vllm_up._diagnosis.causes import RULES
@@ -14,7 +14,7 @@ from vllm_up._diagnosis.log import LogReader, LogSummary
 from vllm_up._diagnosis.scan import Scanner
 from vllm_up._machine.cgroup import read_oom_kills
 from vllm_up._output import Outputs
-from vllm_up._policy.events import Ended, Event, Logged, Ready, Suspected, TooSmall
+from vllm_up._policy.events import Ended, Event, Logged, Ready, Suspected
 from vllm_up._request.endpoint import read_endpoint
 from vllm_up._situation import Ending, Failure, Plan, Situation
 from vllm_up._situation.floor import memory_limits
@@ -142,6 +142,13 @@ class Attempt:
         last = (self._tail.read(), time.time(), self._is_unwanted)
         yield Ended(summary, ending, was_ready, self._stopped_by, *last)
 
+    def answer(self, values: Mapping[str, float], plan: Plan) -> None:
+        """Answers the plugin, once the guard knows what the engine will take by `plan`."""
+        if self._guard and (limits := memory_limits(self._situation, plan)):
+            self._guard.expect(limits)
+        if self._shortcuts.channel:
+            self._shortcuts.channel.answer(values)
+
     def abort(self) -> None:
         self._kill_at = 0
 
@@ -230,9 +237,9 @@ class Attempt:
             self._leftovers.look(self._members, only_fresh=not self._readiness.answered)
         if self._kill_at == 0:
             return
-        with contained("fitting in place"):
-            if (fitting := self._shortcuts.fitting) and (error := fitting.question(self._members)):
-                yield TooSmall(error)
+        if channel := self._shortcuts.channel:
+            with contained("mending in place"):
+                yield from channel.reports(self._members)
         if self._readiness.answered or self._log_shows_ready(summary):
             if not self._guard or self._guard.admit():
                 self._ready, self._kill_at = True, math.inf

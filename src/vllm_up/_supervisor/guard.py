@@ -70,6 +70,11 @@ class Guard:
     def start(self) -> None:
         start_thread(_FEATURE, self._watch)
 
+    def expect(self, limits: GuardLimits) -> None:
+        """The plan has changed, and with it how far memory is meant to fall."""
+        with self._mutex:
+            self._limits, self._trend = limits, Trend(limits)
+
     def admit(self) -> bool:
         """Takes the start for finished, unless the guard has just ended it."""
         with self._mutex:

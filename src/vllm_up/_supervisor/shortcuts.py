@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from vllm_up._situation import Ending, Plan, Situation
-from vllm_up._supervisor.fitting import Fitting
+from vllm_up._supervisor.channel import Channel
 from vllm_up._supervisor.parent import Parent
 from vllm_up._supervisor.supervisor import Supervisor
 
@@ -12,7 +12,7 @@ from vllm_up._supervisor.supervisor import Supervisor
 @dataclass(frozen=True)
 class Shortcuts:
     parent: Parent | None = None
-    fitting: Fitting | None = None
+    channel: Channel | None = None
     # The variables that lead to kept code, its folder, and whether that held any before.
     cache_env: Mapping[str, str] = field(default_factory=dict)
     caches: str | None = None
@@ -22,7 +22,7 @@ class Shortcuts:
         self, supervisor: Supervisor, situation: Situation, plan: Plan, stdout: int, stderr: int
     ) -> int:
         env = {**self.cache_env, **plan.environment(situation.request.env)}
-        env = self.fitting.with_plugin(env) if self.fitting else env
+        env = self.channel.with_plugin(env) if self.channel else env
         if self.parent:
             return self.parent.start(situation, plan, env, stdout, stderr)
         # The kernel does not see GPU memory, so it might take sshd instead.

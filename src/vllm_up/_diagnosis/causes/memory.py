@@ -70,7 +70,13 @@ DETAIL_FRAMES = {
     "init_device": "context",
 }
 
-_FOR_GRAPHS = ("give_up_spare_cache", "shrink_graphs", "take_margins_back", "go_eager")
+_FOR_GRAPHS = (
+    "fit_to_free_memory",
+    "give_up_spare_cache",
+    "shrink_graphs",
+    "take_margins_back",
+    "go_eager",
+)
 _FOR_CACHE = ("shrink_batches_for_cache", "go_eager_for_cache")
 _LESS_WEIGHT = ("drop_media", "offload_weights")
 _shortage = functools.partial(cause, exit_code=EXIT_NO_FIT, holds=Holds.MEMORY)
@@ -130,12 +136,13 @@ KV_TOO_SMALL = _shortage(
     remedies=(
         "raise_by_shortfall",
         "trade_graphs_for_cache",
+        "cut_measured_batches",
         "trade_batch_for_context",
         "use_more_gpus",
         "use_fp8_cache",
         "shorten_context",
     ),
-    last_resorts=(*_FOR_CACHE, *_LESS_WEIGHT),
+    last_resorts=(*_FOR_CACHE, *_LESS_WEIGHT, "cut_to_the_least"),
     raised_in=("check_enough_kv_cache_memory", "raise_if_cache_size_invalid"),
 )
 
@@ -163,8 +170,14 @@ NO_KV_MEMORY = _shortage(
     ),
     advice=advice.make_room_for_cache,
     wants_cache=True,
-    remedies=("trade_graphs_for_cache", "raise_for_any_cache", "use_more_gpus", *_FOR_CACHE),
-    last_resorts=_LESS_WEIGHT,
+    remedies=(
+        "trade_graphs_for_cache",
+        "raise_for_any_cache",
+        "cut_measured_batches",
+        "use_more_gpus",
+        *_FOR_CACHE,
+    ),
+    last_resorts=(*_LESS_WEIGHT, "cut_to_the_least"),
     adds_up=True,
 )
 
@@ -206,8 +219,20 @@ OOM_PROFILE = _shortage(
     ),
     *_OUT_OF_MEMORY,
     advice=advice.make_room_for_batches,
-    remedies=("give_up_cache_for_warm_up", "drop_failed_encoder", "shrink_failed_batch"),
-    last_resorts=("drop_spare_cache", "use_more_gpus", "drop_media"),
+    remedies=(
+        "give_up_cache_for_warm_up",
+        "give_margins_to_warm_up",
+        "drop_failed_encoder",
+        "cut_measured_batches",
+        "shrink_failed_batch",
+    ),
+    last_resorts=(
+        "drop_spare_cache",
+        "use_more_gpus",
+        *_LESS_WEIGHT,
+        "skip_compiling_for_room",
+        "cut_to_the_least",
+    ),
     adds_up=True,
     frames=(
         "profile_run",
@@ -230,7 +255,7 @@ OOM_GRAPHS = _shortage(
     advice=advice.make_room_beside_cache,
     remedies=_FOR_GRAPHS,
     # Warm-up runs the model without graphs too.
-    last_resorts=("drop_spare_cache",),
+    last_resorts=("drop_spare_cache", *_LESS_WEIGHT),
     frames=(
         "capture_model",
         "capture_cudagraphs",
@@ -247,7 +272,13 @@ OOM_KV_ALLOC = _shortage(
     "memory ran out while the KV cache was being allocated",
     *_OUT_OF_MEMORY,
     advice=advice.make_cache_smaller,
-    remedies=("drop_spare_cache", "take_margins_back", "shrink_cache"),
+    remedies=(
+        "fit_to_free_memory",
+        "fit_fixed_cache",
+        "drop_spare_cache",
+        "take_margins_back",
+        "shrink_cache",
+    ),
     frames=(
         r"initialize_kv_cache(?!s)",
         "allocate_kv_cache",

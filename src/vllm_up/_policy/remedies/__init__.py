@@ -3,12 +3,21 @@
 import inspect
 from collections.abc import Callable
 
-from vllm_up._policy.remedies import batches, cache, context, graphs, host, kernels, permitted
+from vllm_up._policy.remedies import (
+    batches,
+    cache,
+    context,
+    graphs,
+    host,
+    kernels,
+    permitted,
+    solved,
+)
 from vllm_up._situation import FailedAttempt, Plan
 
 REMEDIES: dict[str, Callable[[FailedAttempt], Plan | None]] = {
     name: function
-    for module in (batches, cache, context, graphs, host, kernels, permitted)
+    for module in (batches, cache, context, graphs, host, kernels, permitted, solved)
     for name, function in inspect.getmembers(module, inspect.isfunction)
 }
 

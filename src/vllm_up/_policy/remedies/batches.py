@@ -28,18 +28,18 @@ _USUAL_OVERHEAD_BYTES = 4 * GIB
 # The part of it that no batch changes, and the activations of a token at a hidden size of 4096.
 _FIXED_OVERHEAD_BYTES, _USUAL_TOKEN_BYTES = GIB // 4, 128 * KIB
 # A smaller batch costs speed and an attempt, so it has to gain this much of the context.
-_WORTH_SHARE = 0.1
+WORTH_SHARE = 0.1
 
 
 def give_up_cache_for_warm_up(failed: FailedAttempt) -> Plan | None:
     """Give up spare cache, once there is a cache: the trial run is then repeated."""
-    failure = failed.failure
-    cache_exists = failure.phase in ("cache", "graphs", "warm-up") or failed.shows("warm_up")
-    return drop_spare_cache(failed) if cache_exists and not failed.repeats else None
+    return drop_spare_cache(failed) if failed.has_cache and not failed.repeats else None
 
 
 def shrink_failed_batch(failed: FailedAttempt) -> Plan | None:
     """Fewer sequences if the sampler failed, else fewer batched tokens."""
+    if failed.batches_are_known or failed.ran_out_compiling:
+        return None
     divisor, reason = _divisor(failed, first=2), "memory ran out in the trial run"
     if failed.shows("sampler"):
         return _fewer_seqs(failed, divisor, reason) or _fewer_tokens(failed, divisor, reason)
@@ -58,6 +58,8 @@ def trade_batch_for_context(failed: FailedAttempt) -> Plan | None:
         return None
     if failed.situation.cache_is_fixed or failed.situation.on_cpu or not _is_chunked(failed):
         return None
+    if failed.batches_are_known:
+        return None
     fraction = max(failed.fraction, min(budget.roomy, ceiling(failed) or 0))
     gained, each = (fraction - failed.fraction) * total, _bytes_per_token(failed, tokens)
     if failed.is_first_estimate:
@@ -66,7 +68,7 @@ def trade_batch_for_context(failed: FailedAttempt) -> Plan | None:
         lacking += unseen + GRAPH_BYTES + ENGINE_MARGIN_BYTES
     sizes = [size for power in range(20, 10, -1) if (size := 1 << power) < tokens]
     enough = [size for size in sizes if gained + (tokens - size) * each > lacking + JITTER_BYTES]
-    if not enough and (tokens - SMALL_TOKENS) * each < _WORTH_SHARE * (have + gained):
+    if not enough and (tokens - SMALL_TOKENS) * each < WORTH_SHARE * (have + gained):
         return None
     if gained:
         failed = failed.with_plan(failed.at_fraction(fraction, "to keep more context"))
@@ -123,7 +125,7 @@ def fit_mamba_slots(failed: FailedAttempt) -> Plan | None:
 def may_free_enough(failed: FailedAttempt) -> bool:
     """Whether smaller batches and no graphs could leave enough for the cache."""
     situation, request = failed.situation, failed.situation.request
-    if situation.cache_is_fixed or situation.on_cpu:
+    if situation.cache_is_fixed or situation.on_cpu or failed.batches_are_known:
         return False
     have, lacking = failed.cache_bytes, 0.0
     if failed.failure.cause == "kv_too_small":

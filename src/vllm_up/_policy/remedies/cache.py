@@ -5,7 +5,7 @@ import math
 from vllm_up._engine.release import Regime
 from vllm_up._request.grammar import KV_CACHE_BYTES, UTILIZATION
 from vllm_up._situation import Plan
-from vllm_up._situation.budget import MIN_FRACTION, reserve_bytes, round_down, round_up
+from vllm_up._situation.budget import GRAPH_BYTES, MIN_FRACTION, reserve_bytes, round_down, round_up
 from vllm_up._situation.failed import JITTER_BYTES, FailedAttempt, just_under
 from vllm_up._units import GIB, MIB, show_bytes
 
@@ -13,11 +13,16 @@ from vllm_up._units import GIB, MIB, show_bytes
 _STEP_BYTES = 3 * GIB
 # Less cache than this is not worth an attempt.
 _LEAST_STEP_BYTES = GIB // 2
+# Of a small GPU's batches, where the plugin has not told it.
+_USUAL_PEAK_BYTES = GIB
 
 
 def restore_fraction(failed: FailedAttempt, *, wants_cache: bool) -> Plan | None:
     """The line's own fraction, where the failure may be due to one that we only estimated."""
     asked, total = failed.budget.as_asked if failed.budget else 0, failed.total_bytes
+    # With the engine's own reading, the remedies know how far to go.
+    if wants_cache and failed.situation.reading:
+        return None
     if not asked or not total or not _fraction_counts(failed) or asked > failed.plan.fraction_limit:
         return None
     if not wants_cache:
@@ -40,6 +45,13 @@ def restore_fraction(failed: FailedAttempt, *, wants_cache: bool) -> Plan | None
 
 def cap_again(failed: FailedAttempt) -> Plan | None:
     """Cap again, from the figures in vLLM's message."""
+    if failed.situation.reading and (budget := failed.budget) and not failed.line.maps_held_weights:
+        pool = budget.tightest
+        reason = (
+            f"{pool.name} has {show_bytes(pool.free_bytes)} of {show_bytes(pool.total_bytes)} free"
+        )
+        fraction = budget.roomy if budget.roomy >= MIN_FRACTION else budget.utmost
+        return _lower(failed, fraction, 1.0, reason)
     room, fractions = failed.seen_free_bytes, failed.fitting_fractions
     if room is None or fractions is None:
         return None
@@ -72,8 +84,15 @@ def raise_by_shortfall(failed: FailedAttempt) -> Plan | None:
 def raise_for_any_cache(failed: FailedAttempt) -> Plan | None:
     """Raise utilization."""
     deficit = -min(failed.cache_bytes or 0, 0)
-    for fraction in (ceiling(failed), ceiling(failed, utmost=True)):
-        if fraction and (fraction - failed.fraction) * (failed.total_bytes or 0) > deficit:
+    total, highest = failed.total_bytes or 0, ceiling(failed)
+    fractions = [highest, ceiling(failed, utmost=True)]
+    if highest and total and failed.is_in_place:
+        # With any cache at all, vLLM goes on to say what the context needs.
+        fractions.insert(0, min(highest, round_up(failed.fraction + (deficit + GIB) / total)))
+    elif highest and failed.budget and failed.budget.reserve_bytes and not failed.last:
+        fractions.insert(0, min(highest, failed.budget.roomy))
+    for fraction in fractions:
+        if fraction and (fraction - failed.fraction) * total > deficit:
             reason = "no memory was left for the cache, and more is free"
             return failed.at_fraction(fraction, reason)
     return None
@@ -85,9 +104,30 @@ def raise_to_ceiling(failed: FailedAttempt) -> Plan | None:
     return failed.at_fraction(fraction, "the cache needs all that is free")
 
 
+def fit_to_free_memory(failed: FailedAttempt) -> Plan | None:
+    """On V0, which ignores its neighbours, the fraction that is free."""
+    situation, budget = failed.situation, failed.budget
+    if budget is None or situation.regime is not Regime.BLIND or situation.on_cpu:
+        return None
+    if failed.fraction <= max(budget.utmost, budget.as_asked) or not _fraction_counts(failed):
+        return None
+    reason = f"{budget.tightest.name} has only {show_bytes(budget.tightest.free_bytes)} free"
+    return _lower(failed, budget.roomy, 1.0, reason)
+
+
+def fit_fixed_cache(failed: FailedAttempt) -> Plan | None:
+    """A cache of a given size, down to what the weights have left."""
+    if (room := failed.room_bytes) is None or failed.situation.on_cpu:
+        return None
+    beside = failed.figure_bytes("peak_gib") or _USUAL_PEAK_BYTES
+    beside += _LEAST_STEP_BYTES / 2 if failed.eager else GRAPH_BYTES
+    size = room - beside - reserve_bytes(failed.situation)[1]
+    return _resize_cache(failed, size, f"the weights leave {show_bytes(room)}, for batches too")
+
+
 def shrink_cache(failed: FailedAttempt) -> Plan | None:
     """A smaller cache."""
-    return drop_spare_cache(failed) or _shrink_cache(failed, math.inf)
+    return fit_fixed_cache(failed) or drop_spare_cache(failed) or _shrink_cache(failed, math.inf)
 
 
 def drop_spare_cache(failed: FailedAttempt) -> Plan | None:

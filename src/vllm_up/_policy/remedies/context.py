@@ -5,20 +5,30 @@ from dataclasses import replace
 from vllm_up._policy.remedies.cache import ceiling
 from vllm_up._request.grammar import CHUNKED_PREFILL, MAX_MODEL_LEN
 from vllm_up._situation import Plan, Situation
+from vllm_up._situation.budget import GRAPH_BYTES, round_down
 from vllm_up._situation.defaults import V0_CHUNKS_ABOVE
-from vllm_up._situation.failed import JITTER_BYTES, FailedAttempt, just_under
+from vllm_up._situation.failed import EXACT_SHARE, JITTER_BYTES, FailedAttempt, just_under
+from vllm_up._units import MIB
 
 # Our own margins are kept while they cost less of the context than this.
-MARGINS_MAY_COST = 0.02
+_MARGINS_MAY_COST = 0.02
+# What a warm-up may lack beyond the allocation that failed.
+_WARM_UP_BYTES = 256 * MIB
 
 
 def shorten_context(failed: FailedAttempt) -> Plan | None:
-    """A context 1% under the longest that fits."""
+    """A context just under the longest that fits."""
     length, longest = failed.context, failed.longest_context
     if length is None or longest is None:
         return None
+    if failed.is_in_place and (highest := ceiling(failed)):
+        # The engine then says what fits, which for some caches no proportion tells.
+        before = failed.plan.with_margins or (failed.fraction, just_under(longest))
+        return failed.at_fraction(highest, "to keep more context", with_margins=before)
     for fraction, fits in _cache_options(failed, longest):
-        shorter = max(failed.least_context, just_under(min(fits, length)))
+        most = min(fits, length)
+        under = just_under(most, EXACT_SHARE) if failed.is_in_place else just_under(most)
+        shorter = max(failed.least_context, under)
         if shorter > fits:
             continue
         plan = failed.plan
@@ -50,8 +60,28 @@ def take_margins_back(failed: FailedAttempt) -> Plan | None:
     if fraction >= failed.fraction:
         return None
     reason = "the higher value left too little memory outside the KV cache"
+    if failed.situation.reading and not failed.repeats and not failed.last:
+        return _take_some_back(failed, fraction, length, reason)
     plan = failed.at_fraction(fraction, reason, with_margins=None, fraction_limit=fraction)
     return cut_context(failed.with_plan(plan), length, "the cache is that much smaller again")
+
+
+def _take_some_back(
+    failed: FailedAttempt, lowest: float, shortest: int, reason: str
+) -> Plan | None:
+    """The margins were measured, so they cannot have been far too small."""
+    usual = GRAPH_BYTES if failed.failure.cause == "oom_graphs" else _WARM_UP_BYTES
+    step = (usual + (failed.figure_bytes("tried_gib") or 0)) / (failed.total_bytes or 1)
+    fraction = max(lowest, round_down(failed.fraction - step))
+    plan = failed.at_fraction(fraction, reason, fraction_limit=fraction)
+    kept = (fraction - lowest) / (failed.fraction - lowest)
+    length = int(shortest + kept * ((failed.context or shortest) - shortest)) // 16 * 16
+    return cut_context(failed.with_plan(plan), length, "the cache is that much smaller again")
+
+
+def give_margins_to_warm_up(failed: FailedAttempt) -> Plan | None:
+    """Take back a safety margin that was spent on more context, once there is a cache."""
+    return take_margins_back(failed) if failed.situation.reading and failed.has_cache else None
 
 
 def use_model_limit(failed: FailedAttempt) -> Plan | None:
@@ -108,12 +138,14 @@ def _cache_options(failed: FailedAttempt, longest: float) -> list[tuple[float, f
         gained = max(0, (fraction - failed.fraction) * total - JITTER_BYTES)
         return fraction, longest * (1 + gained / have)
 
-    # Beyond what the line asked for, and out of a host's reserve, margins are given up only to
-    # keep the minimum context: the loss comes anyway.
+    # Where they are estimates, margins beyond what the line asked for are given up only to keep
+    # the minimum context. A host's reserve never costs context.
+    if failed.situation.reading or budget.reserve_bytes:
+        return [option(budget.ceiling), option(utmost)]
     first, uncapped = (
         option(budget.roomy),
         option(min(budget.ceiling, failed.situation.asked_fraction)),
     )
-    if not budget.reserve_bytes and first[1] < uncapped[1] * (1 - MARGINS_MAY_COST):
+    if first[1] < uncapped[1] * (1 - _MARGINS_MAY_COST):
         first = uncapped
     return [first, option(budget.ceiling), option(utmost)]

@@ -79,6 +79,12 @@ def skip_compiling(failed: FailedAttempt) -> Plan | None:
     return _eager(failed, "eager mode does not compile the model; decoding is slower")
 
 
+def skip_compiling_for_room(failed: FailedAttempt) -> Plan | None:
+    """Eager mode, if it was the compiler that ran out."""
+    reason = "the weights leave too little for compiling; decoding is slower without it"
+    return _eager(failed, reason) if failed.ran_out_compiling else None
+
+
 def leave_compiled_code(failed: FailedAttempt) -> Plan | None:
     """Eager mode, if it failed in compiled code or a graph."""
     return skip_compiling(failed) if failed.shows("compiled") else None

@@ -75,12 +75,8 @@ def drop_kept_code(failed: FailedAttempt) -> Plan | None:
 def use_less_ram(failed: FailedAttempt) -> Plan | None:
     """A low `MAX_JOBS`, smaller swap and media caches, and a smaller KV cache if it is in RAM."""
     situation = failed.situation
-    # All that costs next to nothing comes at once, and more of it the second time. Weights that
-    # alone reach the floor are hardly helped by anything, so that gets one try.
-    by_weights = (
-        failed.shows("guard") and failed.failure.phase == "load" and not failed.shows("build")
-    )
-    harder = failed.repeats > 0 or failed.last or by_weights
+    # All that costs next to nothing comes at once, and more of it the second time.
+    harder = failed.repeats > 0 or failed.last
     lighter = failed
     if not failed.shows("swap"):
         jobs = 1 if harder else max(1, min(_FEW_JOBS, (situation.machine.cpus or 2) // 2))

@@ -111,6 +111,8 @@ def _lacking_bytes(failed: FailedAttempt, total: float, offloaded: float) -> flo
         return (failed.shortfall_bytes(length) or 0) + GIB
     if failed.failure.cause == "no_kv_memory":
         return _WORKING_BYTES - min(failed.cache_bytes or 0, 0)
+    if failed.failure.cause != "oom_weights" and (room := failed.room_bytes) is not None:
+        return max(GIB, _WORKING_BYTES - room)
     if (checkpoint := failed.figure_bytes("checkpoint_gib")) and not offloaded:
         weights = checkpoint / failed.situation.request.ranks_per_replica
         return max(0, weights - failed.fraction * total) + _WORKING_BYTES

@@ -1,0 +1,129 @@
+"""What the plugin wraps in vLLM, and the wrapping. `scripts/check-release` reads these tables.
+
+Each function is wrapped once its module is imported. Importing a worker's module here could start
+CUDA too early, and a forked process does not load its plugins again.
+"""
+
+import functools
+import inspect
+import os
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from . import channel, core, program, queues, server, worker
+
+
+class Target(NamedTuple):
+    module: str
+    # A function, or `Class.method`. A release that lacks it is left as it is.
+    name: str
+    # It is called with the original, and then the original's arguments.
+    wrapper: Callable[..., Any]
+    # The parameters that the wrapper expects of the original: the first ones, and any further on.
+    first: tuple[str, ...]
+    later: tuple[str, ...] = ()
+
+
+_WORKER, _CORE = "vllm.v1.worker.gpu_worker", "vllm.v1.engine.core"
+_CONFIG = ("vllm_config",)
+MENDING = (
+    Target(_WORKER, "request_memory", worker.check, ("init_snapshot", "cache_config")),
+    Target(_WORKER, "Worker.determine_available_memory", worker.profile, ("self",)),
+    Target(
+        _WORKER,
+        "measure_kv_cache_blocks",
+        worker.measure_blocks,
+        ("kv_cache",),
+        ("requested_memory",),
+    ),
+    Target(_CORE, "EngineCore._initialize_kv_caches", core.note_engine, ("self",)),
+    # The first of these is from 0.36, and the second before.
+    Target(_CORE, "plan_kv_cache", core.size, _CONFIG, ("available_memory",)),
+    Target(_CORE, "get_kv_cache_configs", core.size, _CONFIG, ("available_memory",)),
+    Target(
+        _CORE,
+        "finalize_extensible_kv_cache",
+        core.size_after_warm_up,
+        _CONFIG,
+        ("compilation_times",),
+    ),
+    Target("vllm.v1.engine.core_client", "MPClient.__init__", server.connect, ("self",)),
+)
+RING = Target(
+    "vllm.distributed.device_communicators.shm_broadcast",
+    "ShmRingBuffer.__init__",
+    queues.shrink,
+    ("self", "n_reader", "max_chunk_bytes", "max_chunks", "name"),
+)
+ARGUMENTS = Target(
+    "vllm.engine.arg_utils", "EngineArgs.create_engine_config", program.cap, ("self",)
+)
+# The launcher sets each variable where that part is wanted.
+_PARTS = {channel.VARIABLE: MENDING, queues.VARIABLE: (RING,), program.VARIABLE: (ARGUMENTS,)}
+
+
+def install() -> None:
+    targets = [each for name, part in _PARTS.items() if name in os.environ for each in part]
+    for target in targets:
+        if module := sys.modules.get(target.module):
+            _wrap(module, target)
+    if targets and not any(isinstance(finder, _AfterImport) for finder in sys.meta_path):
+        sys.meta_path.insert(0, _AfterImport(targets))
+
+
+def takes(target: Target, names: Sequence[str]) -> bool:
+    """Whether a function with these parameters is the one that the wrapper expects."""
+    return tuple(names[: len(target.first)]) == target.first and set(target.later) <= set(names)
+
+
+def _wrap(module: Any, target: Target) -> None:
+    with channel.stepping_aside(target.name):
+        owner_name, _, name = target.name.rpartition(".")
+        owner = getattr(module, owner_name, None) if owner_name else module
+        original = getattr(owner, name, None)
+        if original is None or hasattr(original, "wrapped_by_vllm_up"):
+            return
+        if not takes(target, list(inspect.signature(original).parameters)):
+            channel.say(f"warning: vLLM's {target.name} has changed, and is left as it is")
+            return
+
+        @functools.wraps(original)
+        def wrapped(*args: Any, **kwargs: Any) -> Any:
+            return target.wrapper(original, *args, **kwargs)
+
+        wrapped.wrapped_by_vllm_up = True  # type: ignore[attr-defined]
+        setattr(owner, name, wrapped)
+
+
+class _AfterImport:
+    """A finder that leaves the finding to the others, and wraps what they have loaded."""
+
+    def __init__(self, targets: Sequence[Target]) -> None:
+        self._targets = targets
+        # Another such finder may ask all the others too.
+        self._finding: set[str] = set()
+
+    def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
+        targets = [each for each in self._targets if each.module == name]
+        if not targets or name in self._finding:
+            return None
+        self._finding.add(name)
+        try:
+            finders = [finder for finder in sys.meta_path if hasattr(finder, "find_spec")]
+            specs = (finder.find_spec(name, path, target) for finder in finders)
+            spec: Any = next(filter(None, specs), None)
+        finally:
+            self._finding.discard(name)
+        if (load := getattr(spec and spec.loader, "exec_module", None)) is None:
+            return spec
+
+        def load_and_wrap(module: Any) -> None:
+            load(module)
+            # One loader may serve many modules.
+            if module.__name__ == name:
+                for each in targets:
+                    _wrap(module, each)
+
+        spec.loader.exec_module = load_and_wrap
+        return spec

@@ -1,0 +1,34 @@
+"""The figures that the engine's processes have reported during an attempt."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+Figures = Mapping[str, float]
+
+# Of these the largest over all ranks counts. Of the others it is the least.
+_LARGEST = ("peak_gib", "graphs_gib", "overrun_gib", "request_gib", "no_batch_fits")
+
+
+@dataclass(frozen=True)
+class Told:
+    by_process: Mapping[int, Figures] = field(default_factory=dict)
+
+    def adding(self, pid: int, figures: Figures) -> "Told":
+        return Told({**self.by_process, pid: {**self.by_process.get(pid, {}), **figures}})
+
+    @property
+    def workers(self) -> list[Figures]:
+        return [figures for figures in self.by_process.values() if "device_gib" in figures]
+
+    @property
+    def figures(self) -> dict[str, float]:
+        """Those of the whole engine, which its tightest rank limits."""
+        merged: dict[str, float] = {}
+        for figures in self.by_process.values():
+            for name, value in figures.items():
+                choose = max if name.endswith(_LARGEST) else min
+                merged[name] = choose(value, merged.get(name, value))
+        if self.workers:
+            fullest = min(self.workers, key=lambda it: it["start_free_gib"] / it["device_gib"])
+            merged |= {name: fullest[name] for name in ("start_free_gib", "device_gib")}
+        return merged
