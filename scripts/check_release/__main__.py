@@ -11,6 +11,7 @@ from .flags import check_flags, check_variables
 from .frames import check_frames
 from .memory import check_batches, check_memory
 from .messages import check_messages
+from .plugin import check_plugin
 from .queues import check_queues
 from .subject import Subject, show
 from .switches import check_switches
@@ -28,6 +29,7 @@ CHECKS = {
     "batches": check_batches,
     "queues": check_queues,
     "features": check_features,
+    "plugin": check_plugin,
     "dating": check_dating,
 }
 

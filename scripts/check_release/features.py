@@ -1,7 +1,6 @@
-"""What the watchdog and the plugins count on in a release."""
+"""What the watchdog counts on in a release."""
 
 from vllm_up._engine import features
-from vllm_up._hook import vllm_up_fit as fit
 
 from .subject import Findings, Subject, unless
 
@@ -19,11 +18,3 @@ def check_features(subject: Subject) -> Findings:
         subject.engine.shares_fitted_length == shares,
         f"the API server {'no longer' if shares else 'now'} learns of a fitted length",
     )
-    if shares:
-        core = wheel.text("v1/engine/core.py")
-        for names in (fit.FUNCTIONS, ["update_max_model_len"], ["load_general_plugins"]):
-            found = any(name in core for name in names)
-            yield unless(found, f"the engine core no longer calls {' or '.join(names)}")
-    if has(features.PLUGINS_BEFORE_CONFIG):
-        loads = "load_general_plugins" in wheel.text("engine/arg_utils.py")
-        yield unless(loads, "plugins are no longer loaded with the engine's arguments")

@@ -1,24 +1,20 @@
 """Checks vLLM's queues in /dev/shm, and all that the launcher's hook relies on."""
 
 import ast
-import configparser
 import re
-from pathlib import Path
 
 from vllm_up._engine.features import CHECKS_QUEUE_SPACE, QUEUE_SIZE_VARIABLE
-from vllm_up._helper import HOOK_FOLDER
-from vllm_up._hook import vllm_up_queues as hook
+from vllm_up._hook.vllm_up_plugin.wrapping import RING
 from vllm_up._policy import shm
 from vllm_up._situation.shm_need import BROADCAST_BYTES, GROUP_BYTES, RESPONSE_BYTES
 from vllm_up._units import MIB
 
+from .plugin import check_loading, check_target, path_of
 from .subject import Findings, Subject, assignment, evaluate, unless
 from .wheel import Wheel
 
-_RING_FILE = hook._MODULE.removeprefix("vllm.").replace(".", "/") + ".py"
+_RING_FILE, _RING = path_of(RING.module), RING.name.partition(".")[0]
 _EXECUTOR = r"v1/executor/multiproc_executor\.py"
-# The processes that make rings: the engine core and the workers.
-_PLUGIN_LOADERS = ("v1/engine/core.py", "v1/worker/worker_base.py")
 
 
 def check_queues(subject: Subject) -> Findings:
@@ -26,7 +22,7 @@ def check_queues(subject: Subject) -> Findings:
     if not shm._has_queues(situation, 2):
         return
     refuses = subject.engine.has(CHECKS_QUEUE_SPACE)
-    ring = _method(wheel, hook._CLASS, "__init__")
+    ring = _method(wheel, _RING, "__init__")
     if ring:
         checks = "check_shm_free_space(" in ast.unparse(ring)
         now = "now checks" if checks else "no longer checks"
@@ -53,28 +49,11 @@ def check_queues(subject: Subject) -> Findings:
     if refuses or subject.engine.has(QUEUE_SIZE_VARIABLE):
         yield unless(_overflows(wheel), "a message larger than a chunk no longer goes by socket")
     if refuses:
-        yield from _check_hook(wheel, ring)
-
-
-def _check_hook(wheel: Wheel, ring: ast.FunctionDef | None) -> Findings:
-    yield unless(ring, f"{hook._MODULE} has no class {hook._CLASS} for the hook to patch")
-    if ring:
-        names = [arg.arg for arg in ast.walk(ring.args) if isinstance(arg, ast.arg)]
-        yield unless(names == hook._PARAMETERS, f"{hook._CLASS} now takes {', '.join(names)}")
-        handle = _method(wheel, hook._CLASS, "handle")
-        tells = handle and "self.max_chunk_bytes" in ast.unparse(handle)
+        yield check_target(wheel, RING)
+        yield from check_loading(wheel)
+        handle = _method(wheel, _RING, "handle")
+        tells = not ring or (handle and "self.max_chunk_bytes" in ast.unparse(handle))
         yield unless(tells, "readers no longer learn the chunk size from the ring")
-    entry_points = configparser.ConfigParser()
-    entry_points.read(Path(HOOK_FOLDER).glob("*.dist-info/entry_points.txt"))
-    (group,) = entry_points.sections()
-    loads = wheel.paths(r"plugins/__init__\.py", f'"{group}"')
-    yield unless(loads, f"the plugin group {group} is no longer loaded")
-    for path in _PLUGIN_LOADERS:
-        calls = (node for node in wheel.nodes(path) if isinstance(node, ast.Call))
-        yield unless(
-            any(ast.unparse(call.func) == "load_general_plugins" for call in calls),
-            f"{path} no longer loads plugins",
-        )
 
 
 def _method(wheel: Wheel, owner: str, name: str) -> ast.FunctionDef | None:

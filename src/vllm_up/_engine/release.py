@@ -59,7 +59,7 @@ class Engine:
     # The folder of the package.
     folder: str | None = field(default=None, compare=False)
     # Its files show the check of free memory, and the sizing of the cache, where the plugin looks.
-    may_be_mended: bool = field(default=False, compare=False)
+    may_be_mended: bool = False
     # A vendor has carried the reading of MemAvailable back to it.
     reads_mem_available: bool = False
 

@@ -64,7 +64,9 @@ def as_the_plugin_will_see(situation: Situation, graphs: int) -> Situation:
         return situation
     pool = min(memory, key=lambda each: each.free_bytes / each.total_bytes)
     free = max(0, pool.free_bytes - _outside_bytes(situation))
-    return replace(situation, reading=EngineReading(free, pool.total_bytes, graphs))
+    return replace(
+        situation, reading=EngineReading(free, pool.total_bytes, graphs, layers=_USUAL_LAYERS)
+    )
 
 
 def _outside_bytes(situation: Situation) -> int:

@@ -107,8 +107,11 @@ def as_failed(
 
 def _reading(failure: Failure) -> EngineReading | None:
     names = ("start_free_gib", "device_gib", "graphs_gib", "room_gib", "overrun_gib")
-    free, total, *measured = (failure.figures.get(name, 0) * GIB for name in names)
-    return EngineReading(int(free), int(total), *measured) if total >= 1 else None
+    free, total, graphs, room, overrun = (failure.figures.get(name, 0) * GIB for name in names)
+    layers = int(failure.figures.get("layers", 0))
+    return (
+        EngineReading(int(free), int(total), graphs, room, overrun, layers) if total >= 1 else None
+    )
 
 
 def _is_new(failed: FailedAttempt, plan: Plan) -> bool:

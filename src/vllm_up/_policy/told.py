@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 Figures = Mapping[str, float]
 
 # Of these the largest over all ranks counts. Of the others it is the least.
-_LARGEST = ("peak_gib", "graphs_gib", "overrun_gib", "request_gib", "no_batch_fits")
+_LARGEST = ("peak_gib", "graphs_gib", "overrun_gib", "layers", "request_gib", "no_batch_fits")
 
 
 @dataclass(frozen=True)

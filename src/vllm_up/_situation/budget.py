@@ -62,7 +62,9 @@ _WSL_EXTRA = (1.25 * GIB, 1.75 * GIB, 2.5 * GIB)
 _CPU = Allowance(GIB, 1.75 * GIB, 2.25 * GIB)
 # Beyond the engine's own reading only serving allocates. It gets this much where that costs spare
 # cache, and where it costs context a share of what the weights have left.
-_SERVING_BYTES, _SERVING_SHARE, _LEAST_SERVING_BYTES = GIB // 2, 0.008, 32 * MIB
+_SERVING_BYTES, _SERVING_SHARE = GIB // 2, 0.008
+# torch rounds each layer's cache up to this, and graphs took a tenth more than vLLM had found.
+_SEGMENT_BYTES, _GRAPH_SLACK = 2 * MIB, 1.2
 
 
 @dataclass(frozen=True)
@@ -138,7 +140,7 @@ def _default_floor_bytes(situation: Situation) -> int:
 def graph_bytes(situation: Situation) -> int:
     """Room for CUDA graphs, where they come on top of the fraction."""
     eager = situation.on_cpu or situation.request.switch(ENFORCE_EAGER)
-    measured = situation.reading and situation.reading.graph_bytes
+    measured = situation.reading and situation.reading.graph_bytes * _GRAPH_SLACK
     return int(measured or GRAPH_BYTES) if situation.regime.graphs_on_top and not eager else 0
 
 
@@ -327,7 +329,7 @@ def _serving_allowance(situation: Situation, reading: EngineReading) -> Allowanc
         # The API server has yet to grow, and WSL2 fails before all that it shows is taken.
         tight = min(usual, reading.total_bytes * _RAM_NOISE_SHARE)
         return Allowance(0, tight, 2 * tight)
-    tight = max(_LEAST_SERVING_BYTES, _SERVING_SHARE * reading.room_bytes)
+    tight = max(_SEGMENT_BYTES * reading.layers, _SERVING_SHARE * reading.room_bytes)
     return Allowance(0, tight, max(tight, usual))
 
 

@@ -40,6 +40,7 @@ class EngineReading:
     graph_bytes: float = 0
     room_bytes: float = 0
     overrun_bytes: float = 0
+    layers: int = 0
 
 
 @dataclass(frozen=True)

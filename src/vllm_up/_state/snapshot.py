@@ -90,6 +90,8 @@ _ENGINE = fields(
     optional_flags=v.All([_TEXT], v.Coerce(frozenset)),
     has_auto_length=bool,
     reads_fitted_length=v.Maybe(bool),
+    may_be_mended=bool,
+    reads_mem_available=bool,
     nccl=v.Maybe(items(_COUNT)),
     torch=v.Maybe(_TEXT),
 )
@@ -123,6 +125,7 @@ def snapshot_as_json(snapshot: Snapshot) -> dict[str, Any]:
             **pick(engine, "version", "release"),
             "optional_flags": sorted(engine.optional_flags),
             **pick(engine, "has_auto_length", "reads_fitted_length", "nccl", "torch"),
+            **pick(engine, "may_be_mended", "reads_mem_available"),
         },
         "program": snapshot.program,
         "env": snapshot.env,

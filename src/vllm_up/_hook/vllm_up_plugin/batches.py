@@ -27,6 +27,7 @@ def room(worker: Any) -> dict[str, float]:
     config = worker.vllm_config.scheduler_config
     return {
         "room_gib": free_bytes() / GIB,
+        "layers": worker.model_config.get_num_layers(worker.parallel_config),
         "max_num_batched_tokens": config.max_num_batched_tokens,
         "max_num_seqs": config.max_num_seqs,
         "is_chunked": int(bool(config.enable_chunked_prefill)),

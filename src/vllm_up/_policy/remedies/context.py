@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from vllm_up._policy.remedies.cache import ceiling
+from vllm_up._policy.remedies.cache import ceiling, fit_to_free_memory
 from vllm_up._request.grammar import CHUNKED_PREFILL, MAX_MODEL_LEN
 from vllm_up._situation import Plan, Situation
 from vllm_up._situation.budget import GRAPH_BYTES, round_down
@@ -35,6 +35,8 @@ def shorten_context(failed: FailedAttempt) -> Plan | None:
         if fraction > failed.fraction:
             before = (failed.fraction, just_under(longest))
             plan = failed.at_fraction(fraction, "to keep more context", with_margins=before)
+        elif fraction < failed.fraction:
+            plan = fit_to_free_memory(failed) or plan
         if failed.calls_for_auto and failed.line.logs_progress:
             reason = f"under {fits:.0f} tokens fit, and vLLM knows how many only after its warm-up"
             return plan.with_flag(MAX_MODEL_LEN, length, "auto", reason)
@@ -128,6 +130,11 @@ def context_warning(situation: Situation) -> str:
 def _cache_options(failed: FailedAttempt, longest: float) -> list[tuple[float, float]]:
     """Fractions to run with, most wanted first, each with the context that would then fit."""
     have, budget = failed.cache_bytes, failed.budget
+    if have and have > 0 and budget and (lower := fit_to_free_memory(failed)):
+        # V0 has sized a cache that it could not have allocated.
+        fraction = failed.situation.fraction(lower)
+        lost = (failed.fraction - fraction) * budget.tightest.total_bytes
+        return [(fraction, longest * (1 - lost / have))]
     utmost = ceiling(failed, utmost=True)
     if failed.last or not have or have < 0 or utmost is None or budget is None:
         return [(failed.fraction, longest)]
