@@ -46,7 +46,7 @@ def test_words_reach_vllm_byte_for_byte_with_overrides_after_them(sim):
 
     (flag,) = sim.serve(*words).ready()["flags"]
 
-    assert sim.records("starts")[0]["argv"] == [*sim.line()[1:], *words, flag]
+    assert sim.records("starts")[-1]["argv"] == [*sim.line()[1:], *words, flag]
 
 
 def test_a_config_file_is_read_and_overridden_but_never_edited(sim):
@@ -66,7 +66,7 @@ def test_the_flags_that_worked_work_without_the_launcher(sim):
     sim.install(model=LLAMA_8B)
     run = sim.serve(env=TEXT)
     line = wait_for(lambda: [line for line in run.stderr.splitlines() if "that worked" in line])[0]
-    assert "--gpu-memory-utilization: 0.9 -> 0.773 (GPU 0 (NVIDIA L4) has 19.05 GiB" in run.stderr
+    assert "--gpu-memory-utilization: 0.9 -> 0.785 (vLLM saw 18.58 GiB of 22.05 GiB" in run.stderr
     run.end()
     sim.forget()
 

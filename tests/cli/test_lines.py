@@ -144,8 +144,8 @@ def test_the_new_module_is_known_and_omni_is_not_capped(sim):
     sim.install()
     module = (sys.executable, "-m", "vllm.entrypoints.launchers.api_server.entry")
 
-    planned = printed_json(sim.launch("plan", "--json", *module, "org/model"))
-    omni = printed_json(sim.launch("plan", "--json", "org/model", "--omni"))
+    planned = printed_json(sim.launch("plan", "--json", "--up-attempts=1", *module, "org/model"))
+    omni = printed_json(sim.launch("plan", "--json", "--up-attempts=1", "org/model", "--omni"))
 
     assert planned["argv"][:5] == [*module, "--model", "org/model"]
     assert (len(planned["changes"]), omni["changes"]) == (1, [])

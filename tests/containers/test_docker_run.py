@@ -17,7 +17,7 @@ pytestmark = [pytest.mark.docker, pytest.mark.install, pytest.mark.xdist_group("
 @pytest.fixture
 def launch(sim, host):
     """The host has no GPU, and the container a busy one."""
-    sim.plug([L4.using(2)])
+    sim.plug([L4])
     sim.install(model=LLAMA_8B)
 
     def launch(*words, lead=("docker",), verb="run", program=sim.launcher, env=None):

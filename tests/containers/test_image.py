@@ -54,7 +54,7 @@ def test_it_serves_as_a_user_without_a_name_on_a_read_only_root(docker, sim, run
     container = run(*confined, IMAGE, "org/model", "--port", sim.port)
 
     docker.wait_until_healthy(container)
-    assert json.loads(docker("exec", container, "vllm-up", "status", "--json"))["attempt"] == 1
+    assert json.loads(docker("exec", container, "vllm-up", "status", "--json"))["attempt"] == 2
     docker("stop", container)
     assert docker.inspect(container)["State"]["ExitCode"] == 0
 
@@ -70,7 +70,7 @@ def test_the_shim_catches_shell_text_once(docker, sim, run, shell):
     container = run(f"--entrypoint={shell[0]}", IMAGE, shell[1], text)
 
     wait_for(lambda: docker.events(container, "ready"), every_s=0.3)
-    assert len(docker.events(container, "attempt")) == len(sim.records("starts")) == 1
+    assert len(docker.events(container, "attempt")) == len(sim.records("starts")) == 2
     assert fetch(sim.port, "/v1/models")
 
 

@@ -98,9 +98,10 @@ def test_each_line_comes_up_with_its_own_words_intact(sim, single_file, number, 
     run = sim.start(*words, env={"PATH": f"{folder}:{sim.env['PATH']}"}, start_new_session=True)
 
     ready = run.ready()
-    (start,) = sim.records("starts")
-    assert len(ready["flags"]) == (number not in NEVER_CAPPED)
-    assert start["argv"][len(start["argv"]) - len(ready["flags"]) :] == ready["flags"]
+    starts = sim.records("starts")
+    start = starts[-1]
+    assert len(ready["flags"]) == len(starts) - 1 == (number not in NEVER_CAPPED)
+    assert start["argv"] == [*starts[0]["argv"], *ready["flags"]]
     if number == 4:
         assert SPECULATION.strip("'") in start["argv"]
 

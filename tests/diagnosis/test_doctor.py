@@ -56,7 +56,7 @@ def test_doctor_shows_the_machine_and_each_problem_with_its_fix(sim):
 def test_a_snapshot_holds_no_secret_and_gives_the_same_plan_on_another_machine(sim, unified):
     sim.be(THOR) if unified else sim.plug([L4.using(3)])
     sim.install("0.29.0")
-    line = ("plan", "--json", write_model(sim.folder / "model"))
+    line = ("plan", "--json", "--up-attempts=1", write_model(sim.folder / "model"))
     secrets = dict.fromkeys(("HF_TOKEN", "VLLM_API_KEY", "DATABASE_URL"), "open-sesame")
     doctor = sim.launch("doctor", "--json", env=secrets)
     assert printed_json(doctor)["format_version"] == 1

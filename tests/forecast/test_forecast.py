@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rigs.hardware import GIB, H100, KIB, L4, MIB, SPARK
+from rigs.hardware import GIB, KIB, L4, MIB, RTX_4090, SPARK
 from rigs.models import CASES, LLAMA, foresee, write_model
 from rigs.situations import on, request, situation
 from vllm_up._forecast.checkpoint import Checkpoint, choose_weights
@@ -214,7 +214,16 @@ def test_the_reserve_and_a_budget_in_bytes_shorten_the_context():
         return foresee(LLAMA, flags, "0.35.0", weights_gib=90, **on(SPARK)).max_context
 
     assert 0 < longest("--up-memory 100G") < longest("")
-    assert 0 < longest("--up-reserve 14G") < longest("") < longest("--up-reserve 4G")
+    # The launcher's own reserve gives way.
+    assert 0 < longest("--up-reserve 14G") < longest("--up-reserve 8G") < longest("")
+
+
+def test_a_cache_of_a_given_size_has_to_fit_beside_the_weights():
+    def fits(size):
+        flags = f"--max-model-len 8192 --kv-cache-memory-bytes {size}"
+        return foresee(LLAMA, flags, "0.19.0", (RTX_4090,), weights_gib=15).fits
+
+    assert (fits("6G"), fits("12G")) == (True, False)
 
 
 @pytest.mark.parametrize(
@@ -275,27 +284,20 @@ def test_a_config_that_cannot_be_read_is_unknown_and_changes_no_start(tmp_path, 
     assert opening_plan(here, local_checkpoint(here)) == (first_plan(here), [])
 
 
-@pytest.mark.parametrize(
-    ("flags", "version", "card", "weights_gib", "chooses"),
-    [
-        ("", "0.20.0", L4, 15, True),
-        ("", "0.20.0", H100, 15, False),
-        ("", "0.19.1", L4, 15, False),
-        ("--max-model-len 131072", "0.20.0", L4, 15, False),
-        ("--up-keep context", "0.20.0", L4, 15, False),
-        ("--up-min-context 100000", "0.20.0", L4, 15, False),
-        ("", "0.20.0", L4, 0, False),
-    ],
-)
-def test_vllm_chooses_the_length_only_where_it_may_and_the_context_cannot_fit(
-    tmp_path, flags, version, card, weights_gib, chooses
-):
-    here = situation(f"{write_model(tmp_path, LLAMA, weights_gib)} {flags}", version, (card,))
+def test_a_context_that_cannot_fit_is_not_cut_on_the_forecasts_word(tmp_path):
+    here = situation(str(write_model(tmp_path, LLAMA, 15)), "0.20.0", (L4,))
+
+    assert opening_plan(here, local_checkpoint(here)) == (first_plan(here), [])
+
+
+@pytest.mark.parametrize(("weights_gib", "is_raised"), [(80, False), (102, True), (131, False)])
+def test_weights_that_need_a_hosts_reserve_get_it_at_once(tmp_path, weights_gib, is_raised):
+    here = situation(str(write_model(tmp_path, LLAMA, weights_gib)), "0.20.0", **on(SPARK))
 
     plan, warnings = opening_plan(here, local_checkpoint(here))
 
-    assert plan.flags["--max-model-len"] == "auto" if chooses else plan == first_plan(here)
-    assert warnings == []
+    assert (here.fraction(plan) > here.fraction(first_plan(here))) == is_raised
+    assert bool(warnings) == (weights_gib > SPARK.available_gib)
 
 
 SEEDS = [row["shape"] for row in CASES.values()] + [config for config, _width in WIDTHS]

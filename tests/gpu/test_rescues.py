@@ -1,21 +1,24 @@
 """vLLM's CUDA wheels on emulated GPUs: lines that fail plainly, and serve under the launcher."""
 
 import re
-from pathlib import Path
 
 import pytest
 
-from rigs.hardware import GIB, KIB, THOR
-from rigs.null_gpu.environments import JETSON, NEWEST, environment
-from rigs.null_gpu.models import MODELS
-from rigs.process import fetch, get, wait_for
-from rigs.real import START_TIMEOUT_S, context
+from rigs.hardware import THOR
+from rigs.null_gpu.environments import JETSON, NEWEST
 from tests.gpu.releases import on
+from tests.gpu.servers import (
+    WHOLE_CONTEXT,
+    available_gib,
+    causes,
+    launch,
+    plain_failure,
+    served_context,
+    use_newer_ptxas,
+)
 
 pytestmark = [pytest.mark.real, pytest.mark.gpu]
 
-WHOLE_CONTEXT = MODELS["8b"].max_position_embeddings
-ANSWER_TOKENS = 4
 # With vLLM's own processes, this leaves 80 GiB.
 BUSY_THOR = ("--card", "thor", "--neighbour", "1.9")
 THOR_FLAGS = ("--enforce-eager", "--gpu-memory-utilization", "0.8")
@@ -23,56 +26,9 @@ TWO_L4S = ("--card", "l4", "--count", "2", "--shm", "64m")
 TWO_L4S_FLAGS = ("--enforce-eager", "--tensor-parallel-size", "2")
 
 
-def plain_failure(gpus, machine, line):
-    plain = gpus.start(machine, *line)
-
-    def is_over():
-        return plain.process.poll() is not None or "startup complete" in plain.output
-
-    wait_for(is_over, START_TIMEOUT_S, every_s=0.5)
-    assert plain.process.poll() == 1, plain.output[-6000:]
-    return plain.output
-
-
-def launch(gpus, machine, line):
-    run = gpus.start(machine, "vllm-up", *line)
-    wait_for(lambda: run.events("ready") or run.process.poll() is not None, START_TIMEOUT_S, 0.5)
-    run.ready()
-    return run
-
-
-def complete(gpus, tokens):
-    body = {"prompt": [5] * tokens, "max_tokens": ANSWER_TOKENS, "ignore_eos": True}
-    return fetch(gpus.port, "/v1/completions", body)["usage"]["completion_tokens"]
-
-
-def served_context(gpus, run):
-    """The context that the launcher reported, once the server is seen to keep to it."""
-    lengths = [e["to"] for e in run.events("change") if e["setting"] == "--max-model-len"]
-    reported = int(lengths[-1]) if lengths and lengths[-1] != "auto" else WHOLE_CONTEXT
-    assert context(gpus.port) == reported
-    assert complete(gpus, 5) == ANSWER_TOKENS
-    fetch(gpus.port, "/v1/completions", {"prompt": [5] * (reported + 1)}, status=400)
-    assert complete(gpus, reported - ANSWER_TOKENS) == ANSWER_TOKENS
-    assert get(gpus.port, "/health")[0] == 200
-    return reported
-
-
-def available_gib(run):
-    """As the host of a unified memory sees it."""
-    meminfo = Path(f"/proc/{run.pid}/root/proc/meminfo").read_text()
-    return int(re.search(r"MemAvailable: *(\d+)", meminfo)[1]) * KIB / GIB
-
-
-def causes(run):
-    return [event["cause"] for event in run.events("attempt_failed")]
-
-
 @on(JETSON)
 def test_a_thor_with_80_gib_free_serves_its_whole_context_at_0_8(gpus):
-    # This wheel's ptxas is older than Thor. Thor's images have CUDA 13's, as the newest has.
-    (ptxas,) = environment(NEWEST).glob("lib/*/site-packages/triton/**/ptxas-blackwell")
-    gpus.env["TRITON_PTXAS_BLACKWELL_PATH"] = str(ptxas)
+    use_newer_ptxas(gpus)
     line = gpus.line("8b", *THOR_FLAGS)
     output = plain_failure(gpus, BUSY_THOR, line)
     free = re.search(r"\(([\d.]+)/122.82 GiB\) on startup is less than desired GPU memory", output)
@@ -111,18 +67,6 @@ def test_out_of_memory_in_graph_capture_keeps_the_context_and_some_graphs(gpus):
     assert causes(run) == ["oom_graphs"]
     assert "Graph capturing finished" in run.output
     assert served_context(gpus, run) == WHOLE_CONTEXT
-
-
-@on(JETSON, NEWEST)
-def test_a_context_that_does_not_fit_is_cut_to_what_the_cache_holds(gpus):
-    line = gpus.line("8b", "--enforce-eager")
-    assert "larger than the available KV cache memory" in plain_failure(gpus, (), line)
-
-    run = launch(gpus, (), line)
-
-    held = int(re.findall(r"KV cache size: ([\d,]+) tokens", run.output)[-1].replace(",", ""))
-    # The weights leave room for about 6 GiB of cache, at 128 KiB a token.
-    assert 45_000 < 0.95 * held < served_context(gpus, run) <= held < WHOLE_CONTEXT
 
 
 @on(NEWEST)

@@ -57,7 +57,7 @@ def test_plan_starts_nothing_and_gives_what_the_main_job_then_runs(sim, model):
     assert sim.records("starts") == []
     assert not sim.state.exists()
     run = sim.launch(*line)
-    ready, (start,) = run.ready(), sim.records("starts")
+    ready, start = run.ready(), sim.records("starts")[0]
     assert planned["argv"] == [str(sim.folder / "bin/vllm"), *start["argv"]]
     assert planned["env"] == ready["env"] != {}
     assert planned["unset"] == ["VLLM_PORT"]
@@ -101,13 +101,13 @@ def test_weights_that_cannot_fit_are_a_warning_and_plan_then_knows_the_start_is_
     assert [way["value"] for way in planned["forecast"]["alternatives"]] == [4]
 
 
-def test_a_context_that_cannot_fit_costs_no_attempt(sim, model, hub):
+def test_a_start_asks_the_hub_nothing_and_cuts_only_after_a_failure(sim, model, hub):
     sim.install("0.20.0", model=LLAMA_8B)
 
     ready = sim.launch(model, "--port", str(sim.port)).ready()
 
-    assert ready["attempt"] == 1
-    assert "--max-model-len=auto" in ready["flags"]
+    assert ready["attempt"] == 2
+    assert f"--max-model-len={sim.served['max_model_len']}" in ready["flags"]
     assert 32768 < sim.served["max_model_len"] < 131072
     assert hub.asked == []
 
@@ -173,7 +173,13 @@ def test_without_weights_only_a_sure_failure_is_a_verdict(sim):
 
 
 def test_a_malformed_config_gives_the_plan_and_unknown(sim):
-    run = sim.launch("plan", "--machine", SNAPSHOT, write_model(sim.folder / "bad", b'{"a": 1,}'))
+    run = sim.launch(
+        "plan",
+        "--machine",
+        SNAPSHOT,
+        "--up-attempts=1",
+        write_model(sim.folder / "bad", b'{"a": 1,}'),
+    )
 
     assert (run.wait(), run.stderr) == (0, "")
     assert "--gpu-memory-utilization=0.818" in run.stdout
@@ -215,7 +221,7 @@ def test_without_the_hub_there_is_a_plan_but_no_forecast(sim, hub, trouble, name
         "offline": {"HF_HUB_OFFLINE": "1"},
     }.get(trouble)
 
-    planned = plan_elsewhere(sim, "org/model", "--revision", "gone", env=env)
+    planned = plan_elsewhere(sim, "org/model", "--revision", "gone", "--up-attempts=1", env=env)
 
     assert planned["argv"][-1] == "--gpu-memory-utilization=0.818"
     assert [planned["forecast"][name] for name in FIGURES] == [None] * 4

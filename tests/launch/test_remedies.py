@@ -60,7 +60,9 @@ def test_a_shortened_context_is_within_5_percent_of_the_longest_that_starts(
 
     assert launch.served["max_model_len"] >= 0.95 * paper.longest_context(words) > 0
     assert launch.served["graphs"] > 0
-    assert len(launch.plans) == 2
+    # Beside a neighbour, the line's own fraction may fail first.
+    assert launch.causes[-1] == "kv_too_small"
+    assert len(launch.causes) <= (2 if card.used_gib else 1)
 
 
 @pytest.mark.parametrize(
@@ -148,7 +150,8 @@ def test_a_floor_that_only_vllm_knows_is_learned_from_its_refusal():
 def test_margins_that_were_spent_on_context_come_back_before_the_graphs_go():
     paper = Paper(model=model(13, 128, 131072, graphs_gib=2.4), machine=(L4.using(3),))
 
-    launch = paper.launch()
+    # This has it capped at once.
+    launch = paper.launch("--up-reserve 1M")
 
     assert launch.causes == ["kv_too_small", "oom_graphs", "oom_graphs"]
     assert launch.plans[-1].flags[U] == launch.plans[0].flags[U] < launch.plans[1].flags[U]

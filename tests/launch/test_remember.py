@@ -131,9 +131,10 @@ def test_a_hopeless_start_ends_after_one_attempt_with_the_same_words(sim):
 
     assert second.wait() == 75
     assert len(sim.records("starts")) == 1
-    assert second.events("gave_up")[0]["message"] == first.events("gave_up")[0]["message"]
+    for name in ("cause", "evidence", "tried", "fix"):
+        assert second.events("gave_up")[0][name] == first.events("gave_up")[0][name]
     assert "--up-fresh" in second.events("recalled")[0]["message"]
-    assert starts_before_failing(sim, "--up-fresh") == 1
+    assert starts_before_failing(sim, "--up-fresh") == 2
 
 
 @pytest.mark.parametrize("change", ["time", "boot", "memory"])
@@ -150,7 +151,7 @@ def test_hopeless_holds_only_for_a_while_on_this_boot_and_this_memory(sim, chang
     else:
         sim.plug([L4.using(11.7)])
 
-    assert starts_before_failing(sim) == 1
+    assert starts_before_failing(sim) == 2
 
 
 @pytest.mark.parametrize(

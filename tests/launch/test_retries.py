@@ -33,12 +33,13 @@ def test_on_idle_gpus_vllm_gets_the_same_command_and_environment(sim, version, g
 
 
 @pytest.mark.parametrize("version", ["0.6.6", "0.11.0", "0.32.0"])
-def test_a_busy_gpu_is_ready_on_the_first_attempt(sim, version):
+def test_without_the_plugin_a_busy_gpu_runs_as_typed_and_is_capped_by_the_retry(sim, version):
     sim.plug([L4.using(9)])
     sim.install(version)
     sim.fails_plainly(*sim.line())
 
-    assert sim.serve().ready()["attempt"] == 1
+    assert sim.serve().ready()["attempt"] == 2
+    assert sim.records("starts")[0]["argv"] == list(sim.line()[1:])
     assert sim.served["max_model_len"] == 32768
 
 
@@ -55,7 +56,7 @@ def test_only_the_tightest_of_the_gpus_in_use_counts(sim):
     sim.limit_shm("8g")
     sim.install()
 
-    run = sim.serve("-tp", "2", env={"CUDA_VISIBLE_DEVICES": "1,2,3"})
+    run = sim.serve("-tp", "2", "--up-attempts=1", env={"CUDA_VISIBLE_DEVICES": "1,2,3"})
 
     assert run.ready()["attempt"] == 1
     assert 0 < sim.served["left"] < 2 * GIB
@@ -197,7 +198,7 @@ def test_weights_that_do_not_fit_are_loaded_only_once(sim):
 
     assert run.wait() == 75
     (verdict,) = run.events("gave_up")
-    assert (verdict["cause"], len(verdict["tried"])) == ("oom_weights", 1)
+    assert [attempt["cause"] for attempt in verdict["tried"]] == ["free_memory", "oom_weights"]
     assert "12.00 GiB in use" in verdict["fix"]
     assert "process 4242 (12.00 GiB)" in verdict["fix"]
 
@@ -240,16 +241,17 @@ def test_one_node_of_several_is_never_changed_alone(sim):
     assert "on every node: --gpu-memory-utilization=" in run.events("gave_up")[0]["fix"]
 
 
-def test_the_newest_vllm_leaves_a_spark_its_reserve_and_reports_the_length_it_chose(sim):
+def test_a_sparks_reserve_goes_before_the_context_which_is_reported_once_as_a_number(sim):
     sim.be(SPARK)
     sim.install("0.35.0", model(80, 256, 262144))
 
     run = sim.serve()
 
-    assert run.ready()["attempt"] == 1
-    assert sim.served["left"] >= 0.1 * SPARK.total_gib * GIB
-    change = run.events("change")[-1]
-    assert (change["from"], change["to"]) == (262144, sim.served["max_model_len"])
+    ready, length = run.ready(), sim.served["max_model_len"]
+    assert GIB < sim.served["left"] < 0.05 * SPARK.total_gib * GIB
+    (change,) = (each for each in run.events("change") if each["setting"] == "--max-model-len")
+    assert (change["from"], change["to"]) == (262144, length)
+    assert f"--max-model-len={length}" in ready["flags"]
 
 
 def test_a_length_that_vllm_chose_below_the_floor_is_not_served(sim):

@@ -70,7 +70,7 @@ def test_a_budget_that_is_too_small_is_named_and_never_exceeded(sim):
 def test_one_that_waits_says_for_whom_and_measures_afterwards(sim):
     with sim.paused():
         first = loading(sim, load_s=0)
-        second = serve(sim, "org/second")
+        second = serve(sim, "org/second", "--up-attempts=1")
         wait_for(lambda: second.events("waiting"))
 
     assert second.ready()["attempt"] == 1

@@ -1,9 +1,7 @@
 """A small /dev/shm: a real tmpfs, which simulated rings and a simulated NCCL really fill."""
 
-import importlib.util
 import os
 import sys
-import types
 from pathlib import Path
 
 import pytest
@@ -99,7 +97,7 @@ def test_the_users_own_path_and_plugins_come_first(sim):
     sim.serve("-tp", "2", env={"VLLM_PLUGINS": "theirs"}).ready()
 
     env = sim.records("starts")[0]["env"]
-    assert env["VLLM_PLUGINS"] == "theirs,vllm_up_queues"
+    assert env["VLLM_PLUGINS"] == "theirs,vllm_up"
     assert env["PYTHONPATH"] == f"{sim.env['PYTHONPATH']}:{HOOK_FOLDER}"
 
 
@@ -149,47 +147,3 @@ def test_a_program_under_run_gets_the_hook_too(sim):
     program = "from vllm import LLM; LLM('org/model', tensor_parallel_size=2)"
 
     assert sim.launch("run", sys.executable, "-c", program).wait() == 0
-
-
-@pytest.fixture
-def shrink(monkeypatch):
-    """Runs the hook against a stand-in for vLLM's module that holds the given class."""
-    spec = importlib.util.spec_from_file_location("hook", f"{HOOK_FOLDER}/vllm_up_queues.py")
-    hook = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(hook)
-    monkeypatch.setenv("VLLMUP_QUEUE_CHUNK_BYTES", "100")
-
-    def run(**members):
-        name = "vllm.distributed.device_communicators.shm_broadcast"
-        monkeypatch.setitem(sys.modules, name, types.SimpleNamespace(**members))
-        hook.shrink()
-
-    return run
-
-
-def test_the_hook_only_ever_lowers_a_new_ring_and_patches_once(shrink):
-    class Ring:
-        def __init__(self, n_reader, max_chunk_bytes, max_chunks, name=None):
-            self.shape = (max_chunk_bytes, max_chunks)
-
-    shrink(ShmRingBuffer=Ring)
-    patched = Ring.__init__
-    shrink(ShmRingBuffer=Ring)
-
-    assert Ring.__init__ is patched
-    assert Ring(1, 500, 10).shape == Ring(1, max_chunks=10, max_chunk_bytes=500).shape == (100, 10)
-    assert Ring(1, 50, 10).shape == (50, 10)
-    assert Ring(1, 500, 10, "made_elsewhere").shape == (500, 10)
-
-
-def test_the_hook_steps_aside_where_vllm_has_changed(shrink, capsys):
-    class Ring:
-        def __init__(self, n_reader, chunk_bytes, max_chunks, name=None):
-            pass
-
-    original = Ring.__init__
-    shrink(ShmRingBuffer=Ring)
-    shrink(AnotherRing=Ring)
-
-    assert Ring.__init__ is original
-    assert capsys.readouterr().err.count("queues are left as they are") == 2

@@ -127,10 +127,10 @@ def test_a_refused_fraction_is_capped_with_those_weights_inside():
 )
 def test_the_plugin_does_not_decide_which_front_end_vllm_picks(given, default, has_plugin):
     envs = f'value = os.getenv("VLLM_USE_RUST_FRONTEND", "{default}")'
-    engine = replace(describe_engine("0.36.0", None, {"envs.py": envs}.get), may_be_fitted=True)
+    engine = replace(describe_engine("0.36.0", None, {"envs.py": envs}.get), may_be_mended=True)
     case = situation(env={"VLLM_USE_RUST_FRONTEND": given} if given else {})
 
-    assert replace(case, engine=engine).may_fit_in_place == has_plugin
+    assert replace(case, engine=engine).may_be_mended == has_plugin
 
 
 @pytest.mark.parametrize(("given", "then"), [("16", "4"), ("2", None)])

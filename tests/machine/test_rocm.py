@@ -56,11 +56,11 @@ def test_device_ids_choose_among_the_visible_cards(tmp_path):
     assert [(gpu.total_bytes - gpu.free_bytes) // GIB for gpu in gpus] == [2, 0]
 
 
-def test_a_busy_card_is_capped(tmp_path):
+def test_a_busy_card_is_capped_where_no_retry_could_follow(tmp_path):
     plug(tmp_path, [{"used": 32}])
     machine = measure({}, gpus=True, build="0.19.0+rocm700", root=tmp_path)
 
-    plan = first_plan(replace(situation(), machine=machine))
+    plan = first_plan(replace(situation("--up-attempts 1"), machine=machine))
 
     assert 0.45 < plan.flags["--gpu-memory-utilization"] < 0.5
 

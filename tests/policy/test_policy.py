@@ -1,5 +1,7 @@
 """The pure decisions."""
 
+from dataclasses import replace
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -7,6 +9,7 @@ from hypothesis import strategies as st
 from rigs.hardware import A100, GIB, L4, ORIN_NANO, SPARK, T4, THOR
 from rigs.situations import LEVER_SETTINGS, PERMITTED, on, ram, situation
 from vllm_up._diagnosis.causes import BY_NAME
+from vllm_up._engine.release import describe_engine
 from vllm_up._machine.readings import Cgroup
 from vllm_up._policy.decide import Verdict, decide
 from vllm_up._policy.first import first_plan
@@ -70,30 +73,33 @@ def after(case, cause, plan=None, attempts_left=5, **figures):
         ("", {"cards": (), "version": "0.32.0+cpu", "ram": ram(24, 15)}, 0.531),
     ],
 )
-def test_the_first_fraction(line, setup, fraction):
-    assert first_plan(situation(line, **setup)).flags.get(U) == fraction
+def test_the_cap_that_is_estimated(line, setup, fraction):
+    case = situation(line, **setup)
+    # On a discrete GPU it comes first only where nothing could follow a failure.
+    alone = case if case.is_capped_first else situation(f"{line} --up-attempts 1", **setup)
+
+    assert first_plan(alone).flags.get(U) == fraction
+
+
+@pytest.mark.parametrize("version", VERSIONS)
+@pytest.mark.parametrize("line", ["", f"{U} 1.0", "--kv-cache-memory 2G", "-tp 2", f"{LEN} auto"])
+def test_on_a_discrete_gpu_the_first_attempt_is_as_typed(line, version):
+    assert first_plan(situation(line, version, BUSY * 2)).flags == {}
+
+
+def test_a_vendors_old_build_that_reads_mem_available_is_capped_by_that():
+    source = {"v1/worker/gpu_worker.py": "free = psutil.virtual_memory().available"}
+    case = situation(f"{U} 0.8", "0.11.0", **on(THOR))
+
+    vendors = replace(case, engine=describe_engine("0.11.0+nv25.11", None, source.get))
+
+    assert (first_plan(case).flags[U], first_plan(vendors).flags[U]) == (0.222, 0.529)
 
 
 def test_an_old_cpu_release_is_capped_by_its_variable():
     plan = first_plan(situation(**{**CPU, "version": "0.19.0", "ram": ram(64, 20)}))
 
     assert (plan.flags, plan.env) == ({}, {"VLLM_CPU_KVCACHE_SPACE": "8"})
-
-
-@pytest.mark.parametrize(
-    ("line", "setup", "length"),
-    [
-        ("", on(THOR), "auto"),
-        ("", {"cards": BUSY}, None),
-        (f"{LEN} 8k", on(THOR), None),
-        ("--up-keep context", on(THOR), None),
-        ("", {**on(THOR), "version": "0.19.1"}, None),
-        ("", {**on(THOR), "env": {"VLLM_LOGGING_LEVEL": "WARNING"}}, None),
-        (f"{U} 0.64", on(ORIN_NANO), None),
-    ],
-)
-def test_where_vllm_chooses_the_length(line, setup, length):
-    assert first_plan(situation(line, **{"version": "0.20.0", **setup})).flags.get(LEN) == length
 
 
 @pytest.mark.parametrize(
@@ -152,12 +158,12 @@ def test_half_the_default_reserve_is_given_up_to_avoid_a_loss_but_none_of_a_give
     assert LEN in after(given, "kv_too_small", **figures).flags
 
 
-def test_half_the_reserve_stays_even_when_that_ends_the_launch():
+def test_the_reserve_is_given_up_down_to_the_floor_and_no_further():
     case = situation(f"{U} 0.8 --up-keep concurrency", **on(THOR))
 
     raised = after(case, "no_kv_memory")
 
-    assert raised.flags[U] == 0.579
+    assert raised.flags[U] == 0.62
     assert isinstance(after(case, "no_kv_memory", raised), Verdict)
 
 

@@ -60,7 +60,9 @@ def test_the_image_rescues_a_start_in_a_small_container_and_stops_when_told(dock
     assert stop(starting) == 143
 
 
-def test_compose_serves_and_a_new_container_begins_with_what_worked(docker, base, tmp_path):
+def test_compose_serves_and_a_new_container_keeps_its_context_and_compiled_code(
+    docker, base, tmp_path
+):
     port = free_port()
     local = {"environment": {**ENV, **HUB}, "volumes": VOLUMES, "network_mode": "host"}
     local |= {"ports": None, "build": {"network": "host"}}
@@ -81,8 +83,9 @@ def test_compose_serves_and_a_new_container_begins_with_what_worked(docker, base
 
         second, saved, again = up()
         assert (second != first, again) == (True, length)
-        assert (saved["fitted_in_place"], saved["compiled_code"]) == (False, True)
-        assert docker.events(second, "recalled")[0]["outcome"] == "worked"
+        assert (saved["fitted_in_place"], saved["compiled_code"]) == (True, True)
+        # A mend in place costs nothing, so it is not remembered.
+        assert not docker.events(second, "recalled")
 
 
 def test_a_short_soak_raises_no_false_alarm(docker, base):

@@ -24,7 +24,6 @@ from rigs.real import MODEL, START_TIMEOUT_S, VLLM, answer, context, download, l
 
 pytestmark = [pytest.mark.real, pytest.mark.install]
 
-# With no length given, the forecast would save the failed attempt.
 SMALL_CACHE = ("--kv-cache-memory-bytes", "250M", "--max-model-len", "8192")
 # So the context is not fitted in place.
 NO_PLUGINS = {"VLLM_PLUGINS": ""}

@@ -125,6 +125,8 @@ DOCTOR = {
         "optional_flags": [str],
         "has_auto_length": bool,
         "reads_fitted_length": (bool, NULL),
+        "may_be_mended": bool,
+        "reads_mem_available": bool,
         "nccl": [int],
         "torch": (str, NULL),
     },
@@ -195,7 +197,13 @@ def test_every_event_and_the_status(sim):
 
 
 def test_plan(sim):
-    words = ("--machine", SNAPSHOT, write_model(sim.folder / "model"), "--max-model-len=128K")
+    words = (
+        "--machine",
+        SNAPSHOT,
+        write_model(sim.folder / "model"),
+        "--max-model-len=128K",
+        "--up-attempts=1",
+    )
 
     planned = printed_json(sim.launch("plan", "--json", *words))
 

@@ -21,6 +21,7 @@ RING = "distributed/device_communicators/shm_broadcast.py"
 EXECUTOR = "v1/executor/multiproc_executor.py"
 WORKER = "v1/worker/gpu_worker.py"
 CHECKS = "v1/worker/utils.py"
+CORE = "v1/engine/core.py"
 
 # The launcher expects the newest release to be without these.
 DROPPED = (grammar.SWAP_SPACE, grammar.GRAPH_SIZES, "--help")
@@ -70,13 +71,20 @@ SOURCES = {
     "v1/engine/core.py": """
         load_general_plugins()
         logger.exception("EngineCore failed to start")
+        def plan_kv_cache(vllm_config, available_memory): ...
+        class EngineCore:
+            def _initialize_kv_caches(self): ...
+            def collective_rpc(self, method="update_max_model_len"): ...
     """,
     WORKER: """
+        from .utils import request_memory
+        requested = request_memory(snapshot, config)
         def capture_model():
             logger.info("Available KV cache memory: %.2f GiB", available)
             return enable_extensible_kv_cache or VLLM_MEMORY_PROFILER_ESTIMATE_CUDAGRAPHS
     """,
     CHECKS: """
+        def request_memory(init_snapshot, cache_config): ...
         if free_memory < requested:
             raise ValueError(
                 f"Free memory on device {device} ({free:.2f}/{total:.2f} GiB) on startup "
@@ -183,8 +191,8 @@ CHANGES = {
         (ARGUMENTS, "default_max_num_seqs", "seqs", "defaults of max_num_seqs cannot be found"),
     ],
     "queues": [
-        (RING, "name=None", "name=None, huge=False", "max_chunks, name, huge"),
-        (RING, "class ShmRingBuffer", "class Ring", "no class ShmRingBuffer for the hook"),
+        (RING, "name=None", "huge=False, name=None", "max_chunks, huge, name"),
+        (RING, "class ShmRingBuffer", "class Ring", "no ShmRingBuffer.__init__ for the plugin"),
         (RING, "return self.max_chunk_bytes", "pass", "no longer learn the chunk size"),
         (RING, "self.socket.send(data)", "raise Full", "no longer goes by socket"),
         (RING, "check_shm_free_space", "print", "no longer checks the free space"),
@@ -194,6 +202,18 @@ CHANGES = {
         (EXECUTOR, "MessageQueue(1)", "Pipe()", "size of the response queue cannot be found"),
         ("plugins/__init__.py", "general_plugins", "plugins", "is no longer loaded"),
         ("v1/engine/core.py", "load_general_plugins()", "", "core.py no longer loads plugins"),
+    ],
+    "plugin": [
+        (
+            CORE,
+            "config, available_memory",
+            "config, sizes",
+            "plan_kv_cache now takes vllm_config, sizes",
+        ),
+        (CORE, "def _initialize_kv", "def _make_kv", "has no EngineCore._initialize_kv_caches"),
+        (CORE, "def collective_rpc", "def rpc", "core.py no longer holds def collective_rpc"),
+        (CORE, "update_max_model_len", "update", "no longer adds its plugin"),
+        (CHECKS, "(init_snapshot, cache", "(snapshot, cache", "request_memory now takes snapshot"),
     ],
     "dating": [(ARGUMENTS, DATING_FLAGS, "", "as 0.1.dev1 it is dated")],
 }

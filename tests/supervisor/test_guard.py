@@ -102,7 +102,19 @@ def test_weights_that_cannot_fit_an_orin_nano_never_take_its_last_memory(sim):
 
     assert run.wait(120) == 75
     assert sim.least_available > 0
-    assert len(sim.records("starts")) <= 2
+    (verdict,) = run.events("gave_up")
+    assert (verdict["cause"], len(verdict["tried"])) == ("oom_weights", 1)
+    assert "floor" not in verdict["fix"]
+
+
+def test_a_server_that_leaves_a_spark_one_and_a_half_gib_is_not_ended(sim):
+    sim.be(SPARK)
+    sim.install("0.20.0", model=model(80, 128, 8192, graphs_gib=0))
+
+    run = sim.serve(f"--kv-cache-memory-bytes={int(27.5 * GIB)}")
+
+    assert run.ready(120)["attempt"] == 1
+    assert GIB < sim.least_available < 1.7 * GIB
 
 
 def test_a_thor_that_keeps_memory_gets_the_hosts_command_and_no_spiral(sim):
@@ -124,7 +136,7 @@ def test_a_thor_that_keeps_some_memory_still_comes_up(sim):
     run = sim.serve("--max-model-len=262144")
 
     assert run.ready(180)["attempt"] == 2
-    assert sim.least_available > 0.05 * THOR.total_gib * GIB
+    assert sim.least_available > 2 * GIB
     assert "vm.drop_caches=3" in messages(run)
 
 

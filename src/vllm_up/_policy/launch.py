@@ -67,7 +67,7 @@ from vllm_up._policy.state import Launch, Stage
 from vllm_up._policy.told import Told
 from vllm_up._request.grammar import MAX_MODEL_LEN
 from vllm_up._situation import Change, Ending, Failure, Plan, Situation
-from vllm_up._situation.budget import pools
+from vllm_up._situation.budget import has_neighbours, pools
 from vllm_up._units import show_bytes
 
 # A neighbour that keeps freeing memory must not keep the server from starting.
@@ -166,12 +166,9 @@ def _planned_to_start(launch: Launch, situation: Situation) -> Transition:
 
 
 def _start(launch: Launch, before: list[Action]) -> Transition:
-    plan = launch.plan
-    # The plan of a line that runs as typed rests on no reading.
-    is_held_back = plan.changes_engine or "VLLM_CPU_KVCACHE_SPACE" in plan.env
-    may_replan = bool(pools(launch.situation)) and launch.replans < _MAX_REPLANS
+    may_replan = has_neighbours(launch.situation) and launch.replans < _MAX_REPLANS
     launch = replace(launch, stage=Stage.STARTING, log=LogSummary(), told=Told(), looks={})
-    launch = replace(launch, was_fitted=False, awaits_reading=is_held_back and may_replan)
+    launch = replace(launch, was_fitted=False, awaits_reading=may_replan)
     launch, context = _say_context(launch)
     return launch, [*_but_context(before), *context, Do.START]
 

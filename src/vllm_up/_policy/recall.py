@@ -15,7 +15,7 @@ from vllm_up._diagnosis.causes.cause import Holds
 from vllm_up._policy.decide import Verdict, decide
 from vllm_up._request.grammar import UTILIZATION
 from vllm_up._situation import Failure, Plan, Situation
-from vllm_up._situation.budget import noise_bytes, pools, read_budget
+from vllm_up._situation.budget import has_neighbours, noise_bytes, pools, read_budget
 from vllm_up._situation.failure import IN_PLACE
 from vllm_up._units import GIB, MIB, show_bytes
 
@@ -136,8 +136,8 @@ def _what_holds(situation: Situation, record: Record, now: Present) -> set[Holds
     shortages = (s.failure for s in record.steps if is_of_memory(s.failure))
     is_fixed = situation.on_cpu and all(is_of_fixed_cache(situation, each) for each in shortages)
     # A neighbour may leave during vLLM's imports, and something has to show when those are over.
-    is_alone = all(pool.total_bytes - pool.free_bytes < GIB for pool in pools(situation))
-    is_sure = is_alone or situation.request.logs_progress or situation.may_be_mended
+    is_shown = situation.request.logs_progress or situation.may_be_mended
+    is_sure = is_shown or not has_neighbours(situation)
     seen = {
         Holds.LINE: True,
         Holds.MEMORY: same_model and (is_fixed or (is_sure and _same_memory(situation, record))),

@@ -49,7 +49,7 @@ class Launch:
     # What the plugin has told of the present attempt, and each worker's looks at its free bytes.
     told: Told = field(default_factory=Told)
     looks: Mapping[int, tuple[float, ...]] = field(default_factory=dict)
-    # The plan rests on a reading from before vLLM's imports, which has yet to be repeated.
+    # Others held memory before vLLM's imports, and that reading has yet to be repeated.
     awaits_reading: bool = False
     replans: int = 0
     # The context that has been reported.

@@ -268,6 +268,12 @@ def pools(situation: Situation) -> tuple[Pool, ...]:
     return then + measured[len(then) :]
 
 
+def has_neighbours(situation: Situation) -> bool:
+    """Whether others hold memory that they could give back."""
+    memory = pools(situation)
+    return any(it.total_bytes - it.spare_bytes > noise_bytes(situation, it) for it in memory)
+
+
 def noise_bytes(situation: Situation, pool: Pool) -> float:
     in_ram = situation.unified or situation.on_cpu
     return pool.total_bytes * _RAM_NOISE_SHARE if in_ram else GPU_NOISE_BYTES

@@ -23,10 +23,11 @@ def free_bytes() -> int:
 
 
 def room(worker: Any) -> dict[str, float]:
-    """What is left for the cache, the batches and the graphs, and the batches' limits."""
+    """What is left for the cache, the batches and the graphs, and the limits of those."""
     config = worker.vllm_config.scheduler_config
     return {
         "room_gib": free_bytes() / GIB,
+        "max_model_len": worker.model_config.max_model_len,
         "layers": worker.model_config.get_num_layers(worker.parallel_config),
         "max_num_batched_tokens": config.max_num_batched_tokens,
         "max_num_seqs": config.max_num_seqs,

@@ -36,7 +36,7 @@ def shorten_context(failed: FailedAttempt) -> Plan | None:
             before = (failed.fraction, just_under(longest))
             plan = failed.at_fraction(fraction, "to keep more context", with_margins=before)
         elif fraction < failed.fraction:
-            plan = fit_to_free_memory(failed) or plan
+            plan = failed.at_fraction(fraction, "no more than that is free")
         if failed.calls_for_auto and failed.line.logs_progress:
             reason = f"under {fits:.0f} tokens fit, and vLLM knows how many only after its warm-up"
             return plan.with_flag(MAX_MODEL_LEN, length, "auto", reason)
@@ -130,11 +130,10 @@ def context_warning(situation: Situation) -> str:
 def _cache_options(failed: FailedAttempt, longest: float) -> list[tuple[float, float]]:
     """Fractions to run with, most wanted first, each with the context that would then fit."""
     have, budget = failed.cache_bytes, failed.budget
-    if have and have > 0 and budget and (lower := fit_to_free_memory(failed)):
+    if have and have > 0 and budget and fit_to_free_memory(failed):
         # V0 has sized a cache that it could not have allocated.
-        fraction = failed.situation.fraction(lower)
-        lost = (failed.fraction - fraction) * budget.tightest.total_bytes
-        return [(fraction, longest * (1 - lost / have))]
+        lost = (failed.fraction - budget.ceiling) * budget.tightest.total_bytes
+        return [(budget.ceiling, longest * (1 - lost / have))]
     utmost = ceiling(failed, utmost=True)
     if failed.last or not have or have < 0 or utmost is None or budget is None:
         return [(failed.fraction, longest)]
