@@ -30,7 +30,8 @@ class Core:
         weights = (self.model["weights"] + self.model["encoder"] * (not text_only)) // self.ranks
         self.weights = max(0, weights - int(args.cpu_offload_gb * GIB))
         self.activations = self.model["peak"] * self.config.tokens // self.config.plain_tokens
-        self.peak = self.activations + self.model["sampler"] * self.config.seqs
+        # As in the real code, the layers' activations are gone before the sampler runs.
+        self.peak = max(self.activations, self.model["sampler"] * self.config.seqs)
         self.total, self.free_before = self._memory()
         self.held = 0
 
@@ -125,7 +126,7 @@ class Core:
         if self.world["crash_unless_eager"] and not self.args.enforce_eager:
             raise AssertionError("a size that was not foreseen")
         self._take(self.activations)
-        self._dummy_sampler_run(self.model["sampler"])
+        self._dummy_sampler_run((self.peak - self.activations) / self.config.seqs)
 
     def run_kv_cache_sizing_warmup(self):
         """A full batch, in eager mode too."""
