@@ -3,7 +3,7 @@
 import json
 import random
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -54,8 +54,10 @@ def measure(folder: Path, seed: int = SEED) -> Iterator[Sequence[str]]:
 def _compare(gpus: Emulation, line: Line) -> Sequence[str]:
     machine = ("--neighbour", str(line.neighbour_gib))
     words = gpus.line(line.model, *line.flags)
-    run = gpus.start(machine, "vllm-up", *words)
-    ours = _served(gpus, run, lambda: run.events("ready"))
+    if "--enforce-eager" not in line.flags:
+        # A start that compiles has less cache, so none of those that are compared does.
+        _launch(gpus, machine, words)
+    run, ours = _launch(gpus, machine, words)
     ready = run.ready() if ours else {"attempt": len(run.events("attempt")), "flags": []}
     with_auto = _plain(gpus, machine, (*words, AUTO))
     best = _by_hand(gpus, machine, words, ready["flags"], with_auto) if ours else None
@@ -66,7 +68,15 @@ def _compare(gpus: Emulation, line: Line) -> Sequence[str]:
     shown = [f"{figure:,}" if figure else "fails" for figure in figures]
     flags = " ".join(f"`{flag}`" for flag in line.flags if flag != "--enforce-eager")
     head = (gpus.release, line.model, str(line.neighbour_gib), flags)
-    return (*head, *shown, "" if planned is None else f"{planned:,}")
+    # `plan` forecasts the line's own batches.
+    return (*head, *shown, "" if planned is None or flags else f"{planned:,}")
+
+
+def _launch(
+    gpus: Emulation, machine: Sequence[str], words: Sequence[str]
+) -> tuple[Running, int | None]:
+    run = gpus.start(machine, "vllm-up", *words)
+    return run, _served(gpus, run, lambda: run.events("ready"))
 
 
 def _by_hand(
@@ -96,7 +106,7 @@ def _plain(gpus: Emulation, machine: Sequence[str], words: Sequence[str]) -> int
     return offered and (int(fitted[-1]) if fitted else offered)
 
 
-def _served(gpus: Emulation, run: Running, is_ready) -> int | None:
+def _served(gpus: Emulation, run: Running, is_ready: Callable[[], object]) -> int | None:
     """The context of a server that comes up and answers, which is then ended."""
     try:
         wait_for(lambda: is_ready() or run.process.poll() is not None, START_TIMEOUT_S, 0.5)

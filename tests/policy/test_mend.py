@@ -10,7 +10,6 @@ from vllm_up._hook.vllm_up_plugin.channel import CACHE, CHECK, EARLY_CACHE, NOTE
 from vllm_up._policy.actions import Answer, Remember
 from vllm_up._policy.events import Began, Ended, Measured, Ready, Reported
 from vllm_up._policy.launch import step
-from vllm_up._policy.lessons import with_lessons
 from vllm_up._policy.state import Launch
 from vllm_up._situation import Change, Death, Ending, Failure
 
@@ -31,11 +30,11 @@ TRIALS = {
 class Engine:
     """Reports to a launch as the plugin does."""
 
-    def __init__(self, line="", version="0.19.0", **machine):
-        case = situation(f"--enforce-eager {line}", version, **(machine or {"cards": (RTX_4090,)}))
+    def __init__(self, line="", version="0.19.0", began=None, mode="--enforce-eager", **machine):
+        case = situation(f"{mode} {line}", version, **(machine or {"cards": (RTX_4090,)}))
         self.launch = Launch(replace(case, engine=replace(case.engine, may_be_mended=True)))
         self.actions = []
-        self.take(Began())
+        self.take(began or Began())
 
     @property
     def flags(self):
@@ -236,15 +235,77 @@ def test_a_warm_up_that_runs_out_takes_back_a_little_of_the_margin_and_no_batche
     assert engine.said(LEN) == [(WHOLE, engine.flags[LEN])]
 
 
-def test_after_a_death_for_memory_the_margin_is_not_spent_again():
-    engine = Engine()
+@pytest.mark.parametrize(("length", "fraction"), [(WHOLE, 0.959), (60000, 0.977)])
+def test_after_a_death_for_memory_the_margin_is_spent_only_on_a_whole_context(length, fraction):
     figures = {"utilization": 0.981, "concurrency": 1.0, "available_gib": 7.49}
-    death = Death(Failure("oom_unknown", figures=figures), 0)
-    plan = with_lessons(engine.launch.situation, engine.launch.plan, [death])
-    engine.launch = replace(engine.launch, plan=plan)
+    engine = Engine(began=Began(deaths=(Death(Failure("oom_unknown", figures=figures), 0),)))
 
-    assert plan.flags == {}
-    assert engine.loaded().short(5.59) == {"fraction": 0.959}
+    assert engine.flags == {}
+    assert engine.loaded().short(5.59, length) == {"fraction": fraction}
+
+
+def test_a_lesson_about_graphs_outlasts_a_context_that_is_mended_at_each_start():
+    faults = tuple(Death(Failure("gpu_fault"), at) for at in (0, 60))
+    engine = Engine(f"{U} 0.9", began=Began(deaths=faults), mode="")
+
+    assert "length" in engine.loaded().short(5.59)
+    assert "PIECEWISE" in engine.flags["--compilation-config"]
+
+
+@pytest.mark.parametrize(
+    ("error", "is_capped"),
+    [
+        (
+            "ValueError: Bfloat16 is only supported on GPUs with compute capability of at least 8",
+            True,
+        ),
+        ("Starting to load model\ntorch.OutOfMemoryError: CUDA out of memory.", False),
+    ],
+)
+def test_a_launch_that_gave_up_withholds_the_cap_only_if_that_did_not_help(error, is_capped):
+    card = RTX_4090.using(6)
+    first = Engine(cards=(card,))
+    if not is_capped:
+        first.check(17.14)
+    first.end(error)
+    *_, record = (it.record for it in first.actions if isinstance(it, Remember))
+
+    second = Engine(began=Began(record), cards=(card,))
+
+    assert second.launch.recalled.verdict
+    assert ("fraction" in second.check(17.14)) == is_capped
+
+
+def test_a_huge_batch_whose_trials_all_run_out_is_still_lowered():
+    engine = Engine(f"{TOKENS} 262144").loaded(tokens=262144, no_batch_fits=1)
+
+    engine.end("Model loading took 14.99 GiB\ntorch.OutOfMemoryError: CUDA out of memory.")
+
+    assert engine.flags[TOKENS] < 262144
+
+
+@pytest.mark.parametrize(("requests", "left_gib"), [(100, 12.17), (1, 1.1)])
+def test_a_cache_of_a_given_size_takes_a_hosts_reserve_only_for_the_context(requests, left_gib):
+    engine = Engine("--kv-cache-memory-bytes 100G", **on(SPARK))
+    engine.loaded(110, SPARK.total_gib, peak_gib=0.5, concurrency=requests)
+
+    engine.end("GPU KV cache size: 819,200 tokens\ntorch.OutOfMemoryError: CUDA out of memory.")
+
+    size_gib = engine.flags["--kv-cache-memory-bytes"] / (1 << 30)
+    assert 110 - WEIGHTS - 0.75 - size_gib == pytest.approx(left_gib, abs=0.01)
+
+
+def test_on_a_spark_the_lines_own_auto_is_never_raised_beyond_what_plain_vllm_takes():
+    engine = Engine(f"{LEN} auto", **on(SPARK)).loaded(116, SPARK.total_gib, available_gib=14)
+    figures = {"max_model_len": 1 << 20, "estimated_max_len": 14 * 8192}
+
+    assert engine.take(Reported(2, CACHE, figures, "", ("fraction",))) == {"fraction": 0.9}
+
+
+def test_on_a_spark_the_lines_own_auto_is_not_capped_where_no_mend_could_undo_that():
+    line = f"{U} 0.86 {LEN} auto --distributed-executor-backend ray"
+
+    assert Engine(line, **on(SPARK)).flags == {}
 
 
 @pytest.mark.parametrize(("length", "least_left_gib"), [(196608, 8.5), (1 << 20, 1.1)])

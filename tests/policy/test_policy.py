@@ -224,8 +224,13 @@ NAMES = "free_gib total_gib cache_gib needed_gib available_gib max_model_len est
 MORE_NAMES = (
     "kv_tokens kv_blocks cpu_blocks concurrency weights_gib tried_gib mamba_slots model_limit"
 )
-FIGURES = st.fixed_dictionaries(
-    {}, optional=dict.fromkeys([*NAMES.split(), *MORE_NAMES.split()], FIGURE)
+# The plugin's figures come together, or not at all.
+TOLD = """start_free_gib device_gib room_gib overrun_gib graphs_gib layers max_num_batched_tokens
+trial_tokens trial_seqs least_peak_gib tokens_peak_gib seqs_peak_gib both_peak_gib request_gib
+request_tokens"""
+LOGGED = dict.fromkeys([*NAMES.split(), *MORE_NAMES.split()], FIGURE)
+FIGURES = st.fixed_dictionaries({}, optional=LOGGED) | st.fixed_dictionaries(
+    dict.fromkeys(TOLD.split(), FIGURE), optional=LOGGED
 )
 
 

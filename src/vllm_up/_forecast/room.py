@@ -19,6 +19,7 @@ from vllm_up._units import GIB, MIB
 # vLLM also keeps free what torch's allocator took beyond them.
 _LOGIT_BYTES, _FEWER_LOGIT_BYTES, _ALLOCATOR_BYTES = 14, 6, 288 * MIB
 _ACTIVATION_BYTES = 28
+_UNPACKED_TOKENS = 65536
 _LAYER_GRAPH_BYTES, _USUAL_LAYERS = 13 * MIB, 64
 _USUAL_VOCABULARY, _USUAL_HIDDEN_SIZE = 150_000, 4096
 _LIBRARY_BYTES = 128 * MIB
@@ -39,7 +40,7 @@ def overhead_bytes(situation: Situation, config: Fields, text: Fields, context: 
     logits = sequences * (vocabulary(text) or _USUAL_VOCABULARY)
     logits *= _FEWER_LOGIT_BYTES if measures else _LOGIT_BYTES
     activations = tokens * (text.optional(*HIDDEN_SIZE) or _USUAL_HIDDEN_SIZE) * _ACTIVATION_BYTES
-    total = max(logits, activations) + _LIBRARY_BYTES
+    total = max(logits, activations) + _LIBRARY_BYTES + _latent_workspace_bytes(situation, text)
     if measures:
         total += _ALLOCATOR_BYTES
     if not situation.regime.graphs_on_top:
@@ -47,6 +48,17 @@ def overhead_bytes(situation: Situation, config: Fields, text: Fields, context: 
     if config.get("vision_config") and not request.switch(grammar.TEXT_ONLY):
         total += _ENCODER_BYTES
     return total
+
+
+def _latent_workspace_bytes(situation: Situation, text: Fields) -> int:
+    """Latent attention unpacks a part of a long context into whole keys and values."""
+    if not (latent := text.optional("kv_lora_rank")):
+        return 0
+    heads = (text.optional("num_attention_heads") or 0) // (
+        situation.request.count(grammar.TENSOR_PARALLEL) or 1
+    )
+    head = (text.optional("qk_nope_head_dim") or 0) + (text.optional("v_head_dim") or 0)
+    return 2 * _UNPACKED_TOKENS * (heads * head + latent)
 
 
 def graph_bytes(situation: Situation, text: Fields) -> int:
@@ -59,8 +71,7 @@ def graph_bytes(situation: Situation, text: Fields) -> int:
 def as_the_plugin_will_see(situation: Situation, graphs: int) -> Situation:
     """With the reading that the engine is expected to give, by which the plugin then goes."""
     memory = pools(situation)
-    is_mended = situation.may_be_mended and situation.has_one_local_engine
-    if not (memory and is_mended) or situation.on_cpu or situation.unified:
+    if not (memory and situation.is_mended_at_the_cache) or situation.on_cpu or situation.unified:
         return situation
     pool = min(memory, key=lambda each: each.free_bytes / each.total_bytes)
     free = max(0, pool.free_bytes - _outside_bytes(situation))

@@ -135,9 +135,9 @@ def _begin(launch: Launch) -> Transition:
 def _planned(launch: Launch, situation: Situation) -> Transition:
     new, actions = _planned_to_start(launch, situation)
     plan = with_lessons(situation, new.plan, launch.began.deaths)
-    has_learned = not plan.runs_like(new.plan)
+    learned = frozenset(change.setting for change in plan.changes_since(new.plan))
     kept = replace(new, restarts=launch.restarts, said_tokens=launch.said_tokens)
-    return replace(kept, plan=plan, has_learned=has_learned), actions
+    return replace(kept, plan=plan, learned=learned), actions
 
 
 def _planned_to_start(launch: Launch, situation: Situation) -> Transition:
@@ -256,7 +256,8 @@ def _end(launch: Launch, ended: Ended) -> Transition:
     failure = diagnose_attempt(launch.with_told(ended.summary), ending, launch.least_tokens)
     failure = failure.quoted(launch.situation.request.secrets)
     cause = BY_NAME[failure.cause]
-    if launch.has_learned and (cause.wants_cache or cause.may_be_our_flag):
+    lacks_that_cache = cause.wants_cache and launch.has_learned_less_cache
+    if lacks_that_cache or (launch.learned and cause.may_be_our_flag):
         launch = replace(launch, stage=Stage.REPLANNING, began=replace(launch.began, deaths=()))
         why = "the start failed with what earlier deaths had taught, so that is forgotten"
         return launch, [Warn(why), RememberDeaths(()), Do.AWAIT_MEMORY]

@@ -80,11 +80,11 @@ def _leave_more_room(situation: Situation, plan: Plan, death: Failure) -> Plan:
 
 
 def _keep_margins(plan: Plan, ran: FailedAttempt) -> Plan:
-    """No cache was spare. This limits only how far the launcher itself raises the fraction."""
+    """No cache was spare. This counts only for a context that has to be cut anyway."""
     if not ran.total_bytes:
         return plan
     limit = round_down(ran.fraction - _MARGIN_BYTES / ran.total_bytes)
-    return replace(plan, fraction_limit=min(plan.fraction_limit, limit))
+    return replace(plan, serving_limit=min(plan.serving_limit, limit))
 
 
 def _step_down(situation: Situation, plan: Plan, fault: Failure) -> Plan:

@@ -75,7 +75,7 @@ def _at_check(launch: Launch, report: Reported, failed: FailedAttempt) -> Transi
     if WAIT_S in report.can and not is_steady and len(looks) < _MOST_LOOKS:
         launch = replace(launch, looks={**launch.looks, report.pid: looks})
         return launch, [Answer({WAIT_S: _LOOK_AGAIN_S})]
-    if _has_given_up_before(launch) or not launch.situation.request.may_change(UTILIZATION):
+    if _has_given_up_before(launch, failed) or not launch.situation.request.may_change(UTILIZATION):
         return launch, []
     if plan := next(remedies_for(failed), None):
         return _take(launch, failed, plan, {FRACTION: launch.situation.fraction(plan)})
@@ -90,6 +90,8 @@ def _at_fitted_length(launch: Launch, report: Reported, failed: FailedAttempt) -
     """The line's own `auto` has shortened the context, for which a cap of ours may be to blame."""
     if FRACTION not in _applicable(launch, report) or UTILIZATION not in launch.plan.flags:
         return launch, []
+    limit = min(launch.plan.fraction_limit, failed.situation.asked_fraction)
+    failed = failed.with_plan(replace(launch.plan, fraction_limit=limit))
     if plan := raise_by_shortfall(failed) or raise_to_ceiling(failed):
         return _take(launch, failed, plan, {FRACTION: launch.situation.fraction(plan)})
     return launch, []
@@ -113,7 +115,7 @@ def _at_cache(launch: Launch, report: Reported, failed: FailedAttempt) -> Transi
     if LENGTH in answer and report.place == channel.EARLY_CACHE:
         # The true length is known only after the warm-up, where the whole one is tried again.
         return launch, [Answer({LENGTH: int(failed.longest_context or 0)})]
-    if _has_given_up_before(launch):
+    if _has_given_up_before(launch, failed):
         return launch, []
     return _take(launch, failed, plan, answer)
 
@@ -121,8 +123,8 @@ def _at_cache(launch: Launch, report: Reported, failed: FailedAttempt) -> Transi
 def _applicable(launch: Launch, report: Reported) -> set[str]:
     """What the plugin offers, and is safe for this line."""
     situation, can = launch.situation.as_run(launch.plan), set(report.can)
-    # Several engines could each come to another length. A lesson is forgotten before any cut.
-    if not situation.has_one_local_engine or launch.has_learned:
+    # A lesson of earlier deaths is forgotten before any cut.
+    if not situation.is_mended_at_the_cache or launch.has_learned_less_cache:
         return set()
     if len(launch.told.workers) != situation.request.workers:
         can -= {FRACTION, MEASURE}
@@ -152,9 +154,10 @@ def _may_measure(launch: Launch, failed: FailedAttempt) -> bool:
     return may_retry and may_measure(failed)
 
 
-def _has_given_up_before(launch: Launch) -> bool:
-    """The same failure then ends this launch at once, and saves a crash loop its load."""
-    return bool(launch.recalled and launch.recalled.verdict)
+def _has_given_up_before(launch: Launch, failed: FailedAttempt) -> bool:
+    """After this very failure, which then ends this launch and saves a crash loop its load."""
+    ahead = launch.recalled.tried[len(launch.plan.history) :] if launch.recalled else ()
+    return len(ahead) > 1 and ahead[0][1].cause == failed.failure.cause
 
 
 def _take(

@@ -14,7 +14,7 @@ from vllm_up._policy.lost import LostMemory
 from vllm_up._policy.recall import HOPELESS, MAX_STEPS, WORKED, Recalled, Record, Step, is_of_memory
 from vllm_up._policy.told import Told
 from vllm_up._request.command import Value
-from vllm_up._request.grammar import MAX_MODEL_LEN
+from vllm_up._request.grammar import KV_CACHE_BYTES, MAX_MODEL_LEN, UTILIZATION
 from vllm_up._situation import Ending, FailedAttempt, Failure, Plan, Situation
 
 # A cut leaves a cache for 1.01 requests, and a little more once margins are spent.
@@ -65,8 +65,8 @@ class Launch:
     verdict: Verdict | None = None
     # The attempt was mended while it ran.
     was_fitted: bool = False
-    # The plan has changes that rest on earlier deaths, and the Unix time of each restart.
-    has_learned: bool = False
+    # The settings that earlier deaths have changed, and the Unix time of each restart.
+    learned: frozenset[str] = frozenset()
     restarts: tuple[float, ...] = ()
 
     @property
@@ -76,6 +76,10 @@ class Launch:
     @property
     def attempts_left(self) -> int:
         return self.situation.request.options.attempts - self.attempt
+
+    @property
+    def has_learned_less_cache(self) -> bool:
+        return not self.learned.isdisjoint([UTILIZATION, KV_CACHE_BYTES])
 
     @property
     def summary(self) -> LogSummary:

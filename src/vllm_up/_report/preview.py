@@ -159,12 +159,9 @@ def _with_other_fraction(preview: Preview) -> str:
     is_lowered = situation.fraction(preview.plan) > (preview.forecast.fraction or 1)
     if not (preview.needs_retry or is_lowered):
         return ""
-    when = "in place," if _is_mended(preview) and not situation.on_cpu else "on a second attempt"
+    in_place = situation.is_mended_at_the_cache and not situation.on_cpu
+    when = "in place," if in_place else "on a second attempt"
     return f", {when} with {UTILIZATION} {'lowered' if is_lowered else 'raised'}"
-
-
-def _is_mended(preview: Preview) -> bool:
-    return preview.situation.may_be_mended and preview.situation.has_one_local_engine
 
 
 def _cache_limit(found: Forecast) -> str:
@@ -180,7 +177,7 @@ def _then(preview: Preview) -> str:
         return "the launcher may not shorten the context"
     if (preview.forecast.max_context or 0) < situation.min_context:
         return f"the launcher does not go below {_tokens(situation.min_context)}"
-    if _is_mended(preview):
+    if situation.is_mended_at_the_cache:
         return "the launcher would serve a shorter context"
     return "the launcher would retry with a shorter context"
 

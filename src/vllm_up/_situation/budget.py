@@ -178,7 +178,7 @@ def read_budget(situation: Situation) -> Budget | None:
     may_fit |= situation.may_check_after_all and not reserve
     # Without a failure to learn from, the cap could cost context that nothing would give back.
     has_no_retry = situation.asks_for_auto or situation.request.options.attempts == 1
-    has_no_retry &= not (situation.may_be_mended and situation.unified)
+    has_no_retry &= not (situation.is_mended_at_the_cache and situation.unified)
     most = situation.request.utilization or max(asked, _highest_raise(situation))
     roomy = min(most, fraction(allowance.usual, reserve))
     ceiling = min(most, max(fraction(allowance.tight, kept), asked if plain_fits else 0))

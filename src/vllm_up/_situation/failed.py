@@ -145,6 +145,10 @@ class FailedAttempt:
     @property
     def batches_are_known(self) -> bool:
         """They are measured, and no media encoder, which the trials cannot shrink, hides them."""
+        if self.figure("no_batch_fits"):
+            # The buffers and the encoder's budget that were made for a huge batch are still there.
+            is_huge = (self.figure("max_num_batched_tokens") or 0) > defaults.LARGE_TOKENS
+            return not is_huge and not self.shows("media")
         return self.is_measured and (self.figure_bytes("least_peak_gib") or 0) < _ENCODER_BYTES
 
     @property
@@ -152,7 +156,8 @@ class FailedAttempt:
         """What the weights have left for batches, graphs and the cache."""
         room, weights = self.figure_bytes("room_gib"), self.figure_bytes("weights_gib")
         if room is None and weights and (budget := self.budget):
-            return budget.tightest.spare_bytes - weights - _CONTEXT_BYTES
+            outside = budget.allowance_bytes if self.situation.unified else _CONTEXT_BYTES
+            return budget.tightest.spare_bytes - weights - outside
         return room
 
     @property

@@ -39,6 +39,8 @@ class Plan:
     fraction_limit: float = 1.0
     refused: frozenset[str] = frozenset()
     least_batched_tokens: int = 0
+    # A server ran out of memory above this, so it is not raised further for a part of its context.
+    serving_limit: float = 1.0
     # The fraction before spare cache was first given up to make room for graphs.
     fraction_before_graphs: float | None = None
     # The fraction and the context that fitted before our margins were spent on more context.

@@ -243,10 +243,11 @@ class Situation:
         return self.engine.may_be_mended and not is_theirs and not request.is_omni
 
     @property
-    def has_one_local_engine(self) -> bool:
+    def is_mended_at_the_cache(self) -> bool:
+        """Beyond the check of free memory. Several engines could each come to another length."""
         request = self.request
-        is_alone = (request.count("--data-parallel-size") or 1) == 1
-        return is_alone and not request.names_ray and not self.one_of_several_nodes
+        is_alone = (request.count("--data-parallel-size") or 1) == 1 and not request.names_ray
+        return self.may_be_mended and is_alone and not self.one_of_several_nodes
 
     @property
     def may_check_after_all(self) -> bool:

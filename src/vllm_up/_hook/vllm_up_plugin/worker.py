@@ -10,6 +10,9 @@ from typing import Any
 from . import batches, channel
 from .channel import FRACTION, GIB, MEASURE, WAIT_S, stepping_aside
 
+# The cache can take a gap in torch's memory that is larger than this, such as a compiler leaves.
+_FRAGMENT_BYTES = GIB // 2
+
 # vLLM may check again once the weights are loaded, and a new reading would then count them.
 _has_checked = False
 # Sizes an extensible cache again, for another budget.
@@ -90,7 +93,9 @@ def _measure_after(error: BaseException, worker: Any) -> None:
 def _overrun_bytes(worker: Any, available: int, allocated_before: int) -> int:
     """What the engine holds at a batch's peak beyond vLLM's count, in buffers and fragments."""
     cuda = sys.modules["torch"].cuda
-    unused = cuda.memory_reserved() - cuda.memory_allocated()
+    blocks = (block for segment in cuda.memory_snapshot() for block in segment["blocks"])
+    gaps = (block["size"] for block in blocks if block["state"] == "inactive")
+    unused = sum(size for size in gaps if size < _FRAGMENT_BYTES)
     held = worker.init_snapshot.free_memory - batches.free_bytes() + unused
     # torch's own peak may be that of the graphs, which vLLM tries out afterwards.
     most = min(cuda.max_memory_allocated(), allocated_before + worker.peak_activation_memory)

@@ -76,7 +76,11 @@ def raise_by_shortfall(failed: FailedAttempt) -> Plan | None:
         return failed.at_fraction(fraction, reason)
     if failed.fraction + shortfall / total > highest:
         return None
-    fraction = min(highest, round_up(failed.fraction + (shortfall + JITTER_BYTES) / total))
+    step = shortfall + JITTER_BYTES
+    if failed.is_in_place and failed.repeats > 1:
+        # An extensible cache stops growing at vLLM's own margin, and the plugin's rounds are few.
+        step *= 8 ** (failed.repeats - 1)
+    fraction = min(highest, round_up(failed.fraction + step / total))
     reason = f"the cache lacks {show_bytes(shortfall)} for the full context, and that much is free"
     return failed.at_fraction(fraction, reason)
 
@@ -121,7 +125,10 @@ def fit_fixed_cache(failed: FailedAttempt) -> Plan | None:
         return None
     beside = failed.figure_bytes("peak_gib") or _USUAL_PEAK_BYTES
     beside += _LEAST_STEP_BYTES / 2 if failed.eager else GRAPH_BYTES
-    size = room - beside - reserve_bytes(failed.situation)[1]
+    reserve, kept = reserve_bytes(failed.situation)
+    fixed, requests = failed.fixed_cache_bytes, failed.requests_cached
+    needed = fixed / requests + JITTER_BYTES if fixed and requests and requests > 0 else math.inf
+    size = max(room - beside - reserve, min(needed, room - beside - kept))
     return _resize_cache(failed, size, f"the weights leave {show_bytes(room)}, for batches too")
 
 

@@ -21,6 +21,9 @@ def shorten_context(failed: FailedAttempt) -> Plan | None:
     length, longest = failed.context, failed.longest_context
     if length is None or longest is None:
         return None
+    if longest >= failed.least_context:
+        limit = min(failed.plan.fraction_limit, failed.plan.serving_limit)
+        failed = failed.with_plan(replace(failed.plan, fraction_limit=limit))
     if failed.is_in_place and (highest := ceiling(failed)):
         # The engine then says what fits, which for some caches no proportion tells.
         before = failed.plan.with_margins or (failed.fraction, just_under(longest))

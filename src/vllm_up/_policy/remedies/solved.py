@@ -85,7 +85,7 @@ def _least_bytes(failed: FailedAttempt, wanted: float) -> float:
 
 def _batch(failed: FailedAttempt) -> Batch:
     tokens, seqs = failed.figure("max_num_batched_tokens"), failed.figure("max_num_seqs")
-    return int(tokens or 0), int(seqs or 0)
+    return max(1, int(tokens or 0)), max(1, int(seqs or 0))
 
 
 def _wanted_bytes(failed: FailedAttempt) -> float | None:
