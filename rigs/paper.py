@@ -169,7 +169,7 @@ class Paper:
     def _events(self, line, start, is_interrupted):
         events = []
         for log, taken in start.glimpses:
-            events += [Measured(self.situation(line, taken).machine), Logged(read(log))]
+            events += [Logged(read(log)), Measured(self.situation(line, taken).machine)]
         log, ending = read(start.log), Ending(start.exit_code, start.hung)
         if is_interrupted:
             return [*events, Ended(read(""), Ending(1), stopped_by=signal.SIGINT)]

@@ -10,9 +10,9 @@ from pathlib import Path
 import click
 
 from rigs.installs import install
-from scripts.benchmarks import emulated, load, never_worse, overhead, real, rescue
+from scripts.benchmarks import emulated, load, never_worse, overhead, real
 
-PARTS = ("overhead", "real", "load", "rescue", "emulated", "never-worse")
+PARTS = ("overhead", "real", "load", "emulated", "never-worse")
 MEASURES = ("Measure", "Result")
 
 
@@ -35,10 +35,8 @@ def main(rounds: int, parts: Sequence[str]) -> None:
                 show(MEASURES, load.measure(launcher(), folder / part))
             elif part == "emulated":
                 show(emulated.HEAD, emulated.measure(folder / part))
-            elif part == "never-worse":
-                show(MEASURES, never_worse.measure())
             else:
-                show(rescue.HEAD, rescue.measure())
+                show(MEASURES, never_worse.measure())
 
 
 def show(head: Sequence[str], rows: Iterable[Sequence[str]]) -> None:

@@ -39,8 +39,8 @@ def test_beside_a_neighbour_the_first_attempt_serves_all_that_fits_and_its_flags
 
     length = served_context(gpus, run)
     assert (causes(run), run.ready()["saved"]["fitted_in_place"]) == ([], True)
-    # By hand, 0.19.0 holds 36,624 tokens and 0.36.0 holds 27,584.
-    assert length >= 0.98 * (36624 if gpus.release == JETSON else 27584)
+    # By hand, 0.19.0 holds 36,704 tokens and 0.36.0 holds 27,584.
+    assert length >= 0.98 * (36704 if gpus.release == JETSON else 27584)
     assert "gpu_memory_utilization" not in re.search("non-default args.*", run.output)[0]
     run.end()
     plain = gpus.start(machine, *line, *run.ready()["flags"])

@@ -83,6 +83,13 @@ def test_a_cut_for_a_neighbour_that_came_during_the_load_is_not_kept(later):
     assert [plan.words for plan in paper.launch().plans] == [[]]
 
 
+def test_a_cut_for_a_small_neighbour_that_came_during_the_imports_is_not_kept():
+    paper, line = Paper(model=model(16.2, 128, 32768, 1, 0.2)), f"{U} 0.97"
+    assert paper.launch(line, Neighbour(import_s=0.9)).served["max_model_len"] < 32768
+
+    assert [plan.words for plan in paper.launch(line).plans] == [[]]
+
+
 def test_a_remembered_cut_is_dropped_when_the_cache_turns_out_to_hold_more():
     paper = Paper(model=LLAMA_8B)
     paper.launch()

@@ -15,7 +15,7 @@ from vllm_up._diagnosis.causes.cause import Holds
 from vllm_up._policy.decide import Verdict, decide
 from vllm_up._request.grammar import UTILIZATION
 from vllm_up._situation import Failure, Plan, Situation
-from vllm_up._situation.budget import has_neighbours, noise_bytes, pools, read_budget
+from vllm_up._situation.budget import graph_bytes, has_neighbours, noise_bytes, pools, read_budget
 from vllm_up._situation.failure import IN_PLACE
 from vllm_up._units import GIB, MIB, show_bytes
 
@@ -178,7 +178,7 @@ def _same_memory(situation: Situation, record: Record) -> bool:
     # Where vLLM saw far less than we had, a neighbour had come, and the plan is for living with it.
     refusals = (step.failure for step in record.steps if step.failure.cause == "free_memory")
     seen = min(filter(None, (each.figures.get("free_gib") for each in refusals)), default=math.inf)
-    most = seen * GIB + (budget.allowance_bytes if budget else 0)
+    most = seen * GIB + (max(GIB, budget.allowance_bytes - graph_bytes(situation)) if budget else 0)
     return min((pool.free_bytes for pool in now), default=0) <= most and all(
         then * (1 - _SAME_FREE_SHARE) <= pool.spare_bytes <= then + noise_bytes(situation, pool)
         for pool, (_free, then) in zip(now, record.memory, strict=True)
