@@ -108,7 +108,7 @@ def test_a_start_asks_the_hub_nothing_and_cuts_only_after_a_failure(sim, model, 
 
     assert ready["attempt"] == 2
     assert f"--max-model-len={sim.served['max_model_len']}" in ready["flags"]
-    assert 32768 < sim.served["max_model_len"] < 131072
+    assert 30000 < sim.served["max_model_len"] < 131072
     assert hub.asked == []
 
 

@@ -29,7 +29,7 @@ def test_memory_that_returns_during_vllms_imports_costs_nothing(sim, machine, ve
     old = sim.serve()
     old.ready()
     before = sim.served
-    sim.install(version, shape, import_s=8)
+    sim.install(version, shape, import_s=8, load_s=4)
     old.end()
 
     run = sim.serve()

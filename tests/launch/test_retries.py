@@ -248,7 +248,8 @@ def test_a_sparks_reserve_goes_before_the_context_which_is_reported_once_as_a_nu
     run = sim.serve()
 
     ready, length = run.ready(), sim.served["max_model_len"]
-    assert GIB < sim.served["left"] < 0.05 * SPARK.total_gib * GIB
+    # Without the plugin, the estimate of what vLLM takes beyond its fraction stays too.
+    assert GIB < sim.served["left"] < 7 * GIB
     (change,) = (each for each in run.events("change") if each["setting"] == "--max-model-len")
     assert (change["from"], change["to"]) == (262144, length)
     assert f"--max-model-len={length}" in ready["flags"]

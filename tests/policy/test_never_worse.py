@@ -84,7 +84,7 @@ def test_a_cut_for_a_neighbour_that_came_during_the_load_is_not_kept(later):
 
 
 def test_a_cut_for_a_small_neighbour_that_came_during_the_imports_is_not_kept():
-    paper, line = Paper(model=model(16.2, 128, 32768, 1, 0.2)), f"{U} 0.97"
+    paper, line = Paper(model=model(16.1, 128, 32768, 1, 0.2)), f"{U} 0.96"
     assert paper.launch(line, Neighbour(import_s=0.9)).served["max_model_len"] < 32768
 
     assert [plan.words for plan in paper.launch(line).plans] == [[]]
