@@ -96,6 +96,10 @@ def test_a_vendors_old_build_that_reads_mem_available_is_capped_by_that():
     assert (first_plan(case).flags[U], first_plan(vendors).flags[U]) == (0.222, 0.529)
 
 
+def test_a_value_that_stays_is_not_reported_as_a_change():
+    assert Plan().with_flag(U, 1.0, 1.0, "to keep more context").changes == ()
+
+
 def test_an_old_cpu_release_is_capped_by_its_variable():
     plan = first_plan(situation(**{**CPU, "version": "0.19.0", "ram": ram(64, 20)}))
 
