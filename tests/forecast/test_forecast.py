@@ -226,6 +226,16 @@ def test_a_cache_of_a_given_size_has_to_fit_beside_the_weights():
     assert (fits("6G"), fits("12G")) == (True, False)
 
 
+def test_only_a_smaller_cache_or_more_gpus_are_offered_for_one_that_is_too_large():
+    flags = "--max-model-len 8192 --kv-cache-memory-bytes 12G"
+    here = situation(f"org/model {flags}", "0.19.0", (RTX_4090,))
+    found = foresee(LLAMA, flags, "0.19.0", (RTX_4090,), weights_gib=15)
+
+    ways = alternatives(here, Checkpoint(LLAMA, "a test", 15 * GIB), found)
+
+    assert [way.setting for way in ways] == ["--kv-cache-memory-bytes", "--tensor-parallel-size"]
+
+
 @pytest.mark.parametrize(
     ("sizes", "total"),
     [

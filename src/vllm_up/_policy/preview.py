@@ -8,9 +8,16 @@ from vllm_up._forecast.forecast import Forecast, forecast, read_need
 from vllm_up._machine.catalogue import CARDS, Card
 from vllm_up._policy.first import first_plan
 from vllm_up._policy.recall import Recalled
-from vllm_up._request.grammar import KV_CACHE_DTYPE, MAX_MODEL_LEN, TENSOR_PARALLEL, UTILIZATION
+from vllm_up._request.grammar import (
+    KV_CACHE_BYTES,
+    KV_CACHE_DTYPE,
+    MAX_MODEL_LEN,
+    TENSOR_PARALLEL,
+    UTILIZATION,
+)
 from vllm_up._situation import Plan, Situation
 from vllm_up._situation.failed import just_under
+from vllm_up._units import MIB
 
 _MOST_RANKS = 16
 _RENTED = (1, 2, 4, 8)
@@ -88,7 +95,11 @@ def alternatives(
     if found.fits is not False:
         return []
     ways = []
-    if (longest := found.max_context or 0) >= _LEAST_CONTEXT:
+    if load := found.oversized:
+        size = (load.cache_room_bytes or 0) // MIB * MIB
+        if size and _foresee(situation.with_flags({KV_CACHE_BYTES: size}), checkpoint).fits:
+            ways.append(Alternative(KV_CACHE_BYTES, size, "fewer requests run at once"))
+    elif (longest := found.max_context or 0) >= _LEAST_CONTEXT:
         length = longest if longest == found.need.limit else just_under(longest)
         ways.append(Alternative(MAX_MODEL_LEN, length, "longer requests are refused"))
     if ranks := next(_spreads(situation, checkpoint, found), None):
