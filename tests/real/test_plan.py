@@ -46,7 +46,7 @@ def test_plan_gives_the_command_and_the_figures_of_the_start_that_follows(tmp_pa
     finally:
         run.end()
 
-    assert (ready["attempt"], ready["flags"]) == (1, ["--max-model-len=auto"])
+    assert (ready["attempt"], ready["flags"]) == (1, [f"--max-model-len={context}"])
     assert command == plan["argv"]
     forecast = plan["forecast"]
     tokens = int(re.search(r"KV cache size: ([\d,]+) tokens", run.output)[1].replace(",", ""))
