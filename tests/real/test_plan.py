@@ -1,5 +1,6 @@
 """The forecast against real vLLM on the CPU, in one start."""
 
+import math
 import os
 import re
 from pathlib import Path
@@ -14,6 +15,7 @@ from rigs.real import ENV, FLAGS, START_TIMEOUT_S, VLLM, download, from_hub
 
 pytestmark = pytest.mark.real
 
+BLOCK_TOKENS = 128
 CACHE_BYTES = 250 * MIB
 
 
@@ -50,6 +52,8 @@ def test_plan_gives_the_command_and_the_figures_of_the_start_that_follows(tmp_pa
     assert command == plan["argv"]
     forecast = plan["forecast"]
     tokens = int(re.search(r"KV cache size: ([\d,]+) tokens", run.output)[1].replace(",", ""))
+    # vLLM logs its cache as so many requests of the context, whose last block may not be full.
+    tokens *= math.ceil(context / BLOCK_TOKENS) * BLOCK_TOKENS / context
     assert forecast["weights_bytes_per_gpu"] == pytest.approx(int(weights), rel=0.02)
     assert forecast["kv_bytes_per_gpu"] == pytest.approx(CACHE_BYTES * 8192 / tokens, rel=0.02)
     assert forecast["max_context"] == pytest.approx(context, rel=0.02)
