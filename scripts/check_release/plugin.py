@@ -99,21 +99,21 @@ def check_loading(wheel: Wheel) -> Findings:
 
 
 def check_target(wheel: Wheel, target: Target) -> Finding:
-    function = _definition(wheel, target.module, target.name)
+    function = definition(wheel, target.module, target.name)
     if function is None:
         return f"{target.module} has no {target.name} for the plugin to wrap"
     names = [arg.arg for arg in (*function.args.args, *function.args.kwonlyargs)]
     return unless(takes(target, names), f"{target.name} now takes {', '.join(names)}")
 
 
-def path_of(module: str) -> str:
+def _path_of(module: str) -> str:
     return module.removeprefix("vllm.").replace(".", "/") + ".py"
 
 
-def _definition(wheel: Wheel, module: str, name: str) -> ast.FunctionDef | None:
+def definition(wheel: Wheel, module: str, name: str) -> ast.FunctionDef | None:
     """Of a function or `Class.method`, which the module may have imported."""
     first, _, method = name.partition(".")
-    for node in wheel.tree(path_of(module)).body:
+    for node in wheel.tree(_path_of(module)).body:
         if isinstance(node, ast.FunctionDef) and node.name == name:
             return node
         if isinstance(node, ast.ClassDef) and node.name == first:
@@ -121,5 +121,5 @@ def _definition(wheel: Wheel, module: str, name: str) -> ast.FunctionDef | None:
             return next((each for each in methods if each.name == method), None)
         if isinstance(node, ast.ImportFrom) and first in (each.name for each in node.names):
             package = [module.rsplit(".", node.level)[0]] if node.level else []
-            return _definition(wheel, ".".join([*package, node.module or ""]), name)
+            return definition(wheel, ".".join([*package, node.module or ""]), name)
     return None

@@ -9,11 +9,11 @@ from vllm_up._policy import shm
 from vllm_up._situation.shm_need import BROADCAST_BYTES, GROUP_BYTES, RESPONSE_BYTES
 from vllm_up._units import MIB
 
-from .plugin import check_loading, check_target, path_of
+from .plugin import check_loading, check_target, definition
 from .subject import Findings, Subject, assignment, evaluate, unless
 from .wheel import Wheel
 
-_RING_FILE, _RING = path_of(RING.module), RING.name.partition(".")[0]
+_RING = RING.name.partition(".")[0]
 _EXECUTOR = r"v1/executor/multiproc_executor\.py"
 
 
@@ -57,11 +57,7 @@ def check_queues(subject: Subject) -> Findings:
 
 
 def _method(wheel: Wheel, owner: str, name: str) -> ast.FunctionDef | None:
-    for node in wheel.tree(_RING_FILE).body:
-        if isinstance(node, ast.ClassDef) and node.name == owner:
-            methods = (line for line in node.body if isinstance(line, ast.FunctionDef))
-            return next((method for method in methods if method.name == name), None)
-    return None
+    return definition(wheel, RING.module, f"{owner}.{name}")
 
 
 def _rings(wheel: Wheel) -> dict[str, tuple[float | None, float | None]]:

@@ -1,13 +1,14 @@
 """What a launch's state machine asks for. The details are in the state that comes with it."""
 
 import enum
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from vllm_up._errors import StoppedError
 from vllm_up._policy.decide import Verdict
 from vllm_up._policy.events import Suspected
 from vllm_up._policy.recall import Recalled, Record
+from vllm_up._request.grammar import MAX_MODEL_LEN
 from vllm_up._situation import Change, Death, Failure
 
 
@@ -79,3 +80,8 @@ class Do(enum.Enum):
 
 Report = Warn | Change | Recalled | Failure | Suspected | Died
 Action = Do | Answer | Pause | Remember | RememberDeaths | SetCodeAside | Exit | Report
+
+
+def but_context(actions: Iterable[Action]) -> list[Action]:
+    """Without the context's single steps, which are reported as one."""
+    return [it for it in actions if not (isinstance(it, Change) and it.setting == MAX_MODEL_LEN)]

@@ -10,7 +10,6 @@ Nothing is cut or given up on an old reading. An event that a stage has no rule 
 """
 
 import functools
-from collections.abc import Iterable
 from dataclasses import replace
 
 from vllm_up._diagnosis.advice import DROP_CACHES
@@ -28,6 +27,7 @@ from vllm_up._policy.actions import (
     RememberDeaths,
     SetCodeAside,
     Warn,
+    but_context,
 )
 from vllm_up._policy.death import after_death, restarted
 from vllm_up._policy.decide import Verdict, decide, may_be_of_estimate
@@ -47,7 +47,7 @@ from vllm_up._policy.inspected import with_findings
 from vllm_up._policy.kept_code import for_next_start, suspects_kept_code
 from vllm_up._policy.lessons import with_lessons
 from vllm_up._policy.lost import gained_bytes, make_way, missing_bytes
-from vllm_up._policy.mend import answer_report
+from vllm_up._policy.mend import Transition, answer_report
 from vllm_up._policy.offered import mismatch_warning, offered_too_much
 from vllm_up._policy.recall import (
     HOPELESS,
@@ -77,8 +77,6 @@ _OWN_MEMORY_S = 5
 _KILLED = Failure(
     "host_oom", ("the last attempt began and never ended",), details=frozenset(["unfinished"])
 )
-
-Transition = tuple[Launch, list[Action]]
 
 
 def step(launch: Launch, event: Event) -> Transition:
@@ -170,11 +168,7 @@ def _start(launch: Launch, before: list[Action]) -> Transition:
     launch = replace(launch, stage=Stage.STARTING, log=LogSummary(), told=Told(), looks={})
     launch = replace(launch, was_fitted=False, awaits_reading=may_replan)
     launch, context = _say_context(launch)
-    return launch, [*_but_context(before), *context, Do.START]
-
-
-def _but_context(actions: Iterable[Action]) -> list[Action]:
-    return [it for it in actions if not (isinstance(it, Change) and it.setting == MAX_MODEL_LEN)]
+    return launch, [*but_context(before), *context, Do.START]
 
 
 def _say_context(launch: Launch) -> Transition:
@@ -270,8 +264,8 @@ def _retry(launch: Launch, failure: Failure, ending: Ending) -> Transition:
     situation, plan, earlier = launch.situation, launch.plan, launch.recalled
     limit = situation.request.options.attempts
     # A launch that gave up has had its other attempts, if it fails in the same way again.
-    ahead = earlier.tried[len(plan.history) :] if earlier else ()
-    if earlier and ahead and ahead[0][1].cause == failure.cause:
+    ahead = launch.failures_ahead
+    if earlier and ahead and ahead[0].cause == failure.cause:
         if len(ahead) > 1:
             ended = replace(launch, stage=Stage.RECOVERING, tried=attempts_among(earlier.tried))
             return replace(ended, verdict=earlier.verdict), [Do.MEASURE]
@@ -300,7 +294,7 @@ def _retry(launch: Launch, failure: Failure, ending: Ending) -> Transition:
             return _give_up(launch, decision)
         return launch, [Do.AWAIT_MEMORY]
     launch = replace(launch, plan=decision, steps=(*launch.steps, Step(failure, left == 1)))
-    changes = _but_context(decision.changes_since(plan))
+    changes = but_context(decision.changes_since(plan))
     pause_s = BY_NAME[failure.cause].pause_s * 2 ** plan.failures_of(failure.cause)
     pause = [Pause(pause_s)] if pause_s and decision.runs_like(plan) else []
     return launch, [Remember(launch.record(TRYING)), failure, *changes, *pause, Do.AWAIT_MEMORY]

@@ -28,7 +28,7 @@ def worth_learning(failed: FailedAttempt, ending: Ending, at: float) -> Death | 
     if not (cause == "oom_unknown" or of_ram or of_graph):
         return Death(Failure("forking"), at) if cause == "hang" and ending.forked else None
     figures = {**failed.failure.figures, "utilization": _fraction_taken(failed)}
-    figures["fixed_bytes"] = failed.line.count(KV_CACHE_BYTES) or 0
+    figures["fixed_bytes"] = failed.fixed_cache_bytes or 0
     return Death(Failure(cause, figures=figures), at)
 
 

@@ -11,7 +11,7 @@ from vllm_up._diagnosis.log import read_on
 from vllm_up._diagnosis.scan import Scanner
 from vllm_up._hook.vllm_up_plugin import channel
 from vllm_up._hook.vllm_up_plugin.channel import FRACTION, LENGTH, MEASURE, WAIT_S
-from vllm_up._policy.actions import Action, Answer
+from vllm_up._policy.actions import Action, Answer, but_context
 from vllm_up._policy.decide import as_failed, remedies_for
 from vllm_up._policy.events import Reported
 from vllm_up._policy.recall import Step
@@ -156,8 +156,8 @@ def _may_measure(launch: Launch, failed: FailedAttempt) -> bool:
 
 def _has_given_up_before(launch: Launch, failed: FailedAttempt) -> bool:
     """After this very failure, which then ends this launch and saves a crash loop its load."""
-    ahead = launch.recalled.tried[len(launch.plan.history) :] if launch.recalled else ()
-    return len(ahead) > 1 and ahead[0][1].cause == failed.failure.cause
+    ahead = launch.failures_ahead
+    return len(ahead) > 1 and ahead[0].cause == failed.failure.cause
 
 
 def _take(
@@ -167,5 +167,4 @@ def _take(
     plan = replace(plan, history=(*before.history, (before, failure)))
     launch = replace(launch, plan=plan, steps=(*launch.steps, Step(failure)), was_fitted=True)
     # The context is reported once the server has it.
-    said = [change for change in plan.changes_since(before) if change.setting != MAX_MODEL_LEN]
-    return launch, [*said, Answer(answer)]
+    return launch, [*but_context(plan.changes_since(before)), Answer(answer)]

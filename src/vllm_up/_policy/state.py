@@ -78,6 +78,12 @@ class Launch:
         return self.situation.request.options.attempts - self.attempt
 
     @property
+    def failures_ahead(self) -> list[Failure]:
+        """What followed from this plan on, in the earlier launch that gave up."""
+        tried = self.recalled.tried if self.recalled else ()
+        return [failure for _plan, failure in tried[len(self.plan.history) :]]
+
+    @property
     def has_learned_less_cache(self) -> bool:
         return not self.learned.isdisjoint([UTILIZATION, KV_CACHE_BYTES])
 

@@ -139,7 +139,7 @@ def shrink_cache(failed: FailedAttempt) -> Plan | None:
 
 def drop_spare_cache(failed: FailedAttempt) -> Plan | None:
     """Give up cache that one request of the full context does not need."""
-    have, requests = failed.line.count(KV_CACHE_BYTES) or failed.cache_bytes, failed.requests_cached
+    have, requests = failed.fixed_cache_bytes or failed.cache_bytes, failed.requests_cached
     if requests is None or requests <= 0:
         spare = math.inf
     elif have is None:
@@ -173,7 +173,7 @@ def _shrink_cache(failed: FailedAttempt, most_bytes: float) -> Plan | None:
         return None
     # What torch could not get is a lower bound, and on a small GPU a full step is all there is.
     step = min(max(step, failed.figure_bytes("tried_gib") or 0), most_bytes)
-    fixed = failed.line.count(KV_CACHE_BYTES)
+    fixed = failed.fixed_cache_bytes
     if (have := fixed or failed.cache_bytes) and 0 < have < step:
         step = have / 2
     reason = "memory ran out once the cache was sized, so it gives up"
@@ -190,7 +190,7 @@ def _shrink_cache(failed: FailedAttempt, most_bytes: float) -> Plan | None:
 
 
 def _resize_cache(failed: FailedAttempt, size: float, reason: str) -> Plan | None:
-    fixed = failed.line.count(KV_CACHE_BYTES)
+    fixed = failed.fixed_cache_bytes
     # The variable beats the flag, and is the user's.
     if fixed is None or failed.situation.cache_is_in_variable or not MIB <= size < fixed:
         return None
