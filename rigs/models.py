@@ -5,11 +5,11 @@ import json
 from rigs.hardware import GIB, H100
 from rigs.installs import ROOT
 from rigs.situations import situation
-from vllm_up._forecast.checkpoint import Checkpoint
-from vllm_up._forecast.forecast import forecast, read_need
+from vllm_up._memory.forecast.checkpoint import Checkpoint
+from vllm_up._memory.forecast.forecast import forecast, read_need
 from vllm_up._policy.first import first_plan
 
-SNAPSHOT = ROOT / "tests/forecast/snapshot-format-1.json"
+SNAPSHOT = ROOT / "tests/memory/snapshot-format-1.json"
 CASES = {
     row["id"]: row
     for row in map(json.loads, (ROOT / "rigs/data/kv-cache.jsonl").read_text().splitlines())

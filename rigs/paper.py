@@ -12,16 +12,17 @@ from rigs.sim.vllm.core import Core
 from rigs.sim.vllm.world import HungError, KilledError, World
 from rigs.simulation import BEHAVIOUR, facts_of_board, facts_of_cards
 from rigs.situations import on, ram, read, situation
+from vllm_up._logs.events import Ended, Logged, Ready
 from vllm_up._policy.actions import Do, Exit, Remember
 from vllm_up._policy.decide import Verdict
-from vllm_up._policy.events import Began, Ended, Inspected, Logged, Measured, Ready
+from vllm_up._policy.events import Began, Inspected, Measured
 from vllm_up._policy.launch import step
 from vllm_up._policy.recall import Present
 from vllm_up._policy.state import Launch as State
 from vllm_up._request.command import flag_words
 from vllm_up._request.options import split_options
 from vllm_up._situation import Ending
-from vllm_up._state.key import launch_key
+from vllm_up._store.key import launch_key
 
 # In the order of a start. What has not come by the end of the first attempt comes then.
 MOMENTS = ("import_s", "connect_s", "load_s", "compile_s", "end")

@@ -32,8 +32,8 @@ from check_gpu_bench import (
 from check_gpu_start import UnsafeError, available_bytes
 from check_gpu_torch import TORCH_CHECKS
 
-from vllm_up._report.reporter import printable
 from vllm_up._request.secrets import find_secrets, mask
+from vllm_up._serve.reporter import printable
 from vllm_up._units import GIB, show_bytes
 
 # It holds the memory until its input is closed, so it cannot outlive the check.

@@ -4,34 +4,34 @@ import argparse
 import itertools
 import math
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
-from vllm_up._diagnosis.causes import CAUSES
-from vllm_up._diagnosis.causes.cause import Cause
-from vllm_up._diagnosis.components import COMPONENTS
-from vllm_up._diagnosis.fixes import spell
-from vllm_up._diagnosis.origins import BROAD_ORIGINS, SURE_ORIGINS
 from vllm_up._engine.spans import Releases
 from vllm_up._errors import EXIT_NO_FIT
-from vllm_up._policy.remedies import REMEDIES
+from vllm_up._logs.causes import symptoms_of
+from vllm_up._logs.components import COMPONENTS
+from vllm_up._logs.origins import BROAD_ORIGINS, SURE_ORIGINS
+from vllm_up._policy.fixes import spell
+from vllm_up._policy.responses import RESPONSES, Remedy, Response
+from vllm_up._situation import Cause
 
 PAGE = Path(__file__).parents[1] / "docs/causes.md"
 BEGIN, END = "<!-- scripts/write-causes writes from here -->", "<!-- to here -->"
 
 # What the launcher sees for itself, and no signature in a log.
 _SEEN_BY_LAUNCHER = {
-    "context_mismatch": "[the check of the context](how-it-works.md#the-context-that-clients-get)",
-    "forking": "[a failure after a fork](speed.md#import-once-and-fork)",
-    "kept_code": "[a failure with kept code](speed.md#compiled-code-is-kept)",
-    "hang": "[the watchdog](serving.md#the-watchdog), a [stalled autotuner](#hangs)",
-    "host_oom": "the launcher's memory guard on unified memory, the cgroup's OOM counter, SIGKILL",
-    "kv_too_small": "a length that `auto` chose below the minimum",
-    "node_lost": "[a closed connection](clusters.md#more-than-one-machine)",
-    "other": "any failure that nothing else names",
-    "p2p": "[a hang](#hangs)",
-    "port_in_use": "the launcher's check before the start",
-    "shm": "SIGBUS",
+    Cause.CONTEXT_MISMATCH: "[the check of the context](how-it-works.md#the-context-that-clients-get)",
+    Cause.FORKING: "[a failure after a fork](speed.md#import-once-and-fork)",
+    Cause.KEPT_CODE: "[a failure with kept code](speed.md#compiled-code-is-kept)",
+    Cause.HANG: "[the watchdog](serving.md#the-watchdog), a [stalled autotuner](#hangs)",
+    Cause.HOST_OOM: "the launcher's memory guard on unified memory, the cgroup's OOM counter, SIGKILL",
+    Cause.KV_TOO_SMALL: "a length that `auto` chose below the minimum",
+    Cause.NODE_LOST: "[a closed connection](clusters.md#more-than-one-machine)",
+    Cause.OTHER: "any failure that nothing else names",
+    Cause.P2P: "[a hang](#hangs)",
+    Cause.PORT_IN_USE: "the launcher's check before the start",
+    Cause.SHM: "SIGBUS",
 }
 
 
@@ -39,19 +39,21 @@ class PageError(Exception):
     """The page cannot be written until a person has added something."""
 
 
-def rewrite(page: str, causes: Sequence[Cause] = CAUSES) -> str:
+def rewrite(page: str, responses: Mapping[Cause, Response] = RESPONSES) -> str:
     head, begin, rest = page.partition(BEGIN)
     _old, end, tail = rest.partition(END)
     if not begin or not end:
         raise PageError(f"the page needs the lines {BEGIN} and {END}")
     signatures = _table(
         ("Cause", "Means", "Messages of vLLM", "Also told by"),
-        ((f"`{c.name}`", _capital(c.summary), _releases(c), _sources(c)) for c in causes),
+        ((f"`{c}`", _capital(c.summary), _releases(c), _sources(c)) for c in responses),
     )
-    alike = itertools.groupby(causes, lambda cause: (_remedies(cause), _exit_code(cause)))
+    alike = itertools.groupby(
+        responses, lambda cause: (_remedies(responses[cause]), _exit_code(responses[cause]))
+    )
     remedies = _table(
         ("Cause", "Remedy, in order", "Else exits with"),
-        ((", ".join(f"`{cause.name}`" for cause in group), *cells) for cells, group in alike),
+        ((", ".join(f"`{cause}`" for cause in group), *cells) for cells, group in alike),
     )
     components = _table(
         ("Component", "Is", "Turned off by"),
@@ -71,29 +73,32 @@ def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 
 def _releases(cause: Cause) -> str:
     spans = [
-        wording.releases for signature in cause.signatures for wording in signature.vllm_messages
+        wording.releases
+        for signature in symptoms_of(cause).signatures
+        for wording in signature.vllm_messages
     ]
     return _extent(spans) if spans else "-"
 
 
 def _sources(cause: Cause) -> str:
-    sources = [source for signature in cause.signatures for source in signature.source.split(", ")]
+    row = symptoms_of(cause)
+    sources = [source for signature in row.signatures for source in signature.source.split(", ")]
     printers = ", ".join(dict.fromkeys(filter(None, sources)))
-    has_origin = any(origin.cause == cause.name for origin in (*SURE_ORIGINS, *BROAD_ORIGINS))
-    place = "where it was raised" if has_origin or cause.raised_in else ""
-    return "; ".join(filter(None, [printers, place, _SEEN_BY_LAUNCHER.get(cause.name)])) or "-"
+    has_origin = any(origin.cause == cause for origin in (*SURE_ORIGINS, *BROAD_ORIGINS))
+    place = "where it was raised" if has_origin or row.raised_in else ""
+    return "; ".join(filter(None, [printers, place, _SEEN_BY_LAUNCHER.get(cause)])) or "-"
 
 
-def _remedies(cause: Cause) -> str:
+def _remedies(response: Response) -> str:
     first, last = (
-        "; ".join(map(_describe, names)) for names in (cause.remedies, cause.last_resorts)
+        "; ".join(map(_describe, each)) for each in (response.remedies, response.last_resorts)
     )
     return _capital(first or "none") + (f". When none of those is left: {last}" if last else "")
 
 
-def _describe(name: str) -> str:
-    if name not in REMEDIES or not (text := REMEDIES[name].__doc__):
-        raise PageError(f"say what {name} does, in the docstring of its function")
+def _describe(remedy: Remedy) -> str:
+    if not (text := remedy.__doc__):
+        raise PageError(f"say what {remedy.__name__} does, in the docstring of its function")
     return text[0].lower() + text[1:].removesuffix(".")
 
 
@@ -107,9 +112,9 @@ def _extent(several: Iterable[Releases]) -> str:
     return last if first == last else f"{first}-{last}" if first else f"to {last}"
 
 
-def _exit_code(cause: Cause) -> str:
-    code = str(cause.exit_code or "vLLM's code")
-    return f"{code}, or {EXIT_NO_FIT} if it may pass" if cause.passing else code
+def _exit_code(response: Response) -> str:
+    code = str(response.exit_code or "vLLM's code")
+    return f"{code}, or {EXIT_NO_FIT} if it may pass" if response.passing else code
 
 
 def _capital(text: str) -> str:

@@ -12,10 +12,11 @@ from vllm_up._engine.features import (
     QUEUE_SIZE_VARIABLE,
 )
 from vllm_up._policy import shm
+from vllm_up._policy.failed import FailedAttempt
 from vllm_up._policy.remedies import permitted
 from vllm_up._request import grammar
 from vllm_up._request.invocation import SERVER_MODULE
-from vllm_up._situation import FailedAttempt, Failure, Plan
+from vllm_up._situation import Cause, Detail, Failure, Plan
 
 from .parser import Flag, read_flags
 from .subject import Findings, Subject, launcher_nodes, unless
@@ -147,7 +148,7 @@ def _check_values(subject: Subject, declared: dict[str, Flag]) -> Findings:
     situation = subject.situation(allow="float16 fp8-kv text-only")
     figures = {"max_model_len": 8192, "estimated_max_len": 8000}
     failed = FailedAttempt(
-        situation, Plan(), Failure("kv_too_small", (), figures, frozenset(["bfloat16"]))
+        situation, Plan(), Failure(Cause.KV_TOO_SMALL, (), figures, frozenset([Detail.BFLOAT16]))
     )
     for remedy in (permitted.use_float16, permitted.use_fp8_cache, permitted.drop_media):
         for name, value in (remedy(failed) or Plan()).flags.items():

@@ -2,9 +2,9 @@
 
 import re
 
-from vllm_up._diagnosis.causes import RULES
-from vllm_up._diagnosis.log import Frame, Meaning
-from vllm_up._diagnosis.scan import Scanner
+from vllm_up._logs.causes import RULES
+from vllm_up._logs.log import Frame, Meaning
+from vllm_up._logs.scan import Scanner
 
 from .subject import Findings, Subject, unless
 

@@ -7,14 +7,14 @@ from dataclasses import replace
 
 from vllm_up._engine.release import Regime
 from vllm_up._machine.readings import Gpu, Machine
-from vllm_up._situation.defaults import (
+from vllm_up._memory.defaults import (
     MOST_SEQS,
     SMALL_SEQS,
     SMALL_TOKENS,
     V0_LEAST_TOKENS,
     least_seqs,
 )
-from vllm_up._situation.shm_need import connects_eagerly
+from vllm_up._memory.shm_need import connects_eagerly
 
 from .parser import CONFIG_FILES
 from .subject import Findings, Subject, assignment, evaluate, unless

@@ -5,12 +5,12 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from vllm_up._diagnosis import markers, scan
-from vllm_up._diagnosis.causes import CAUSES, RULES
-from vllm_up._diagnosis.log import LogReader
-from vllm_up._diagnosis.markers import Marker, Phase
-from vllm_up._diagnosis.scan import Hit, Rule, Scanner, T
-from vllm_up._diagnosis.signature import Signature, VllmMessage, Weight
+from vllm_up._logs import markers, scan
+from vllm_up._logs.causes import RULES, SYMPTOMS
+from vllm_up._logs.log import LogReader
+from vllm_up._logs.markers import Marker, Phase
+from vllm_up._logs.scan import Hit, Rule, Scanner, T
+from vllm_up._logs.signature import Signature, VllmMessage, Weight
 
 from .render import Message, messages_in
 from .subject import Finding, Findings, Subject, unless
@@ -53,9 +53,9 @@ _FIGURE_SOURCES = {
 }
 
 _SIGNATURES = {
-    wording: (cause.name, signature)
-    for cause in reversed(CAUSES)
-    for signature in cause.signatures
+    wording: (row.cause, signature)
+    for row in reversed(SYMPTOMS)
+    for signature in row.signatures
     for wording in signature.vllm_messages
 }
 
@@ -222,7 +222,7 @@ def _check_healthy_lines(messages: Sequence[Message]) -> Findings:
 
 
 def _causes_of(signature: Signature) -> Iterator[str]:
-    return (cause.name for cause in CAUSES if signature in cause.signatures)
+    return (row.cause for row in SYMPTOMS if signature in row.signatures)
 
 
 def _near(wording: VllmMessage, messages: Sequence[Message]) -> str:

@@ -5,8 +5,8 @@ import re
 
 from vllm_up._engine.features import CHECKS_QUEUE_SPACE, QUEUE_SIZE_VARIABLE
 from vllm_up._hook.vllm_up_plugin.wrapping import RING
+from vllm_up._memory.shm_need import BROADCAST_BYTES, GROUP_BYTES, RESPONSE_BYTES
 from vllm_up._policy import shm
-from vllm_up._situation.shm_need import BROADCAST_BYTES, GROUP_BYTES, RESPONSE_BYTES
 from vllm_up._units import MIB
 
 from .plugin import check_loading, check_target, definition

@@ -1,9 +1,9 @@
 """Checks the switches of vLLM's optional parts, and the history of its flags."""
 
-from vllm_up._diagnosis.components import COMPONENTS
 from vllm_up._engine import features
 from vllm_up._engine.flag_history import RELEASES
 from vllm_up._engine.flags import flags_of
+from vllm_up._logs.components import COMPONENTS
 from vllm_up._request import grammar
 
 from .parser import read_flags

@@ -12,7 +12,7 @@ def entrypoint() -> None:
     # Or Python's exit would walk over all that was imported, for a seventh of a short command.
     atexit.register(gc.freeze)
     try:
-        from vllm_up._cli.main import main
+        from vllm_up._commands.main import main
 
         # Under this name the launcher is the shim, and stands in front of vLLM's own command.
         is_shim = sys.argv[0].rpartition("/")[2] == "vllm"

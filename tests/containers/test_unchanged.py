@@ -112,7 +112,7 @@ def test_dockers_own_troubles_end_with_dockers_own_words_and_code(sim, run):
 
 def test_a_fault_of_ours_costs_only_the_launcher(sim, host):
     broken = (
-        "import vllm_up._launch.containers as c, vllm_up.__main__ as m\n"
+        "import vllm_up._commands.container as c, vllm_up.__main__ as m\n"
         "c.rewrite = lambda *_: {}['hush']\nm.entrypoint()"
     )
     line = ("docker", "run", "--rm", "--network=none", BASE, *SHOW, "--up-fresh")

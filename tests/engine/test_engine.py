@@ -8,9 +8,9 @@ import pytest
 
 from rigs.installs import ROOT
 from rigs.situations import read, situation
-from vllm_up._diagnosis.diagnose import diagnose
 from vllm_up._engine.locate import read_engine
 from vllm_up._engine.release import Regime, describe_engine
+from vllm_up._logs.diagnose import diagnose
 from vllm_up._policy.decide import decide
 from vllm_up._situation import Plan
 

@@ -9,7 +9,7 @@ import textwrap
 import pytest
 
 from rigs.process import descendants, wait_for
-from vllm_up._supervisor.channel import Channel
+from vllm_up._process.channel import Channel
 
 RING = "vllm/distributed/device_communicators/shm_broadcast.py"
 WORKER = "vllm/v1/worker/gpu_worker.py"

@@ -6,12 +6,13 @@ import pytest
 
 from rigs.paper import Paper
 from rigs.situations import read, situation
-from vllm_up._diagnosis.components import COMPONENTS
-from vllm_up._diagnosis.diagnose import diagnose
+from vllm_up._logs.components import COMPONENTS
+from vllm_up._logs.diagnose import diagnose
+from vllm_up._machine.readings import Problem
 from vllm_up._policy.actions import Pause
 from vllm_up._policy.decide import decide
 from vllm_up._policy.events import Inspected
-from vllm_up._situation import Plan, Problem
+from vllm_up._situation import Plan
 
 FUSION = '--compilation-config={"pass_config":{"fuse_allreduce_rms":false}}'
 PIECEWISE = '--compilation-config={"cudagraph_mode":"PIECEWISE"}'

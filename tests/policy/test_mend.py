@@ -7,8 +7,9 @@ import pytest
 from rigs.hardware import RTX_4090, SPARK
 from rigs.situations import on, read, situation
 from vllm_up._hook.vllm_up_plugin.channel import CACHE, CHECK, EARLY_CACHE, NOTE, SERVER, TRIAL
+from vllm_up._logs.events import Ended, Ready, Reported
 from vllm_up._policy.actions import Answer, Remember
-from vllm_up._policy.events import Began, Ended, Measured, Ready, Reported
+from vllm_up._policy.events import Began, Measured
 from vllm_up._policy.launch import step
 from vllm_up._policy.state import Launch
 from vllm_up._situation import Change, Death, Ending, Failure

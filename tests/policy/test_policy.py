@@ -8,14 +8,13 @@ from hypothesis import strategies as st
 
 from rigs.hardware import A100, GIB, L4, ORIN_NANO, SPARK, T4, THOR
 from rigs.situations import LEVER_SETTINGS, PERMITTED, on, ram, situation
-from vllm_up._diagnosis.causes import BY_NAME
 from vllm_up._engine.release import describe_engine
 from vllm_up._machine.readings import Cgroup
 from vllm_up._policy.decide import Verdict, decide
 from vllm_up._policy.first import first_plan
-from vllm_up._report.events import gave_up
 from vllm_up._request.levers import KEEPABLE
-from vllm_up._situation import Failure, Plan
+from vllm_up._serve.events import gave_up
+from vllm_up._situation import Cause, Failure, Plan
 
 U, LEN = "--gpu-memory-utilization", "--max-model-len"
 BUSY = (L4.using(10),)
@@ -243,7 +242,7 @@ FIGURES = st.fixed_dictionaries({}, optional=LOGGED) | st.fixed_dictionaries(
     setup=st.sampled_from([{}, {"cards": BUSY}, {"cards": ()}, on(THOR), on(ORIN_NANO)]),
     asked=st.sampled_from([None, 0.3, 0.9, 1.0]),
     kept=st.sets(st.sampled_from(KEEPABLE)),
-    failures=st.lists(st.tuples(st.sampled_from(list(BY_NAME)), FIGURES), min_size=4, max_size=4),
+    failures=st.lists(st.tuples(st.sampled_from(list(Cause)), FIGURES), min_size=4, max_size=4),
 )
 def test_whatever_vllm_reports_no_limit_is_crossed_and_the_attempts_end(
     version, setup, asked, kept, failures

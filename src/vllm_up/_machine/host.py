@@ -10,6 +10,7 @@ from pathlib import Path
 from vllm_up._machine.readings import Ram, Shm
 from vllm_up._units import KIB
 
+DROP_CACHES = "`sudo sysctl -w vm.drop_caches=3` on the host"
 # What an engine makes in /dev/shm: Python's shared memory and semaphores, and NCCL's buffers.
 SEGMENT_PREFIXES = ("psm_", "sem.mp-", "nccl-")
 # The lines of /proc/meminfo for memory that is in use and has an owner. The last is Orin's.

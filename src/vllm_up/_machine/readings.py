@@ -109,3 +109,15 @@ class Vendor:
     # A pattern for its device files, and what gives a container its GPUs, by `docker info`.
     devices: str
     docker_options: Callable[[Sequence[Gpu], Mapping[str, Any]], tuple[str, ...]]
+
+
+@dataclass(frozen=True)
+class Problem:
+    """Something that a look at the machine has found."""
+
+    # A fixed word, for programs.
+    name: str
+    problem: str
+    fix: str
+    # The package or file that it is about.
+    subject: str = ""

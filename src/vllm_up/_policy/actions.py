@@ -5,8 +5,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from vllm_up._errors import StoppedError
+from vllm_up._logs.events import Suspected
 from vllm_up._policy.decide import Verdict
-from vllm_up._policy.events import Suspected
 from vllm_up._policy.recall import Recalled, Record
 from vllm_up._request.grammar import MAX_MODEL_LEN
 from vllm_up._situation import Change, Death, Failure

@@ -2,17 +2,18 @@
 
 from dataclasses import replace
 
-from vllm_up._diagnosis.causes import advice_for
-from vllm_up._diagnosis.death import diagnose_death
 from vllm_up._errors import EXIT_FAILURE, EXIT_NO_FIT
+from vllm_up._logs.death import diagnose_death
+from vllm_up._logs.events import Ended
 from vllm_up._policy.actions import Action, Died, Do, Exit, RememberDeaths, SetCodeAside, Warn
 from vllm_up._policy.decide import Verdict
-from vllm_up._policy.events import Ended
+from vllm_up._policy.failed import FailedAttempt
 from vllm_up._policy.kept_code import for_next_start, suspects_kept_code
 from vllm_up._policy.lessons import MAX_DEATHS, worth_learning
 from vllm_up._policy.recall import WORKED
+from vllm_up._policy.responses import advice_for
 from vllm_up._policy.state import Launch, Stage
-from vllm_up._situation import FailedAttempt, Situation
+from vllm_up._situation import Cause, Situation
 
 _HOUR_S = 3600
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 1, 60
@@ -32,7 +33,9 @@ def after_death(launch: Launch, ended: Ended) -> tuple[Launch, list[Action]]:
         verdict = for_next_start(verdict)
         actions.append(SetCodeAside(failure.cause))
         # A second fault would cost graphs before a server without that code has been tried.
-        if any(each.failure.cause == failure.cause == "gpu_fault" for each in launch.began.deaths):
+        if any(
+            each.failure.cause == failure.cause == Cause.GPU_FAULT for each in launch.began.deaths
+        ):
             death = None
     if death:
         deaths = (*launch.began.deaths, death)[-MAX_DEATHS:]

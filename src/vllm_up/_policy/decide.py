@@ -4,13 +4,12 @@ import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from vllm_up._diagnosis.causes import BY_NAME, advice_for
-from vllm_up._diagnosis.causes.cause import Holds
 from vllm_up._errors import EXIT_FAILURE, EXIT_NO_FIT
-from vllm_up._policy.remedies import apply
+from vllm_up._policy.failed import FailedAttempt
 from vllm_up._policy.remedies.cache import restore_fraction
+from vllm_up._policy.responses import RESPONSES, Holds, Remedy, advice_for
 from vllm_up._policy.withdraw import blamed_flags, without
-from vllm_up._situation import FailedAttempt, Failure, Plan, Situation
+from vllm_up._situation import Cause, Detail, Failure, Plan, Situation
 from vllm_up._situation.situation import EngineReading
 from vllm_up._units import GIB
 
@@ -37,8 +36,8 @@ def decide(
     remedy = remedy or next_plan(failed)
     history = (*plan.history, (plan, failure))
     # An engine that ends without being asked to has failed, whatever its own code says.
-    final_code = BY_NAME[failed.failure.cause].exit_code or exit_code or EXIT_FAILURE
-    if failed.shows(*BY_NAME[failed.failure.cause].passing):
+    final_code = RESPONSES[failed.failure.cause].exit_code or exit_code or EXIT_FAILURE
+    if failed.shows(*RESPONSES[failed.failure.cause].passing):
         final_code = EXIT_NO_FIT
     if remedy is None:
         return Verdict(failed.failure, advice_for(failed), final_code)
@@ -58,22 +57,29 @@ def next_plan(failed: FailedAttempt) -> Plan | None:
 
 def remedies_for(failed: FailedAttempt) -> Iterator[Plan]:
     """Each plan that could follow, with the one that loses least first."""
-    cause = BY_NAME[failed.failure.cause]
+    cause = RESPONSES[failed.failure.cause]
     # Memory ran out for the CUDA context itself, which no setting shrinks.
-    if cause.name == "oom_unknown" and failed.shows("context"):
+    if failed.failure.cause == Cause.OOM_UNKNOWN and failed.shows(Detail.CONTEXT):
         return
     # What the launcher did on an estimate goes before anything of the user's.
     if restored := _without_estimate(failed):
         yield restored
     if failed.last and cause.adds_up:
         together = failed
-        for name in cause.remedies:
-            together = together.with_plan(apply(name, together))
+        for remedy in cause.remedies:
+            together = together.with_plan(apply(remedy, together))
         if _is_new(failed, together.plan):
             yield together.plan
-    for name in (*cause.remedies[:: -1 if failed.last else 1], *cause.last_resorts):
-        if (plan := apply(name, failed)) and (cause.may_repeat or _is_new(failed, plan)):
+    for remedy in (*cause.remedies[:: -1 if failed.last else 1], *cause.last_resorts):
+        if (plan := apply(remedy, failed)) and (cause.may_repeat or _is_new(failed, plan)):
             yield plan
+
+
+def apply(remedy: Remedy, failed: FailedAttempt) -> Plan | None:
+    """The remedy's plan, or None where it cannot help or needs a flag that it may not pass."""
+    plan = remedy(failed)
+    changed = plan.flags.items() - failed.plan.flags.items() if plan else ()
+    return plan if all(failed.can_pass(flag) for flag, _value in changed) else None
 
 
 def may_be_of_estimate(situation: Situation, plan: Plan, failure: Failure) -> bool:
@@ -82,7 +88,7 @@ def may_be_of_estimate(situation: Situation, plan: Plan, failure: Failure) -> bo
 
 
 def _without_estimate(failed: FailedAttempt) -> Plan | None:
-    cause = BY_NAME[failed.failure.cause]
+    cause = RESPONSES[failed.failure.cause]
     restored = restore_fraction(failed, wants_cache=cause.wants_cache)
     is_worth_it = cause.holds is Holds.MEMORY and restored and _is_new(failed, restored)
     return restored if is_worth_it else None
@@ -93,7 +99,7 @@ def as_failed(
 ) -> FailedAttempt:
     """The failure in its situation, with all that it shows of the engine."""
     figures = failure.figures
-    checked = failure.cause == "free_memory" or plan.failures_of("free_memory") > 0
+    checked = failure.cause == Cause.FREE_MEMORY or plan.failures_of(Cause.FREE_MEMORY) > 0
     situation = replace(
         situation,
         seen_v0=figures.get("generation") == 0,

@@ -3,11 +3,12 @@
 from dataclasses import replace
 
 from vllm_up._engine.features import REFUSES_GPU_UUIDS
-from vllm_up._forecast.checkpoint import Checkpoint
+from vllm_up._memory import defaults
+from vllm_up._memory.budget import Budget, budgeted_fraction, read_budget
+from vllm_up._memory.forecast.checkpoint import Checkpoint
 from vllm_up._policy.shm import prepare_shm
 from vllm_up._request.grammar import QUIET_PATHS, UTILIZATION
-from vllm_up._situation import Change, Plan, Situation, defaults
-from vllm_up._situation.budget import Budget, budgeted_fraction, read_budget
+from vllm_up._situation import Change, Plan, Situation
 from vllm_up._situation.watch import quiet_paths
 from vllm_up._units import GIB, show_bytes
 
@@ -104,7 +105,7 @@ def _cap(situation: Situation, budget: Budget, plan: Plan) -> Plan:
 def _cap_cpu_cache(situation: Situation, budget: Budget, plan: Plan, reason: str) -> Plan:
     """These CPU releases ignore the fraction, and size the cache by a variable in whole GiB."""
     total = budget.tightest.total_bytes
-    room = budget.roomy * total
+    room = budget.safe * total
     if defaults.cpu_cache_bytes(situation, budget.tightest) <= budget.ceiling * total:
         return plan
     # The weights are not known, so they get the other half.

@@ -3,21 +3,28 @@
 import re
 from dataclasses import replace
 
+from vllm_up._machine.readings import Problem
 from vllm_up._policy.events import Inspected
-from vllm_up._situation import Failure, Problem
+from vllm_up._situation import Cause, Detail, Failure
 
 _MAX_PROBLEMS = 3
 # A damaged file shows as any of these.
-_OF_FILES = ("model_files", "weights_mismatch", "model_not_found", "engine_bug", "other")
+_OF_FILES = (
+    Cause.MODEL_FILES,
+    Cause.WEIGHTS_MISMATCH,
+    Cause.MODEL_NOT_FOUND,
+    Cause.ENGINE_BUG,
+    Cause.OTHER,
+)
 
 
 def with_findings(failure: Failure, found: Inspected) -> Failure:
     """Working images break many a requirement, so only one that bears on the failure is told."""
     if found.is_cached:
-        failure = replace(failure, details=failure.details | {"cached"})
+        failure = replace(failure, details=failure.details | {Detail.CACHED})
     files = [problem for problem in found.problems if problem.name == "model_file"]
-    if files and failure.cause in _OF_FILES and not failure.details & {"ran", "silent"}:
-        return replace(failure, cause="model_files", problems=tuple(files[:_MAX_PROBLEMS]))
+    if files and failure.cause in _OF_FILES and not failure.details & {Detail.RAN, Detail.SILENT}:
+        return replace(failure, cause=Cause.MODEL_FILES, problems=tuple(files[:_MAX_PROBLEMS]))
     packages = [problem for problem in found.problems if problem not in files]
     told = [problem for problem in packages if _bears_on(problem, failure)]
     return replace(failure, problems=tuple(told[:_MAX_PROBLEMS]))
@@ -27,13 +34,13 @@ def _bears_on(problem: Problem, failure: Failure) -> bool:
     text = " ".join([*failure.evidence, failure.raised_in or ""]).lower().replace("_", "-")
     module = problem.subject.removesuffix("-python").removeprefix("py")
     if re.search(rf"(?<![\w-])(?:py)?{re.escape(module)}(?![\w-])", text):
-        return failure.cause != "hub"
-    if failure.cause == "driver":
+        return failure.cause != Cause.HUB
+    if failure.cause == Cause.DRIVER:
         return problem.name != "requirement"
-    if failure.cause == "broken_install" and "no module named" not in text:
+    if failure.cause == Cause.BROKEN_INSTALL and "no module named" not in text:
         return problem.name == "other_build" or problem.subject in (
             "torch",
             "transformers",
             "numpy",
         )
-    return failure.cause == "unsupported_model" and problem.subject == "transformers"
+    return failure.cause == Cause.UNSUPPORTED_MODEL and problem.subject == "transformers"

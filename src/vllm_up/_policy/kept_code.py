@@ -7,10 +7,10 @@ import itertools
 import re
 from dataclasses import replace
 
-from vllm_up._diagnosis.causes import BY_NAME
 from vllm_up._errors import EXIT_NO_FIT, EXIT_NO_RETRY
 from vllm_up._policy.decide import Verdict
-from vllm_up._situation import Ending, Failure, Plan
+from vllm_up._policy.responses import RESPONSES
+from vllm_up._situation import Cause, Detail, Ending, Failure, Plan
 
 # What Python, the loader and CUDA say of a file of code that is cut off or made for something else.
 _DAMAGE = (
@@ -24,14 +24,14 @@ def names_kept_code(failure: Failure, ending: Ending) -> bool:
     if ending.caches is None:
         return False
     text = " ".join([*failure.evidence, failure.exception or ""])
-    if ending.caches in text or failure.cause == "disk_full":
+    if ending.caches in text or failure.cause == Cause.DISK_FULL:
         return True
-    shows_damage = "damaged_cache" in failure.details or re.search(_DAMAGE, text) is not None
+    shows_damage = Detail.DAMAGED_CACHE in failure.details or re.search(_DAMAGE, text) is not None
     return ending.had_kept_code and shows_damage
 
 
 def suspects_kept_code(failure: Failure, ending: Ending) -> bool:
-    could_be = BY_NAME[failure.cause].may_be_kept_code and "hardware" not in failure.details
+    could_be = RESPONSES[failure.cause].may_be_kept_code and Detail.HARDWARE not in failure.details
     return names_kept_code(failure, ending) or (ending.had_kept_code and could_be)
 
 
@@ -39,7 +39,7 @@ def is_cleared(plan: Plan) -> bool:
     """Whether an attempt without it has failed as the one with it did."""
     failures = [failure for _plan, failure in plan.history]
     return any(
-        failure.cause == "kept_code" and later.cause in failure.details
+        failure.cause == Cause.KEPT_CODE and later.cause in failure.details
         for failure, later in itertools.combinations(failures, 2)
     )
 

@@ -12,12 +12,13 @@ Nothing is cut or given up on an old reading. An event that a stage has no rule 
 import functools
 from dataclasses import replace
 
-from vllm_up._diagnosis.advice import DROP_CACHES
-from vllm_up._diagnosis.causes import BY_NAME
-from vllm_up._diagnosis.diagnose import chose_too_little, diagnose_attempt
-from vllm_up._diagnosis.log import LogSummary
 from vllm_up._errors import StoppedError
+from vllm_up._logs.diagnose import chose_too_little, diagnose_attempt
+from vllm_up._logs.events import Ended, Logged, Ready, Reported, Suspected
+from vllm_up._logs.log import LogSummary
+from vllm_up._machine.host import DROP_CACHES
 from vllm_up._machine.readings import Machine
+from vllm_up._memory.budget import has_neighbours, pools
 from vllm_up._policy.actions import (
     Action,
     Do,
@@ -31,17 +32,7 @@ from vllm_up._policy.actions import (
 )
 from vllm_up._policy.death import after_death, restarted
 from vllm_up._policy.decide import Verdict, decide, may_be_of_estimate
-from vllm_up._policy.events import (
-    Began,
-    Ended,
-    Event,
-    Inspected,
-    Logged,
-    Measured,
-    Ready,
-    Reported,
-    Suspected,
-)
+from vllm_up._policy.events import Began, Event, Inspected, Measured
 from vllm_up._policy.first import opening_plan
 from vllm_up._policy.inspected import with_findings
 from vllm_up._policy.kept_code import for_next_start, suspects_kept_code
@@ -62,12 +53,12 @@ from vllm_up._policy.recall import (
     replay,
 )
 from vllm_up._policy.remedies.context import context_warning
+from vllm_up._policy.responses import RESPONSES
 from vllm_up._policy.shortcuts import blame_shortcut, without_cleared
 from vllm_up._policy.state import Launch, Stage
 from vllm_up._policy.told import Told
 from vllm_up._request.grammar import MAX_MODEL_LEN
-from vllm_up._situation import Change, Ending, Failure, Plan, Situation
-from vllm_up._situation.budget import has_neighbours, pools
+from vllm_up._situation import Cause, Change, Detail, Ending, Failure, Plan, Situation
 from vllm_up._units import show_bytes
 
 # A neighbour that keeps freeing memory must not keep the server from starting.
@@ -75,7 +66,9 @@ _MAX_REPLANS = 3
 # Memory that takes longer to come back after an attempt may have been a neighbour's.
 _OWN_MEMORY_S = 5
 _KILLED = Failure(
-    "host_oom", ("the last attempt began and never ended",), details=frozenset(["unfinished"])
+    Cause.HOST_OOM,
+    ("the last attempt began and never ended",),
+    details=frozenset([Detail.UNFINISHED]),
 )
 
 
@@ -249,7 +242,7 @@ def _end(launch: Launch, ended: Ended) -> Transition:
         return after_death(launch, ended)
     failure = diagnose_attempt(launch.with_told(ended.summary), ending, launch.least_tokens)
     failure = failure.quoted(launch.situation.request.secrets)
-    cause = BY_NAME[failure.cause]
+    cause = RESPONSES[failure.cause]
     lacks_that_cache = cause.wants_cache and launch.has_learned_less_cache
     if lacks_that_cache or (launch.learned and cause.may_be_our_flag):
         launch = replace(launch, stage=Stage.REPLANNING, began=replace(launch.began, deaths=()))
@@ -295,7 +288,7 @@ def _retry(launch: Launch, failure: Failure, ending: Ending) -> Transition:
         return launch, [Do.AWAIT_MEMORY]
     launch = replace(launch, plan=decision, steps=(*launch.steps, Step(failure, left == 1)))
     changes = but_context(decision.changes_since(plan))
-    pause_s = BY_NAME[failure.cause].pause_s * 2 ** plan.failures_of(failure.cause)
+    pause_s = RESPONSES[failure.cause].pause_s * 2 ** plan.failures_of(failure.cause)
     pause = [Pause(pause_s)] if pause_s and decision.runs_like(plan) else []
     return launch, [Remember(launch.record(TRYING)), failure, *changes, *pause, Do.AWAIT_MEMORY]
 

@@ -5,28 +5,37 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from vllm_up._engine.release import Regime
-from vllm_up._policy.remedies import apply
+from vllm_up._memory.budget import ENGINE_MARGIN_BYTES, pools, round_down
+from vllm_up._policy.decide import apply
+from vllm_up._policy.failed import FailedAttempt
+from vllm_up._policy.remedies.cache import drop_spare_cache
+from vllm_up._policy.remedies.graphs import go_eager
+from vllm_up._policy.remedies.host import spawn_as_usual
+from vllm_up._policy.remedies.kernels import use_piecewise_graphs
 from vllm_up._request.grammar import KV_CACHE_BYTES, UTILIZATION
-from vllm_up._situation import Death, Ending, FailedAttempt, Failure, Plan, Situation
-from vllm_up._situation.budget import ENGINE_MARGIN_BYTES, pools, round_down
+from vllm_up._situation import Cause, Death, Detail, Ending, Failure, Plan, Situation
 from vllm_up._units import GIB, show_bytes
 
 MAX_DEATHS = 20
 # Faults that are further apart than this are no reason to slow a server down for good.
 _REPEAT_S = 7 * 24 * 3600
 _MARGIN_BYTES = GIB // 2
-_OF_MEMORY = ("oom_unknown", "host_oom")
+_OF_MEMORY = (Cause.OOM_UNKNOWN, Cause.HOST_OOM)
 
 
 def worth_learning(failed: FailedAttempt, ending: Ending, at: float) -> Death | None:
     situation, cause = failed.situation, failed.failure.cause
     # A bare SIGKILL may be anyone's, and only a cache in RAM can have been at fault.
     of_ram = ending.lack_of_ram and (situation.unified or situation.on_cpu)
-    of_graph = cause == "gpu_fault" and failed.shows("graphs") and not failed.shows("hardware")
+    of_graph = (
+        cause == Cause.GPU_FAULT
+        and failed.shows(Detail.GRAPHS)
+        and not failed.shows(Detail.HARDWARE)
+    )
     if situation.one_of_several_nodes:
         return None
-    if not (cause == "oom_unknown" or of_ram or of_graph):
-        return Death(Failure("forking"), at) if cause == "hang" and ending.forked else None
+    if not (cause == Cause.OOM_UNKNOWN or of_ram or of_graph):
+        return Death(Failure(Cause.FORKING), at) if cause == Cause.HANG and ending.forked else None
     figures = {**failed.failure.figures, "utilization": _fraction_taken(failed)}
     figures["fixed_bytes"] = failed.fixed_cache_bytes or 0
     return Death(Failure(cause, figures=figures), at)
@@ -37,12 +46,12 @@ def with_lessons(situation: Situation, plan: Plan, deaths: Sequence[Death]) -> P
     for death in deaths:
         if death.failure.cause in _OF_MEMORY:
             plan = _leave_more_room(situation, plan, death.failure)
-        elif death.failure.cause == "forking":
+        elif death.failure.cause == Cause.FORKING:
             reason = "a server that had been forked hung"
             plan = _retold(
-                plan, apply("spawn_as_usual", FailedAttempt(situation, plan, death.failure)), reason
+                plan, apply(spawn_as_usual, FailedAttempt(situation, plan, death.failure)), reason
             )
-    faults = [death for death in deaths if death.failure.cause == "gpu_fault"]
+    faults = [death for death in deaths if death.failure.cause == Cause.GPU_FAULT]
     for earlier, later in itertools.pairwise(faults):
         if later.at - earlier.at <= _REPEAT_S:
             plan = _step_down(situation, plan, later.failure)
@@ -65,11 +74,11 @@ def _leave_more_room(situation: Situation, plan: Plan, death: Failure) -> Plan:
     ran = FailedAttempt(
         situation,
         replace(plan, flags={**plan.flags, flag: then}),
-        replace(death, cause="oom_kv_alloc"),
+        replace(death, cause=Cause.OOM_KV_ALLOC),
     )
     # Without the cache's size nothing shows what is spare, and `auto` would pay with context.
     is_blind = ran.requests_cached is None and ran.line.text("--max-model-len") in ("auto", "-1")
-    if is_blind or (smaller := apply("drop_spare_cache", ran)) is None:
+    if is_blind or (smaller := apply(drop_spare_cache, ran)) is None:
         return plan if fixed else _keep_margins(plan, ran)
     old = now.line.count(flag) or 0 if fixed else situation.fraction(plan)
     if not (new := smaller.flags[flag]) or float(new) >= old:
@@ -88,8 +97,8 @@ def _keep_margins(plan: Plan, ran: FailedAttempt) -> Plan:
 
 
 def _step_down(situation: Situation, plan: Plan, fault: Failure) -> Plan:
-    failed = FailedAttempt(situation, plan, replace(fault, details=frozenset(["graphs"])))
-    fewer = apply("use_piecewise_graphs", failed) or apply("go_eager", failed)
+    failed = FailedAttempt(situation, plan, replace(fault, details=frozenset([Detail.GRAPHS])))
+    fewer = apply(use_piecewise_graphs, failed) or apply(go_eager, failed)
     return _retold(
         plan, fewer, "CUDA graphs faulted again while serving; fewer of them decode more slowly"
     )

@@ -7,24 +7,24 @@ One plan is fitted, and if memory fails that one too, the host has to free it.
 import math
 from dataclasses import dataclass, replace
 
-from vllm_up._diagnosis.advice import DROP_CACHES
-from vllm_up._diagnosis.causes import BY_NAME
 from vllm_up._errors import EXIT_NO_FIT
+from vllm_up._machine.host import DROP_CACHES
 from vllm_up._machine.readings import Machine
+from vllm_up._memory.budget import noise_bytes, pools, read_budget, round_up
 from vllm_up._policy.decide import Verdict
+from vllm_up._policy.failed import FailedAttempt, just_under
 from vllm_up._policy.recall import fit_to_present
 from vllm_up._policy.remedies.context import cut_context
+from vllm_up._policy.responses import RESPONSES
 from vllm_up._request.grammar import MAX_MODEL_LEN, UTILIZATION
-from vllm_up._situation import FailedAttempt, Failure, Plan, Situation
-from vllm_up._situation.budget import noise_bytes, pools, read_budget, round_up
-from vllm_up._situation.failed import just_under
+from vllm_up._situation import Cause, Failure, Plan, Situation
 from vllm_up._units import GIB, show_bytes
 
 
 def missing_bytes(before: Situation, now: Machine, failure: Failure | None = None) -> float:
     """How much less is free than before. Plain RAM is back as soon as the processes are gone."""
     # If vLLM found less free than we did, a neighbour took it, and it is not coming back.
-    seen = failure.figures if failure and failure.cause == "free_memory" else {}
+    seen = failure.figures if failure and failure.cause == Cause.FREE_MEMORY else {}
     missing = [0.0]
     for old, new in zip(pools(before), pools(replace(before, machine=now)), strict=False):
         less = min(old.spare_bytes, seen.get("free_gib", math.inf) * GIB) - new.spare_bytes
@@ -60,7 +60,7 @@ class LostMemory:
         return lost, Verdict(failure, lost._fix, EXIT_NO_FIT)
 
     def review(self, decision: Plan | Verdict, failure: Failure) -> Plan | Verdict:
-        if not self.missing_bytes or BY_NAME[failure.cause].exit_code != EXIT_NO_FIT:
+        if not self.missing_bytes or RESPONSES[failure.cause].exit_code != EXIT_NO_FIT:
             return decision
         if isinstance(decision, Verdict):
             return replace(decision, fix=f"{self._fix}\nelse {decision.fix}")

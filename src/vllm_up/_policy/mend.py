@@ -5,29 +5,29 @@ An empty answer lets vLLM's error stand, and the ordinary retry follows with the
 
 from dataclasses import replace
 
-from vllm_up._diagnosis.causes import RULES
-from vllm_up._diagnosis.diagnose import diagnose
-from vllm_up._diagnosis.log import read_on
-from vllm_up._diagnosis.scan import Scanner
 from vllm_up._hook.vllm_up_plugin import channel
 from vllm_up._hook.vllm_up_plugin.channel import FRACTION, LENGTH, MEASURE, WAIT_S
+from vllm_up._logs.causes import RULES
+from vllm_up._logs.diagnose import diagnose
+from vllm_up._logs.events import Reported
+from vllm_up._logs.log import read_on
+from vllm_up._logs.scan import Scanner
+from vllm_up._memory.budget import GPU_NOISE_BYTES
 from vllm_up._policy.actions import Action, Answer, but_context
 from vllm_up._policy.decide import as_failed, remedies_for
-from vllm_up._policy.events import Reported
+from vllm_up._policy.failed import FailedAttempt
 from vllm_up._policy.recall import Step
 from vllm_up._policy.remedies.cache import raise_by_shortfall, raise_to_ceiling
 from vllm_up._policy.remedies.solved import has_large_batches, may_measure
 from vllm_up._policy.state import Launch
 from vllm_up._request.grammar import MAX_MODEL_LEN, UTILIZATION
-from vllm_up._situation import FailedAttempt, Failure, Plan
-from vllm_up._situation.budget import GPU_NOISE_BYTES
-from vllm_up._situation.failure import IN_PLACE
+from vllm_up._situation import Cause, Detail, Failure, Plan
 from vllm_up._units import GIB
 
 # An old server that has closed its port needs a few seconds to let go of the GPU. So free memory
 # has to be steady for this many looks, and is waited for while it grows.
 _LOOK_AGAIN_S, _STEADY_LOOKS, _MOST_LOOKS = 1.0, 3, 30
-_OF_THE_CACHE = ("kv_too_small", "no_kv_memory")
+_OF_THE_CACHE = (Cause.KV_TOO_SMALL, Cause.NO_KV_MEMORY)
 
 Transition = tuple[Launch, list[Action]]
 
@@ -59,15 +59,19 @@ def _failure(launch: Launch, report: Reported) -> Failure:
         hits = Scanner(RULES, live=True).feed(f"{report.error}\n".encode())
         failure = diagnose(read_on(replace(summary, matches=()), hits), None)
     else:
-        failure = Failure("kv_too_small", ("vLLM shortened the context",), summary.figures)
+        failure = Failure(Cause.KV_TOO_SMALL, ("vLLM shortened the context",), summary.figures)
     # A cache that is sized for good counts as sized after the graphs, in eager mode too.
-    details = {IN_PLACE} if report.place == channel.EARLY_CACHE else {IN_PLACE, "captured"}
+    details = (
+        {Detail.IN_PLACE}
+        if report.place == channel.EARLY_CACHE
+        else {Detail.IN_PLACE, Detail.CAPTURED}
+    )
     failure = replace(failure, details=failure.details | details)
     return failure.quoted(launch.situation.request.secrets)
 
 
 def _at_check(launch: Launch, report: Reported, failed: FailedAttempt) -> Transition:
-    if failed.failure.cause != "free_memory":
+    if failed.failure.cause != Cause.FREE_MEMORY:
         return launch, []
     free, ran = report.figures["start_free_gib"] * GIB, report.figures["utilization"]
     looks = (*launch.looks.get(report.pid, ()), free)

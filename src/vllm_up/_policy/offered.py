@@ -5,7 +5,7 @@ A prompt between the two is accepted and never scheduled, and all others wait be
 
 from vllm_up._policy.decide import decide
 from vllm_up._policy.state import Launch
-from vllm_up._situation import Failure, Plan
+from vllm_up._situation import Cause, Failure, Plan
 
 
 def offered_too_much(launch: Launch, offered_tokens: float | None) -> Failure | None:
@@ -15,7 +15,7 @@ def offered_too_much(launch: Launch, offered_tokens: float | None) -> Failure | 
         return None
     evidence = f"the engine holds {held} tokens, and the API server offers {offered_tokens:.0f}"
     figures = {**launch.log.figures, "max_model_len": offered_tokens, "fitted_len": held}
-    failure = Failure("context_mismatch", (evidence,), figures, phase=launch.log.phase)
+    failure = Failure(Cause.CONTEXT_MISMATCH, (evidence,), figures, phase=launch.log.phase)
     left = launch.attempts_left
     decision = decide(situation, launch.plan, failure, attempts_left=left, exit_code=None)
     return failure if isinstance(decision, Plan) else None

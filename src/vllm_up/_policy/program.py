@@ -4,16 +4,17 @@ import re
 import shlex
 from collections.abc import Iterator
 
-from vllm_up._diagnosis.causes import BY_NAME, advice_for
-from vllm_up._diagnosis.diagnose import diagnose_attempt
 from vllm_up._engine.features import PLUGINS_BEFORE_CONFIG
+from vllm_up._logs.diagnose import diagnose_attempt
+from vllm_up._logs.events import Ended
 from vllm_up._policy.decide import Verdict, next_plan
-from vllm_up._policy.events import Ended
+from vllm_up._policy.failed import FailedAttempt
 from vllm_up._policy.first import prepare_host
+from vllm_up._policy.responses import RESPONSES, advice_for
 from vllm_up._request.command import flag_words
 from vllm_up._request.grammar import TENSOR_PARALLEL
 from vllm_up._request.options import OPTIONS, Options
-from vllm_up._situation import FailedAttempt, Plan, Situation
+from vllm_up._situation import Cause, Plan, Situation
 
 # vLLM's flags in our advice. `--up-` ones are ours, and those in backticks other programs'.
 _FLAG = re.compile(r"`[^`]*`|--((?!up-|shm-size)[a-z-]+)")
@@ -41,7 +42,9 @@ def verdict_for_program(situation: Situation, plan: Plan, ended: Ended) -> Verdi
     """The surest remedy, in the words of `LLM(...)`. The program's own failures get no comment."""
     summary, failure = ended.summary, diagnose_attempt(ended.summary, ended.ending)
     in_vllm = summary.core_began or failure.figures or ended.ending.guard
-    is_named = failure.cause != "other" and (in_vllm or not BY_NAME[failure.cause].not_only_vllm)
+    is_named = failure.cause != Cause.OTHER and (
+        in_vllm or not RESPONSES[failure.cause].not_only_vllm
+    )
     # A launcher inside the program has had its own last words.
     if not (summary.fatal or is_named) or summary.verdict:
         return None

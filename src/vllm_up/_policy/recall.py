@@ -10,13 +10,11 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from vllm_up._diagnosis.causes import BY_NAME
-from vllm_up._diagnosis.causes.cause import Holds
+from vllm_up._memory.budget import graph_bytes, has_neighbours, noise_bytes, pools, read_budget
 from vllm_up._policy.decide import Verdict, decide
+from vllm_up._policy.responses import RESPONSES, Holds
 from vllm_up._request.grammar import UTILIZATION
-from vllm_up._situation import Failure, Plan, Situation
-from vllm_up._situation.budget import graph_bytes, has_neighbours, noise_bytes, pools, read_budget
-from vllm_up._situation.failure import IN_PLACE
+from vllm_up._situation import Cause, Detail, Failure, Plan, Situation
 from vllm_up._units import GIB, MIB, show_bytes
 
 TRYING, WORKED, HOPELESS = "trying", "worked", "hopeless"
@@ -36,7 +34,7 @@ class Step:
 
     @property
     def is_in_place(self) -> bool:
-        return IN_PLACE in self.failure.details
+        return Detail.IN_PLACE in self.failure.details
 
 
 @dataclass(frozen=True)
@@ -87,7 +85,7 @@ def recall(situation: Situation, record: Record, first: FirstPlan, now: Present)
     if situation.request.options.fresh or (hopeless and not is_recent):
         return None
     holds = _what_holds(situation, record, now)
-    steps = tuple(step for step in record.steps if BY_NAME[step.failure.cause].holds in holds)
+    steps = tuple(step for step in record.steps if RESPONSES[step.failure.cause].holds in holds)
     end = record.steps[-1] if hopeless and steps and steps[-1] is record.steps[-1] else None
     memory = record.memory if _same_memory(situation, record) else memory_of(situation)
     then = replace(situation, earlier_memory=memory)
@@ -112,7 +110,7 @@ def recall(situation: Situation, record: Record, first: FirstPlan, now: Present)
 
 def attempts_among(history: Sequence[tuple[Plan, Failure]]) -> tuple[tuple[Plan, Failure], ...]:
     """The failures that ended an attempt."""
-    return tuple(each for each in history if IN_PLACE not in each[1].details)
+    return tuple(each for each in history if Detail.IN_PLACE not in each[1].details)
 
 
 def replay(
@@ -149,18 +147,18 @@ def _what_holds(situation: Situation, record: Record, now: Present) -> set[Holds
 
 
 def is_of_memory(failure: Failure) -> bool:
-    return BY_NAME[failure.cause].holds is Holds.MEMORY
+    return RESPONSES[failure.cause].holds is Holds.MEMORY
 
 
 def is_of_fixed_cache(situation: Situation, failure: Failure) -> bool:
-    return situation.cache_is_fixed and failure.cause == "kv_too_small"
+    return situation.cache_is_fixed and failure.cause == Cause.KV_TOO_SMALL
 
 
 def fit_to_present(situation: Situation, plan: Plan, why: str) -> Plan | None:
     """A lower fraction, if a plan that rests on an earlier reading needs one."""
     budget = read_budget(situation.as_run(plan))
     fraction = situation.fraction(plan)
-    if budget is None or fraction <= max(budget.utmost, budget.as_asked):
+    if budget is None or fraction <= max(budget.bare_ceiling, budget.as_asked):
         return None
     if not situation.request.may_change(UTILIZATION):
         return None
@@ -176,7 +174,7 @@ def _same_memory(situation: Situation, record: Record) -> bool:
     if len(now) != len(record.memory):
         return False
     # Where vLLM saw far less than we had, a neighbour had come, and the plan is for living with it.
-    refusals = (step.failure for step in record.steps if step.failure.cause == "free_memory")
+    refusals = (step.failure for step in record.steps if step.failure.cause == Cause.FREE_MEMORY)
     seen = min(filter(None, (each.figures.get("free_gib") for each in refusals)), default=math.inf)
     most = seen * GIB + (max(GIB, budget.allowance_bytes - graph_bytes(situation)) if budget else 0)
     return min((pool.free_bytes for pool in now), default=0) <= most and all(

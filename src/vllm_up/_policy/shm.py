@@ -5,9 +5,7 @@ from dataclasses import replace
 
 from vllm_up._engine.features import CHECKS_QUEUE_SPACE, QUEUE_SIZE_VARIABLE
 from vllm_up._helper import HOOK_FOLDER
-from vllm_up._request import grammar
-from vllm_up._situation import Change, Plan, Situation
-from vllm_up._situation.shm_need import (
+from vllm_up._memory.shm_need import (
     BROADCAST_BYTES,
     RESPONSE_BYTES,
     advised_gib,
@@ -18,6 +16,8 @@ from vllm_up._situation.shm_need import (
     pool_bytes,
     surely_uses_shm,
 )
+from vllm_up._request import grammar
+from vllm_up._situation import Change, Plan, Situation
 from vllm_up._units import GIB, KIB, MIB, show_bytes
 
 _PLUGIN = "vllm_up"

@@ -2,21 +2,21 @@
 
 from dataclasses import replace
 
-from vllm_up._diagnosis.causes import BY_NAME
 from vllm_up._policy.kept_code import names_kept_code, suspects_kept_code
 from vllm_up._policy.recall import Step
-from vllm_up._situation import Ending, Failure
+from vllm_up._policy.responses import RESPONSES
+from vllm_up._situation import Cause, Ending, Failure
 
 
 def blame_shortcut(failure: Failure, ending: Ending) -> Failure | None:
     """Its details hold the cause that it stands for, and no figure that a remedy could go by."""
-    row = BY_NAME[failure.cause]
+    row = RESPONSES[failure.cause]
     if not failure.details.isdisjoint(row.passing):
         return None
     if ending.forked and row.may_be_our_fork and not names_kept_code(failure, ending):
-        cause = "forking"
+        cause = Cause.FORKING
     elif suspects_kept_code(failure, ending):
-        cause = "kept_code"
+        cause = Cause.KEPT_CODE
     else:
         return None
     return replace(failure, cause=cause, details=frozenset([failure.cause]), component=None)
@@ -27,5 +27,5 @@ def without_cleared(steps: tuple[Step, ...], failure: Failure) -> tuple[Step, ..
     return tuple(
         step
         for step in steps
-        if step.failure.cause != "forking" or failure.cause not in step.failure.details
+        if step.failure.cause != Cause.FORKING or failure.cause not in step.failure.details
     )

@@ -5,17 +5,17 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
-from vllm_up._diagnosis.causes import BY_NAME
-from vllm_up._diagnosis.causes.cause import Holds
-from vllm_up._diagnosis.log import LogSummary
+from vllm_up._logs.log import LogSummary
 from vllm_up._policy.decide import Verdict
 from vllm_up._policy.events import Began
+from vllm_up._policy.failed import FailedAttempt
 from vllm_up._policy.lost import LostMemory
 from vllm_up._policy.recall import HOPELESS, MAX_STEPS, WORKED, Recalled, Record, Step, is_of_memory
+from vllm_up._policy.responses import RESPONSES, Holds
 from vllm_up._policy.told import Told
 from vllm_up._request.command import Value
 from vllm_up._request.grammar import KV_CACHE_BYTES, MAX_MODEL_LEN, UTILIZATION
-from vllm_up._situation import Ending, FailedAttempt, Failure, Plan, Situation
+from vllm_up._situation import Cause, Ending, Failure, Plan, Situation
 
 # A cut leaves a cache for 1.01 requests, and a little more once margins are spent.
 _SPARE_REQUESTS = 1.15
@@ -112,11 +112,13 @@ class Launch:
     def cut_is_disproved(self) -> bool:
         """The context was cut to fit the cache, and this one holds all of it, or far more."""
         length = self.plan.flags.get(MAX_MODEL_LEN)
-        cuts = [each for each in self.plan.history if each[1].cause == "kv_too_small"]
+        cuts = [each for each in self.plan.history if each[1].cause == Cause.KV_TOO_SMALL]
         if not isinstance(length, int) or not cuts:
             return False
         whole = FailedAttempt(self.situation, *cuts[0]).context or math.inf
-        attempt = FailedAttempt(self.situation, self.plan, Failure("other", (), self.log.figures))
+        attempt = FailedAttempt(
+            self.situation, self.plan, Failure(Cause.OTHER, (), self.log.figures)
+        )
         return (attempt.requests_cached or 0) >= min(_SPARE_REQUESTS, whole / length)
 
     def record(self, outcome: str) -> Record | None:
@@ -127,7 +129,7 @@ class Launch:
         steps = tuple(
             step
             for step in self.steps[: max(failed, default=-1) + 1]
-            if BY_NAME[step.failure.cause].holds is not Holds.NEVER
+            if RESPONSES[step.failure.cause].holds is not Holds.NEVER
             and not (is_doubtful and is_of_memory(step.failure))
             and not (step.guessed and outcome == WORKED)
         )

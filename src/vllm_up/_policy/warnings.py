@@ -4,14 +4,14 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-from vllm_up._diagnosis.advice import DROP_CACHES
+from vllm_up._machine.host import DROP_CACHES
 from vllm_up._machine.readings import Machine
+from vllm_up._memory.budget import noise_bytes, pools
+from vllm_up._memory.floor import unowned_bytes
+from vllm_up._memory.placement import emptier_gpus
 from vllm_up._policy.lost import missing_bytes
 from vllm_up._request.grammar import UTILIZATION
 from vllm_up._situation import Situation
-from vllm_up._situation.budget import noise_bytes, pools
-from vllm_up._situation.floor import unowned_bytes
-from vllm_up._situation.placement import emptier_gpus
 from vllm_up._situation.watch import read_watch
 from vllm_up._units import show_bytes
 

@@ -2,10 +2,11 @@
 
 from dataclasses import replace
 
-from vllm_up._diagnosis.causes import BY_NAME
+from vllm_up._policy.failed import FailedAttempt
+from vllm_up._policy.responses import RESPONSES
 from vllm_up._request import grammar
 from vllm_up._request.levers import LEVER_OF
-from vllm_up._situation import Change, FailedAttempt, Plan
+from vllm_up._situation import Cause, Change, Plan
 
 _NOT_FOR_ALL = frozenset(
     [grammar.CHUNKED_PREFILL, *(flag for flag, lever in LEVER_OF.items() if lever.may_be_refused)]
@@ -14,7 +15,7 @@ _NOT_FOR_ALL = frozenset(
 
 def blamed_flags(failed: FailedAttempt) -> frozenset[str]:
     plan, failure = failed.plan, failed.failure
-    if not BY_NAME[failure.cause].may_be_our_flag:
+    if not RESPONSES[failure.cause].may_be_our_flag:
         return frozenset()
     before, its_failure = plan.answers or (Plan(), None)
     new = frozenset(flag for flag, value in plan.flags.items() if before.flags.get(flag) != value)
@@ -22,7 +23,7 @@ def blamed_flags(failed: FailedAttempt) -> frozenset[str]:
     named = frozenset(flag for flag in new if flag.removeprefix("--") in evidence)
     if failed.figure("least_batched_tokens") and grammar.BATCHED_TOKENS in new:
         return frozenset([grammar.BATCHED_TOKENS])
-    if failure.cause == "bad_args" and named:
+    if failure.cause == Cause.BAD_ARGS and named:
         return named
     # The line got further without them.
     if its_failure and its_failure.core_began and not failure.core_began:

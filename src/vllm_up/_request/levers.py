@@ -21,7 +21,7 @@ LEVERS = (
     Lever("utilization", (grammar.UTILIZATION, grammar.KV_CACHE_BYTES)),
     # It has variables and a mount in place of flags.
     Lever("shm", ()),
-    # Its flags and variables are those of `_diagnosis/components.py`.
+    # Its flags and variables are those of `_logs/components.py`.
     Lever("kernels", ()),
     Lever("fp8-kv", (grammar.KV_CACHE_DTYPE,), needs_permission=True, may_be_refused=True),
     Lever("float16", (grammar.DTYPE,), needs_permission=True),

@@ -1,8 +1,8 @@
-"""What every decision rests on: request, machine and engine together, and the plan so far."""
+"""Data only: request, machine and engine together, a plan, and a failure."""
 
-from vllm_up._situation.failed import FailedAttempt
-from vllm_up._situation.failure import Death, Ending, Failure, Problem
+from vllm_up._situation.causes import Cause, Detail
+from vllm_up._situation.failure import Death, Ending, Failure
 from vllm_up._situation.plan import Change, Plan
 from vllm_up._situation.situation import Situation
 
-__all__ = ["Change", "Death", "Ending", "FailedAttempt", "Failure", "Plan", "Problem", "Situation"]
+__all__ = ["Cause", "Change", "Death", "Detail", "Ending", "Failure", "Plan", "Situation"]

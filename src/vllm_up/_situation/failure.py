@@ -3,32 +3,18 @@
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 
+from vllm_up._machine.readings import Problem
 from vllm_up._request.secrets import mask, quote
-
-# The detail of a failure that the plugin reported while the engine could still go on.
-IN_PLACE = "in_place"
-
-
-@dataclass(frozen=True)
-class Problem:
-    """Something that a look at the machine has found."""
-
-    # A fixed word, for programs.
-    name: str
-    problem: str
-    fix: str
-    # The package or file that it is about.
-    subject: str = ""
+from vllm_up._situation.causes import Cause, Detail
 
 
 @dataclass(frozen=True)
 class Failure:
-    cause: str
+    cause: Cause
     evidence: tuple[str, ...] = ()
     # vLLM's own numbers, from the message and the lines before it.
     figures: Mapping[str, float] = field(default_factory=dict)
-    # Which kind of its cause this is, as the table of signatures names them.
-    details: frozenset[str] = frozenset()
+    details: frozenset[Detail] = frozenset()
     phase: str = "launch"
     core_began: bool = True
     # The cache had been sized, so a lower fraction would have left more memory free.

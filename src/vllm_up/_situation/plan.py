@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from vllm_up._request.command import Value, flag_words
 from vllm_up._request.grammar import MAX_MODEL_LEN, QUIET_PATHS
+from vllm_up._situation.causes import Cause
 from vllm_up._situation.failure import Failure
 
 
@@ -64,7 +65,7 @@ class Plan:
         kept = {name: value for name, value in inherited.items() if name not in self.dropped}
         return {**kept, **self.env}
 
-    def failures_of(self, cause: str) -> int:
+    def failures_of(self, cause: Cause) -> int:
         return sum(failure.cause == cause for _plan, failure in self.history)
 
     def runs_like(self, other: "Plan") -> bool:

@@ -7,14 +7,15 @@ told a value, the least that it can be stands in for it, so that lowering never 
 from dataclasses import replace
 
 from vllm_up._engine.release import Regime
+from vllm_up._memory import defaults
+from vllm_up._memory.budget import ENGINE_MARGIN_BYTES, GRAPH_BYTES
+from vllm_up._memory.defaults import MOST_SEQS, SMALL_SEQS, SMALL_TOKENS, V0_LEAST_TOKENS
+from vllm_up._policy.failed import JITTER_BYTES, FailedAttempt
 from vllm_up._policy.remedies.cache import ceiling, drop_spare_cache, raise_to_ceiling
 from vllm_up._policy.remedies.context import cut_context, keep_chunking
 from vllm_up._request import grammar
 from vllm_up._request.grammar import BATCHED_TOKENS, CHUNKED_PREFILL, MAX_NUM_SEQS
-from vllm_up._situation import FailedAttempt, Plan, defaults
-from vllm_up._situation.budget import ENGINE_MARGIN_BYTES, GRAPH_BYTES
-from vllm_up._situation.defaults import MOST_SEQS, SMALL_SEQS, SMALL_TOKENS, V0_LEAST_TOKENS
-from vllm_up._situation.failed import JITTER_BYTES
+from vllm_up._situation import Cause, Detail, Plan
 from vllm_up._situation.situation import DEFAULT_MIN_CONTEXT
 from vllm_up._units import GIB, KIB, show_bytes
 
@@ -41,11 +42,11 @@ def shrink_failed_batch(failed: FailedAttempt) -> Plan | None:
     if failed.batches_are_known or failed.ran_out_compiling:
         return None
     divisor, reason = _divisor(failed, first=2), "memory ran out in the trial run"
-    if failed.shows("sampler"):
+    if failed.shows(Detail.SAMPLER):
         return _fewer_seqs(failed, divisor, reason) or _fewer_tokens(failed, divisor, reason)
     plan = _fewer_tokens(failed, divisor, reason)
     # Only a traceback tells that it was not the sampler.
-    if plan and not failed.last and not (failed.repeats or failed.shows("no_frames")):
+    if plan and not failed.last and not (failed.repeats or failed.shows(Detail.NO_FRAMES)):
         return plan
     return _fewer_seqs(failed.with_plan(plan), divisor, reason) or plan
 
@@ -60,7 +61,7 @@ def trade_batch_for_context(failed: FailedAttempt) -> Plan | None:
         return None
     if failed.batches_are_known:
         return None
-    fraction = max(failed.fraction, min(budget.roomy, ceiling(failed) or 0))
+    fraction = max(failed.fraction, min(budget.safe, ceiling(failed) or 0))
     gained, each = (fraction - failed.fraction) * total, _bytes_per_token(failed, tokens)
     if failed.is_first_estimate:
         # The second check will count what is not free, the graphs and vLLM's margin.
@@ -128,11 +129,11 @@ def may_free_enough(failed: FailedAttempt) -> bool:
     if situation.cache_is_fixed or situation.on_cpu or failed.batches_are_known:
         return False
     have, lacking = failed.cache_bytes, 0.0
-    if failed.failure.cause == "kv_too_small":
+    if failed.failure.cause == Cause.KV_TOO_SMALL:
         # One who set a minimum is told at once what fits, unless we are on this path already.
         is_strict = request.keeps("context") or request.options.min_context is not None
         is_strict |= situation.min_context > DEFAULT_MIN_CONTEXT
-        if is_strict and not failed.plan.failures_of("no_kv_memory"):
+        if is_strict and not failed.plan.failures_of(Cause.NO_KV_MEMORY):
             return False
         least = failed.context if request.keeps("context") else failed.least_context
         if (short := failed.shortfall_bytes(least)) is None:

@@ -3,10 +3,10 @@
 import math
 
 from vllm_up._engine.release import Regime
+from vllm_up._memory.budget import GRAPH_BYTES, MIN_FRACTION, reserve_bytes, round_down, round_up
+from vllm_up._policy.failed import JITTER_BYTES, FailedAttempt, just_under
 from vllm_up._request.grammar import KV_CACHE_BYTES, UTILIZATION
-from vllm_up._situation import Plan
-from vllm_up._situation.budget import GRAPH_BYTES, MIN_FRACTION, reserve_bytes, round_down, round_up
-from vllm_up._situation.failed import JITTER_BYTES, FailedAttempt, just_under
+from vllm_up._situation import Cause, Plan
 from vllm_up._units import GIB, MIB, show_bytes
 
 # The top of vLLM's own figure for graphs.
@@ -29,7 +29,7 @@ def restore_fraction(failed: FailedAttempt, *, wants_cache: bool) -> Plan | None
         is_raised = failed.fraction > asked and not failed.plan.history
         return failed.at_fraction(asked, "as the line had it") if is_raised else None
     # The figures are rounded, and not every cache grows in step with the context.
-    lacking = failed.shortfall_bytes() if failed.failure.cause == "kv_too_small" else None
+    lacking = failed.shortfall_bytes() if failed.failure.cause == Cause.KV_TOO_SMALL else None
     gain = (asked - failed.fraction) * total
     deficit = -min(failed.cache_bytes or 0, 0)
     if gain <= 0 or gain < 0.9 * (lacking or deficit) - JITTER_BYTES:
@@ -50,7 +50,7 @@ def cap_again(failed: FailedAttempt) -> Plan | None:
         reason = (
             f"{pool.name} has {show_bytes(pool.free_bytes)} of {show_bytes(pool.total_bytes)} free"
         )
-        fraction = budget.roomy if budget.roomy >= MIN_FRACTION else budget.utmost
+        fraction = budget.safe if budget.safe >= MIN_FRACTION else budget.bare_ceiling
         return _lower(failed, fraction, 1.0, reason)
     room, fractions = failed.seen_free_bytes, failed.fitting_fractions
     if room is None or fractions is None:
@@ -89,12 +89,12 @@ def raise_for_any_cache(failed: FailedAttempt) -> Plan | None:
     """Raise utilization."""
     deficit = -min(failed.cache_bytes or 0, 0)
     total, highest = failed.total_bytes or 0, ceiling(failed)
-    fractions = [highest, ceiling(failed, utmost=True)]
+    fractions = [highest, ceiling(failed, without_graphs=True)]
     if highest and total and failed.is_in_place:
         # With any cache at all, vLLM goes on to say what the context needs.
         fractions.insert(0, min(highest, round_up(failed.fraction + (deficit + GIB) / total)))
     elif highest and failed.budget and failed.budget.reserve_bytes and not failed.last:
-        fractions.insert(0, min(highest, failed.budget.roomy))
+        fractions.insert(0, min(highest, failed.budget.safe))
     for fraction in fractions:
         if fraction and (fraction - failed.fraction) * total > deficit:
             reason = "no memory was left for the cache, and more is free"
@@ -113,10 +113,10 @@ def fit_to_free_memory(failed: FailedAttempt) -> Plan | None:
     situation, budget = failed.situation, failed.budget
     if budget is None or situation.regime is not Regime.BLIND or situation.on_cpu:
         return None
-    if failed.fraction <= max(budget.utmost, budget.as_asked) or not _fraction_counts(failed):
+    if failed.fraction <= max(budget.bare_ceiling, budget.as_asked) or not _fraction_counts(failed):
         return None
     reason = f"{budget.tightest.name} has only {show_bytes(budget.tightest.free_bytes)} free"
-    return _lower(failed, budget.roomy, 1.0, reason)
+    return _lower(failed, budget.safe, 1.0, reason)
 
 
 def fit_fixed_cache(failed: FailedAttempt) -> Plan | None:
@@ -149,11 +149,13 @@ def drop_spare_cache(failed: FailedAttempt) -> Plan | None:
     return _shrink_cache(failed, spare)
 
 
-def ceiling(failed: FailedAttempt, *, utmost: bool = False) -> float | None:
+def ceiling(failed: FailedAttempt, *, without_graphs: bool = False) -> float | None:
     """How far the fraction may be raised, if it may at all and that would enlarge the cache."""
     if (budget := failed.budget) is None or not _fraction_counts(failed):
         return None
-    highest = min(budget.utmost if utmost else budget.ceiling, failed.plan.fraction_limit)
+    highest = min(
+        budget.bare_ceiling if without_graphs else budget.ceiling, failed.plan.fraction_limit
+    )
     return highest if highest > failed.fraction else None
 
 
@@ -165,7 +167,7 @@ def _fraction_counts(failed: FailedAttempt) -> bool:
 def _shrink_cache(failed: FailedAttempt, most_bytes: float) -> Plan | None:
     situation, total, failure = failed.situation, failed.total_bytes, failed.failure
     # This regime commits the cache only after the graphs are captured.
-    of_cache = failure.cause in ("oom_kv_alloc", "host_oom")
+    of_cache = failure.cause in (Cause.OOM_KV_ALLOC, Cause.HOST_OOM)
     cache_comes_last = situation.regime is Regime.MEASURES and not of_cache
     if cache_comes_last or not failure.after_sizing or not failed.can_pass(UTILIZATION):
         return None
@@ -184,7 +186,7 @@ def _shrink_cache(failed: FailedAttempt, most_bytes: float) -> Plan | None:
     fraction = round_up(max(failed.fraction / 2, failed.fraction - step / total))
     if budget := failed.budget:
         # The engine may have turned out to be one that ignores its neighbours.
-        fraction = min(fraction, max(budget.start, budget.roomy))
+        fraction = min(fraction, max(budget.start, budget.safe))
     reason += f" {show_bytes(min(step, failed.fraction * total / 2))}"
     return _lower(failed, fraction, round_down(failed.fraction - _LEAST_STEP_BYTES / total), reason)
 

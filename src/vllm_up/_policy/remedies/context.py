@@ -2,12 +2,12 @@
 
 from dataclasses import replace
 
+from vllm_up._memory.budget import GRAPH_BYTES, round_down
+from vllm_up._memory.defaults import V0_CHUNKS_ABOVE
+from vllm_up._policy.failed import EXACT_SHARE, JITTER_BYTES, FailedAttempt, just_under
 from vllm_up._policy.remedies.cache import ceiling, fit_to_free_memory
 from vllm_up._request.grammar import CHUNKED_PREFILL, MAX_MODEL_LEN
-from vllm_up._situation import Plan, Situation
-from vllm_up._situation.budget import GRAPH_BYTES, round_down
-from vllm_up._situation.defaults import V0_CHUNKS_ABOVE
-from vllm_up._situation.failed import EXACT_SHARE, JITTER_BYTES, FailedAttempt, just_under
+from vllm_up._situation import Cause, Plan, Situation
 from vllm_up._units import MIB
 
 # Our own margins are kept while they cost less of the context than this.
@@ -75,7 +75,7 @@ def _take_some_back(
     failed: FailedAttempt, lowest: float, shortest: int, reason: str
 ) -> Plan | None:
     """The margins were measured, so they cannot have been far too small."""
-    usual = GRAPH_BYTES if failed.failure.cause == "oom_graphs" else _WARM_UP_BYTES
+    usual = GRAPH_BYTES if failed.failure.cause == Cause.OOM_GRAPHS else _WARM_UP_BYTES
     step = (usual + (failed.figure_bytes("tried_gib") or 0)) / (failed.total_bytes or 1)
     fraction = max(lowest, round_down(failed.fraction - step))
     plan = failed.at_fraction(fraction, reason, fraction_limit=fraction)
@@ -137,24 +137,24 @@ def _cache_options(failed: FailedAttempt, longest: float) -> list[tuple[float, f
         # V0 has sized a cache that it could not have allocated.
         lost = (failed.fraction - budget.ceiling) * budget.tightest.total_bytes
         return [(budget.ceiling, longest * (1 - lost / have))]
-    utmost = ceiling(failed, utmost=True)
-    if failed.last or not have or have < 0 or utmost is None or budget is None:
+    bare_ceiling = ceiling(failed, without_graphs=True)
+    if failed.last or not have or have < 0 or bare_ceiling is None or budget is None:
         return [(failed.fraction, longest)]
     total = budget.tightest.total_bytes
 
     def option(highest: float) -> tuple[float, float]:
-        fraction = max(failed.fraction, min(highest, utmost))
+        fraction = max(failed.fraction, min(highest, bare_ceiling))
         gained = max(0, (fraction - failed.fraction) * total - JITTER_BYTES)
         return fraction, longest * (1 + gained / have)
 
     # Where they are estimates, margins beyond what the line asked for are given up only to keep
     # the minimum context. A host's reserve never costs context.
     if failed.situation.reading or budget.reserve_bytes:
-        return [option(budget.ceiling), option(utmost)]
+        return [option(budget.ceiling), option(bare_ceiling)]
     first, uncapped = (
-        option(budget.roomy),
+        option(budget.safe),
         option(min(budget.ceiling, failed.situation.asked_fraction)),
     )
     if first[1] < uncapped[1] * (1 - _MARGINS_MAY_COST):
         first = uncapped
-    return [first, option(budget.ceiling), option(utmost)]
+    return [first, option(budget.ceiling), option(bare_ceiling)]

@@ -2,11 +2,13 @@
 
 from dataclasses import replace
 
-from vllm_up._diagnosis.markers import PHASES
+from vllm_up._logs.markers import PHASES
+from vllm_up._memory import defaults
+from vllm_up._policy.failed import FailedAttempt
 from vllm_up._policy.remedies.batches import least_seqs, may_free_enough
 from vllm_up._policy.remedies.cache import drop_spare_cache
 from vllm_up._request import grammar
-from vllm_up._situation import FailedAttempt, Plan, defaults
+from vllm_up._situation import Detail, Plan
 
 _SMALL_GRAPH_BATCH = 64
 _SMALLEST_GRAPH_BATCH = 8
@@ -74,7 +76,7 @@ def go_eager_for_cache(failed: FailedAttempt) -> Plan | None:
 
 def skip_compiling(failed: FailedAttempt) -> Plan | None:
     """Eager mode, unless a kernel failed that is built in eager mode too."""
-    if failed.shows("nvcc") or failed.failure.component in _ALSO_IN_EAGER_MODE:
+    if failed.shows(Detail.NVCC) or failed.failure.component in _ALSO_IN_EAGER_MODE:
         return None
     return _eager(failed, "eager mode does not compile the model; decoding is slower")
 
@@ -87,12 +89,14 @@ def skip_compiling_for_room(failed: FailedAttempt) -> Plan | None:
 
 def leave_compiled_code(failed: FailedAttempt) -> Plan | None:
     """Eager mode, if it failed in compiled code or a graph."""
-    return skip_compiling(failed) if failed.shows("compiled") else None
+    return skip_compiling(failed) if failed.shows(Detail.COMPILED) else None
 
 
 def try_eager(failed: FailedAttempt) -> Plan | None:
     """One retry in eager mode, if the model had begun to run."""
-    if failed.failure.phase not in PHASES[PHASES.index("profile") :] and not failed.shows("ran"):
+    if failed.failure.phase not in PHASES[PHASES.index("profile") :] and not failed.shows(
+        Detail.RAN
+    ):
         return None
     return _eager(failed, "the model failed as it ran, and eager mode skips compiling and graphs")
 

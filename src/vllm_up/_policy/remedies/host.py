@@ -2,12 +2,14 @@
 
 from dataclasses import replace
 
+from vllm_up._memory import defaults
+from vllm_up._memory.shm_need import nccl_fits
+from vllm_up._policy.failed import FailedAttempt
 from vllm_up._policy.remedies.batches import shrink_failed_batch
 from vllm_up._policy.remedies.cache import shrink_cache
 from vllm_up._policy.shm import prepare_shm, relieve_shm
 from vllm_up._request import grammar
-from vllm_up._situation import Change, FailedAttempt, Plan, defaults
-from vllm_up._situation.shm_need import nccl_fits
+from vllm_up._situation import Change, Detail, Plan
 
 # A neighbour that never settles, or a release whose check is at fault, is not waited out.
 _MAX_REPEATS = 3
@@ -15,10 +17,18 @@ _MAX_REPEATS = 3
 _FEW_JOBS = 4
 _SPAWN = ("VLLM_WORKER_MULTIPROC_METHOD", "spawn", "a forked process cannot use the GPU here")
 _FOR_SURROUNDINGS = {
-    "uva": ("VLLM_WSL2_ENABLE_PIN_MEMORY", "1", "vLLM needs pinned memory, which is off in WSL2"),
-    "fork": _SPAWN,
-    "ccl": ("CCL_ZE_IPC_EXCHANGE", "sockets", "oneCCL cannot open the GPU's device file"),
-    "timeout": ("VLLM_ENGINE_READY_TIMEOUT_S", "3600", "vLLM did not wait for its engine to load"),
+    Detail.UVA: (
+        "VLLM_WSL2_ENABLE_PIN_MEMORY",
+        "1",
+        "vLLM needs pinned memory, which is off in WSL2",
+    ),
+    Detail.FORK: _SPAWN,
+    Detail.CCL: ("CCL_ZE_IPC_EXCHANGE", "sockets", "oneCCL cannot open the GPU's device file"),
+    Detail.TIMEOUT: (
+        "VLLM_ENGINE_READY_TIMEOUT_S",
+        "3600",
+        "vLLM did not wait for its engine to load",
+    ),
 }
 
 
@@ -29,23 +39,25 @@ def try_again(failed: FailedAttempt) -> Plan | None:
 
 def take_another_port(failed: FailedAttempt) -> Plan | None:
     """The same command, if a port between vLLM's own processes was lost in a race."""
-    return try_again(failed) if failed.shows("internal_port") else None
+    return try_again(failed) if failed.shows(Detail.INTERNAL_PORT) else None
 
 
 def wait_for_the_driver(failed: FailedAttempt) -> Plan | None:
     """While the system is not yet initialized, the same command in 15, 30 and 60 s."""
-    return try_again(failed) if failed.shows("not_ready") else None
+    return try_again(failed) if failed.shows(Detail.NOT_READY) else None
 
 
 def ask_the_hub_again(failed: FailedAttempt) -> Plan | None:
     """After a 5xx or a 429, the same command in 5, 10 and 20 s."""
-    return try_again(failed) if failed.shows("busy") else None
+    return try_again(failed) if failed.shows(Detail.BUSY) else None
 
 
 def go_offline(failed: FailedAttempt) -> Plan | None:
     """`HF_HUB_OFFLINE=1`, if the model is whole in the cache."""
     reason = "the Hub does not answer, and the model is whole in the cache"
-    return failed.with_default("HF_HUB_OFFLINE", "1", reason) if failed.shows("cached") else None
+    return (
+        failed.with_default("HF_HUB_OFFLINE", "1", reason) if failed.shows(Detail.CACHED) else None
+    )
 
 
 def adapt_to_the_host(failed: FailedAttempt) -> Plan | None:
@@ -78,7 +90,7 @@ def use_less_ram(failed: FailedAttempt) -> Plan | None:
     # All that costs next to nothing comes at once, and more of it the second time.
     harder = failed.repeats > 0 or failed.last
     lighter = failed
-    if not failed.shows("swap"):
+    if not failed.shows(Detail.SWAP):
         jobs = 1 if harder else max(1, min(_FEW_JOBS, (situation.machine.cpus or 2) // 2))
         reason = "kernels that are built at start-up take several GiB for each job"
         # Images set it for the machine that built them, so a given one is only a ceiling.
@@ -86,18 +98,27 @@ def use_less_ram(failed: FailedAttempt) -> Plan | None:
         if not (given and given.strip().isdecimal() and 0 < float(given) <= jobs):
             fewer = failed.plan.with_variable("MAX_JOBS", str(jobs), reason, given)
             lighter = lighter.with_plan(fewer)
-    if harder or not failed.shows("build"):
+    if harder or not failed.shows(Detail.BUILD):
         size_gib = 0 if harder else 1
-        if situation.uses_v0 or failed.shows("swap"):
+        if situation.uses_v0 or failed.shows(Detail.SWAP):
             lighter = _smaller(lighter, grammar.SWAP_SPACE, defaults.SWAP_GIB, size_gib)
-        if not failed.shows("swap"):
+        if not failed.shows(Detail.SWAP):
             lighter = _smaller(lighter, grammar.MEDIA_CACHE, defaults.MEDIA_CACHE_GIB, size_gib)
     # An attempt that only never ended is no proof for which to cut the cache.
-    cache_is_ram = (situation.unified or situation.on_cpu) and not failed.shows("unfinished")
-    if cache_is_ram and not failed.shows("swap") and (harder or not failed.shows("build")):
+    cache_is_ram = (situation.unified or situation.on_cpu) and not failed.shows(Detail.UNFINISHED)
+    if (
+        cache_is_ram
+        and not failed.shows(Detail.SWAP)
+        and (harder or not failed.shows(Detail.BUILD))
+    ):
         lighter = lighter.with_plan(shrink_cache(lighter))
     # No cache exists yet, so there it is the trial run that takes the memory.
-    if cache_is_ram and harder and failed.failure.phase == "profile" and not failed.shows("build"):
+    if (
+        cache_is_ram
+        and harder
+        and failed.failure.phase == "profile"
+        and not failed.shows(Detail.BUILD)
+    ):
         lighter = lighter.with_plan(shrink_failed_batch(lighter))
     return lighter.plan
 
@@ -106,7 +127,7 @@ def use_less_shm(failed: FailedAttempt) -> Plan | None:
     """The [next step](how-it-works.md#devshm-and-nccl)."""
     situation = failed.situation
     ranks = situation.request.workers
-    if failed.shows("nccl_vague") and nccl_fits(situation, failed.plan, ranks):
+    if failed.shows(Detail.NCCL_VAGUE) and nccl_fits(situation, failed.plan, ranks):
         return _ask_nccl(failed)
     return relieve_shm(situation, failed.plan, ranks, failed.figure("required_mib"))
 
@@ -114,7 +135,7 @@ def use_less_shm(failed: FailedAttempt) -> Plan | None:
 def drop_custom_all_reduce(failed: FailedAttempt) -> Plan | None:
     """`--disable-custom-all-reduce`, together with the next after a hang."""
     # Each try of a hang costs a whole timeout, and most hangs are NCCL's own.
-    if failed.shows("hang") and (plan := drop_p2p(failed)):
+    if failed.shows(Detail.HANG) and (plan := drop_p2p(failed)):
         return plan
     return _without_all_reduce(failed)
 
@@ -135,7 +156,7 @@ def drop_p2p(failed: FailedAttempt) -> Plan | None:
 
 def skip_compile_cache(failed: FailedAttempt) -> Plan | None:
     """`VLLM_DISABLE_COMPILE_CACHE=1` if that cache looks damaged, or graphs came from it."""
-    if not failed.shows("damaged_cache", "cached_graphs"):
+    if not failed.shows(Detail.DAMAGED_CACHE, Detail.CACHED_GRAPHS):
         return None
     reason = "the compile cache may be damaged or stale, so the model is compiled afresh"
     return failed.with_default("VLLM_DISABLE_COMPILE_CACHE", "1", reason)
@@ -151,7 +172,7 @@ def _without_all_reduce(failed: FailedAttempt) -> Plan | None:
         return None
     reason = "vLLM's own all-reduce needs P2P; NCCL's is a little slower"
     plan = failed.plan.with_flag(grammar.NO_ALL_REDUCE, False, True, reason)
-    return (failed.shows("nccl_vague") and _ask_nccl(failed.with_plan(plan))) or plan
+    return (failed.shows(Detail.NCCL_VAGUE) and _ask_nccl(failed.with_plan(plan))) or plan
 
 
 def _ask_nccl(failed: FailedAttempt) -> Plan | None:

@@ -3,11 +3,12 @@
 import json
 from typing import Any
 
-from vllm_up._diagnosis.components import COMPONENT_NAMED
-from vllm_up._diagnosis.fixes import as_json, nested
+from vllm_up._logs.components import COMPONENT_NAMED
+from vllm_up._policy.failed import FailedAttempt
+from vllm_up._policy.fixes import as_json, nested
 from vllm_up._request import grammar
 from vllm_up._request.command import Value
-from vllm_up._situation import FailedAttempt, Plan
+from vllm_up._situation import Detail, Plan
 
 
 def turn_off_component(failed: FailedAttempt) -> Plan | None:
@@ -31,7 +32,7 @@ def turn_off_component(failed: FailedAttempt) -> Plan | None:
 
 def use_piecewise_graphs(failed: FailedAttempt) -> Plan | None:
     """`PIECEWISE` graphs, if a graph failed."""
-    if not (failed.shows("graphs") and failed.has_full_graphs):
+    if not (failed.shows(Detail.GRAPHS) and failed.has_full_graphs):
         return None
     if failed.situation.request.keeps("graphs"):
         return None
@@ -42,7 +43,7 @@ def use_piecewise_graphs(failed: FailedAttempt) -> Plan | None:
 def use_toolkit_ptxas(failed: FailedAttempt) -> Plan | None:
     """The CUDA toolkit's ptxas, if Triton's own failed."""
     ptxas = failed.situation.machine.ptxas
-    if not failed.shows("ptxas") or ptxas is None:
+    if not failed.shows(Detail.PTXAS) or ptxas is None:
         return None
     reason = "Triton's own ptxas may not know this GPU"
     # From 3.6, Triton reads the second on these GPUs.

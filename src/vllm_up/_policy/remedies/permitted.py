@@ -4,13 +4,14 @@ import math
 from dataclasses import replace
 
 from vllm_up._engine import features
+from vllm_up._memory.budget import MIN_FRACTION, read_budget
+from vllm_up._policy.failed import FailedAttempt
 from vllm_up._policy.remedies.cache import raise_by_shortfall
 from vllm_up._policy.remedies.context import shorten_context
 from vllm_up._policy.shm import prepare_shm
 from vllm_up._request import grammar
 from vllm_up._request.grammar import CPU_OFFLOAD, KV_CACHE_DTYPE, TENSOR_PARALLEL, UTILIZATION
-from vllm_up._situation import FailedAttempt, Plan
-from vllm_up._situation.budget import MIN_FRACTION, read_budget
+from vllm_up._situation import Cause, Detail, Plan
 from vllm_up._units import GIB
 
 # A GPU is added only if it has nearly as much free as those in use.
@@ -24,7 +25,7 @@ _NO_MEDIA = '{"image":0,"video":0,"audio":0}'
 
 def use_float16(failed: FailedAttempt) -> Plan | None:
     """`float16`."""
-    if not failed.shows("bfloat16"):
+    if not failed.shows(Detail.BFLOAT16):
         return None
     old = failed.situation.request.text(grammar.DTYPE)
     reason = "bfloat16 cannot be used here; float16 has a smaller range, so answers may change"
@@ -67,7 +68,7 @@ def drop_media(failed: FailedAttempt) -> Plan | None:
 
 def drop_failed_encoder(failed: FailedAttempt) -> Plan | None:
     """`text-only` if the media encoder failed."""
-    return drop_media(failed) if failed.shows("media") else None
+    return drop_media(failed) if failed.shows(Detail.MEDIA) else None
 
 
 def use_more_gpus(failed: FailedAttempt) -> Plan | None:
@@ -82,8 +83,8 @@ def use_more_gpus(failed: FailedAttempt) -> Plan | None:
         return None
     reason = "the weights and the cache are then split over twice the GPUs"
     plan = failed.plan.with_flag(TENSOR_PARALLEL, size, 2 * size, reason)
-    if MIN_FRACTION <= budget.roomy < failed.fraction and failed.can_pass(UTILIZATION):
-        plan = plan.with_flag(UTILIZATION, failed.fraction, budget.roomy, "NCCL needs room too")
+    if MIN_FRACTION <= budget.safe < failed.fraction and failed.can_pass(UTILIZATION):
+        plan = plan.with_flag(UTILIZATION, failed.fraction, budget.safe, "NCCL needs room too")
     return prepare_shm(wider, plan, wider.request.workers)
 
 
@@ -106,12 +107,12 @@ def offload_weights(failed: FailedAttempt) -> Plan | None:
 
 
 def _lacking_bytes(failed: FailedAttempt, total: float, offloaded: float) -> float:
-    if failed.failure.cause == "kv_too_small":
+    if failed.failure.cause == Cause.KV_TOO_SMALL:
         length = None if failed.situation.request.keeps("context") else failed.least_context
         return (failed.shortfall_bytes(length) or 0) + GIB
-    if failed.failure.cause == "no_kv_memory":
+    if failed.failure.cause == Cause.NO_KV_MEMORY:
         return _WORKING_BYTES - min(failed.cache_bytes or 0, 0)
-    if failed.failure.cause != "oom_weights" and (room := failed.room_bytes) is not None:
+    if failed.failure.cause != Cause.OOM_WEIGHTS and (room := failed.room_bytes) is not None:
         return max(GIB, _WORKING_BYTES - room)
     if (checkpoint := failed.figure_bytes("checkpoint_gib")) and not offloaded:
         weights = checkpoint / failed.situation.request.ranks_per_replica

@@ -4,15 +4,15 @@ from dataclasses import replace
 
 from vllm_up._engine.release import Regime
 from vllm_up._hook.vllm_up_plugin.batches import LEAST_TOKENS
+from vllm_up._memory.budget import ENGINE_MARGIN_BYTES, ENGINE_MARGIN_SHARE, GRAPH_BYTES
+from vllm_up._memory.defaults import SMALL_SEQS, SMALL_TOKENS
+from vllm_up._memory.peaks import Peaks, read_peaks
+from vllm_up._policy.failed import JITTER_BYTES, FailedAttempt
 from vllm_up._policy.remedies.batches import WORTH_SHARE, least_seqs
 from vllm_up._policy.remedies.cache import ceiling
 from vllm_up._policy.remedies.graphs import go_eager
 from vllm_up._request.grammar import BATCHED_TOKENS, ENFORCE_EAGER, MAX_NUM_SEQS
-from vllm_up._situation import FailedAttempt, Plan
-from vllm_up._situation.budget import ENGINE_MARGIN_BYTES, ENGINE_MARGIN_SHARE, GRAPH_BYTES
-from vllm_up._situation.defaults import SMALL_SEQS, SMALL_TOKENS
-from vllm_up._situation.failed import JITTER_BYTES
-from vllm_up._situation.peaks import Peaks, read_peaks
+from vllm_up._situation import Cause, Detail, Plan
 from vllm_up._units import show_bytes
 
 Batch = tuple[int, int]
@@ -30,7 +30,7 @@ def may_measure(failed: FailedAttempt) -> bool:
     """Whether measuring the batches could lead to a remedy."""
     situation = failed.situation
     may_cut = failed.can_pass(BATCHED_TOKENS) and failed.can_pass(MAX_NUM_SEQS)
-    is_fixed = situation.cache_is_fixed and failed.failure.cause == "kv_too_small"
+    is_fixed = situation.cache_is_fixed and failed.failure.cause == Cause.KV_TOO_SMALL
     is_of_use = bool(failed.figure("is_chunked")) and not (is_fixed or failed.ran_out_compiling)
     return may_cut and is_of_use and not failed.is_measured
 
@@ -45,9 +45,9 @@ def cut_measured_batches(failed: FailedAttempt) -> Plan | None:
     peaks, wanted = read_peaks(failed.failure.figures), _wanted_bytes(failed)
     if peaks is None or wanted is None:
         return None
-    now, has_cache = _batch(failed), failed.failure.cause == "kv_too_small"
+    now, has_cache = _batch(failed), failed.failure.cause == Cause.KV_TOO_SMALL
     least = _least_bytes(failed, wanted)
-    before = _cache_bytes(failed, peaks, now) if failed.failure.cause != "oom_profile" else 0
+    before = _cache_bytes(failed, peaks, now) if failed.failure.cause != Cause.OOM_PROFILE else 0
     for floor in _FLOORS:
         batches = _ever_smaller(failed, peaks, now, floor)
         caches = {batch: _cache_bytes(failed, peaks, batch) for batch in batches if batch != now}
@@ -68,7 +68,7 @@ def cut_to_the_least(failed: FailedAttempt) -> Plan | None:
     if peaks is None or wanted is None:
         return None
     margin = ENGINE_MARGIN_BYTES if failed.situation.regime is Regime.MEASURES else 0
-    graphs = GRAPH_BYTES if failed.shows("captured") and not failed.eager else 0
+    graphs = GRAPH_BYTES if failed.shows(Detail.CAPTURED) and not failed.eager else 0
     if (failed.room_bytes or 0) + graphs - margin < _least_bytes(failed, wanted):
         return None
     batch = _ever_smaller(failed, peaks, _batch(failed), _FLOORS[-1])[-1]
@@ -92,7 +92,7 @@ def _wanted_bytes(failed: FailedAttempt) -> float | None:
     """The cache that the whole context needs, or that the line asks for."""
     if failed.fixed_cache_bytes:
         return failed.fixed_cache_bytes
-    if failed.failure.cause == "kv_too_small" and (needed := failed.figure_bytes("needed_gib")):
+    if failed.failure.cause == Cause.KV_TOO_SMALL and (needed := failed.figure_bytes("needed_gib")):
         return needed
     size, tokens = failed.figure_bytes("request_gib"), failed.figure("request_tokens")
     return size * (failed.context or tokens) / tokens if size and tokens else None

@@ -1,0 +1,217 @@
+"""A pasted line of Docker, compose, Podman or Apptainer, with the launcher put into its image.
+
+Whatever keeps the launcher out, a fault of our own included, ends in one place here: the line runs
+as it was typed, less the launcher's options, with one warning.
+"""
+
+import contextlib
+import functools
+import itertools
+import os
+import shlex
+import shutil
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import NoReturn
+
+from vllm_up._commands.serve import replace_by
+from vllm_up._containers.apptainer import find_verb, rewrite_apptainer
+from vllm_up._containers.bundle import cached_folder
+from vllm_up._containers.client import ask_switches, find_client
+from vllm_up._containers.compose import rewrite_compose
+from vllm_up._containers.daemon import DockerDaemon
+from vllm_up._containers.line import (
+    RunLine,
+    UncertainError,
+    client_start,
+    find_run,
+    has_unusual_option,
+    read_run_line,
+    split_own_options,
+)
+from vllm_up._containers.project import read_project
+from vllm_up._containers.rewrite import (
+    Host,
+    Rewritten,
+    additions_for,
+    has_launcher,
+    missing_gpu_options,
+    rewrite,
+)
+from vllm_up._errors import LauncherError
+from vllm_up._machine.measure import measure
+from vllm_up._machine.vendors.known import vendor_of
+from vllm_up._request.options import GivenOptions, as_variables
+from vllm_up._request.secrets import find_secrets, secrets_in_words
+from vllm_up._request.wrappers import starts_server
+from vllm_up._serve import events
+from vllm_up._serve.reporter import Reporter
+from vllm_up._threads import describe_fault
+
+# Commands that make containers, and into which the launcher is not put.
+_OTHER_MAKERS = (
+    ("instance", "run"),
+    ("instance", "start"),
+    ("kube", "play"),
+    ("play", "kube"),
+    ("service", "create"),
+    ("stack", "deploy"),
+)
+
+
+def print_line(
+    words: Sequence[str],
+    given: GivenOptions,
+    env: Mapping[str, str],
+    reporter: Reporter,
+    variables: Mapping[str, str],
+) -> None:
+    """`--up-print`: what would be run. It starts and pulls nothing."""
+    reporter = _hiding_secrets_of(words, env, reporter)
+    rewritten = _rewritten_or_unchanged(words, given, env, may_run=False)
+    if rewritten.warning or not rewritten.changes:
+        reporter.warn(
+            rewritten.warning or "nothing is added to this line, so it would run as it is"
+        )
+    words = rewritten.words
+    if variables:
+        words = ("env", *map("=".join, variables.items()), *words)
+    shown = reporter.hiding(secrets_in_words(words)).masked(words)
+    reporter.outputs.stderr.flush()
+    reporter.outputs.distinct[0].write_lines(shlex.join(shown))
+
+
+def hand_over_to_container(
+    words: Sequence[str], given: GivenOptions, env: Mapping[str, str], reporter: Reporter
+) -> NoReturn:
+    if not shutil.which(words[0], path=env.get("PATH")):
+        # That gives the one error.
+        replace_by(words, env)
+    reporter = _hiding_secrets_of(words, env, reporter)
+    rewritten = _rewritten_or_unchanged(words, given, env, may_run=True)
+    if rewritten.warning:
+        reporter.warn(rewritten.warning)
+    for change in rewritten.changes:
+        reporter.emit(events.changed(change))
+    reporter.outputs.stderr.flush()
+    replace_by(rewritten.words, env)
+
+
+def _hiding_secrets_of(
+    words: Sequence[str], env: Mapping[str, str], reporter: Reporter
+) -> Reporter:
+    reporter = reporter.hiding(secrets_in_words(words))
+    with contextlib.suppress(LauncherError):
+        if line := read_run_line(words):
+            return reporter.hiding(find_secrets((), container_env(line, env)))
+    return reporter
+
+
+def _rewritten_or_unchanged(
+    words: Sequence[str], given: GivenOptions, env: Mapping[str, str], *, may_run: bool
+) -> Rewritten:
+    if find_client(words) is None:
+        return Rewritten(tuple(words))
+    among, plain = split_own_options(words)
+    given += among
+    # A mistake in our own options is an error, as on any other line.
+    as_variables(given, env)
+    try:
+        return _rewritten(plain, given, env, may_run=may_run)
+    except LauncherError as error:
+        why = str(error)
+    except OSError as error:
+        why = f"{error.filename or 'a call'}: {error.strerror}"
+    except Exception as error:  # noqa: BLE001 (a fault of ours must not cost the server)
+        why = f"a fault in the launcher ({describe_fault(error)}); please report it"
+    lost = "".join(f" or {flag}" for flag in dict(given))
+    return Rewritten(plain, (), f"this line runs unchanged, without the launcher{lost}: {why}")
+
+
+def _rewritten(
+    words: Sequence[str], given: GivenOptions, env: Mapping[str, str], *, may_run: bool
+) -> Rewritten:
+    start, client = client_start(words), find_client(words) or 0
+    if start < client:
+        raise UncertainError(
+            f"{words[start]} stands before {words[client]}; write `vllm-up` directly before that"
+        )
+    if at := find_run(words):
+        switches = ask_switches(words[:at], env) if has_unusual_option(words, at) else ()
+        line = read_run_line(words, switches)
+        if line and not (has_launcher(line) and not given):
+            return _rewritten_run(line, given, env, may_run=may_run)
+    elif verb := find_verb(words):
+        folder, ours = str(cached_folder(env)), as_variables(given, env)
+        return rewrite_apptainer(words, verb, folder, ours, env, may_run=may_run)
+    elif project := read_project(words, env):
+        inside = functools.partial(_options_inside, given, env)
+        return rewrite_compose(project, inside, may_run=may_run)
+    elif _may_start_server(words):
+        raise UncertainError(
+            "it is put only into a container that `run`, `create` or compose makes"
+        )
+    return Rewritten(tuple(words))
+
+
+def _may_start_server(words: Sequence[str]) -> bool:
+    """Whether a line that we do not rewrite seems to start vLLM all the same."""
+    if any(pair in _OTHER_MAKERS for pair in itertools.pairwise(words)):
+        return True
+    text = " ".join(words)
+    return starts_server(text) or ("run" in words and "vllm" in text and "--help" not in words)
+
+
+def _options_inside(
+    given: GivenOptions, env: Mapping[str, str], inside: Mapping[str, str]
+) -> dict[str, str]:
+    """An option on this line beats the container's variable, and that one this shell's."""
+    return as_variables(given, {name: env[name] for name in env.keys() - inside.keys()})
+
+
+def _rewritten_run(
+    line: RunLine, given: GivenOptions, env: Mapping[str, str], *, may_run: bool
+) -> Rewritten:
+    for name in line.values("--env-file"):
+        if not _can_read_again(name):
+            raise UncertainError(
+                f"{name} cannot be read first, and it may set the container's PATH"
+            )
+    if line.has_prefix and "PATH" in line.values("-e", "--env"):
+        raise UncertainError("the line names PATH without a value")
+    inside = container_env(line, env)
+    ours = _options_inside(given, env, inside)
+    daemon, gpus = DockerDaemon(line, env), measure({}, gpus=True).gpus
+    options = vendor_of(gpus).docker_options(gpus, daemon.info) if gpus else ()
+    host = Host(str(cached_folder(env)), options, daemon.is_podman)
+    image = daemon.image(line, may_pull=may_run)
+    if not may_run:
+        return rewrite(line, image, host, inside, ours)
+    additions, warning = additions_for(line, image, host, inside, ours), None
+    if options := missing_gpu_options(line, host, {**image.env, **inside}):
+        try:
+            daemon.try_launcher(line, inside, additions, host, options)
+            return rewrite(line, image, host, inside, ours)
+        except UncertainError as error:
+            warning = f"the container gets no GPU, since with {options[0]} {error}"
+    daemon.try_launcher(line, inside, additions, host)
+    rewritten = rewrite(line, image, replace(host, gpu_options=()), inside, ours)
+    return replace(rewritten, warning=warning)
+
+
+def _can_read_again(name: str) -> bool:
+    """A pipe can be read only once, and that is for Docker."""
+    return name == os.devnull or (os.access(name, os.R_OK) and Path(name).is_file())
+
+
+def container_env(line: RunLine, env: Mapping[str, str]) -> dict[str, str]:
+    """The variables that the line gives its container, as far as they can be known."""
+    entries = []
+    for name in filter(_can_read_again, line.values("--env-file")):
+        with contextlib.suppress(OSError):
+            entries += Path(name).read_text("utf-8-sig", "replace").splitlines()
+    pairs = (entry.lstrip().partition("=") for entry in (*entries, *line.values("-e", "--env")))
+    return {
+        name: value if given else env[name] for name, given, value in pairs if given or name in env
+    }

@@ -1,0 +1,93 @@
+"""What a saved log comes to: the cause of its last failure, and the fix. Pure."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+
+from vllm_up._engine.release import describe_engine
+from vllm_up._logs.diagnose import diagnose_saved
+from vllm_up._logs.log import LogSummary
+from vllm_up._machine.readings import Gpu, Machine, Ram
+from vllm_up._policy.failed import FailedAttempt
+from vllm_up._policy.responses import advice_for
+from vllm_up._request.grammar import TENSOR_PARALLEL
+from vllm_up._request.options import Options
+from vllm_up._request.request import Request
+from vllm_up._situation import Cause, Detail, Failure, Plan, Situation
+from vllm_up._units import GIB
+
+
+@dataclass(frozen=True)
+class Explanation:
+    cause: Cause | None
+    evidence: tuple[str, ...]
+    figures: Mapping[str, float]
+    advice: str
+    # The cause of each start in the log, oldest first.
+    attempts: tuple[Cause | None, ...]
+    failure: Failure | None = None
+
+
+def explain(starts: Sequence[LogSummary], secrets: Collection[str] = ()) -> Explanation:
+    found = [(summary, diagnose_saved(summary)) for summary in starts]
+    attempts = tuple(failure.cause if failure else None for _summary, failure in found)
+    # In a crash loop, the copy usually ends in the middle of the next start.
+    ended = [(summary, failure) for summary, failure in found if failure or _came_up(summary)]
+    # A bare tail belongs to the start before it.
+    told = [pair for pair in ended if not (pair[1] and Detail.TAIL_ONLY in pair[1].details)]
+    summary, failure = (told if told and told[-1][1] else ended or found)[-1]
+    if failure is None:
+        return Explanation(None, (), summary.figures, _no_failure(summary), attempts)
+    failure = failure.quoted(secrets)
+    advice = advice_for(FailedAttempt(_situation(summary, failure), Plan(), failure))
+    if summary.served and failure.cause != Cause.PORT_IN_USE:
+        verb = "hung" if failure.cause == Cause.HANG else "died"
+        advice = f"vLLM had started, and {verb} while serving\n{advice}"
+    return Explanation(failure.cause, failure.evidence, failure.figures, advice, attempts, failure)
+
+
+def _came_up(summary: LogSummary) -> bool:
+    return summary.phase in ("server", "listening")
+
+
+def _no_failure(summary: LogSummary) -> str:
+    if _came_up(summary):
+        return "vLLM started"
+    if summary.stopped:
+        return (
+            "vLLM was asked to stop while it was starting\n"
+            "if not by you, look for a liveness probe or a time limit that is too short"
+        )
+    if summary == LogSummary():
+        return "nothing here shows a start of vLLM; check that this is its log, stderr included"
+    return (
+        f"the log ends in the {summary.phase} phase, with no error\n"
+        "vLLM may still be starting, it may have been killed, or the log is cut off"
+    )
+
+
+def _situation(summary: LogSummary, failure: Failure) -> Situation:
+    """What a log tells of the machine and the line, which is little."""
+    figures = failure.figures
+    on_cpu = summary.on_cpu or "cache_gib" in figures or "used_gib" in figures
+    # This is advice, so it need not stop at a minimum context.
+    request = Request(Options(min_context=1), {"VLLM_TARGET_DEVICE": "cpu"} if on_cpu else {})
+    engine = describe_engine(summary.version, None, lambda _name: None)
+    situation = Situation(
+        request,
+        _machine(summary, figures),
+        engine,
+        seen_v0="kv_blocks" in figures,
+        seen_check=failure.cause == Cause.FREE_MEMORY,
+    )
+    return situation.with_flags(
+        {TENSOR_PARALLEL: max(1, int(figures.get("tensor_parallel_size", 1)))}
+    )
+
+
+def _machine(summary: LogSummary, figures: Mapping[str, float]) -> Machine:
+    """No log names unified memory, but its size tells a Thor or a Spark, and ARM a Jetson."""
+    total, free = (int(figures.get(name, 0) * GIB) for name in ("total_gib", "free_gib"))
+    is_board = 115 * GIB < total < 124 * GIB or (summary.on_arm and 0 < total < 64 * GIB)
+    if summary.on_cpu or not is_board or "utilization" not in figures:
+        return Machine()
+    return Machine((Gpu("this host", integrated=True),), Ram(total, free, free))

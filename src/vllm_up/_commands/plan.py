@@ -1,0 +1,161 @@
+"""`vllm-up plan`: the first attempt of a line and a forecast, with nothing started."""
+
+import os
+import re
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from vllm_up._commands.container import container_env
+from vllm_up._commands.plan_machines import offers_as_json, offers_as_text
+from vllm_up._commands.plan_output import preview_as_json, preview_as_text
+from vllm_up._commands.plan_preview import Preview, compare_machines, preview_of
+from vllm_up._containers.line import read_run_line
+from vllm_up._engine.features import NEWEST_RELEASE
+from vllm_up._engine.flags import describe_flag, refused_flags
+from vllm_up._engine.locate import past_shim
+from vllm_up._engine.release import Engine, describe_engine
+from vllm_up._errors import EngineMissingError, UsageError
+from vllm_up._machine.catalogue import CARDS, find_machine
+from vllm_up._machine.readings import Machine
+from vllm_up._memory.forecast.checkpoint import Checkpoint
+from vllm_up._memory.forecast.estimate import NOTE, with_estimated_weights
+from vllm_up._memory.forecast.fields import UnknownError
+from vllm_up._memory.forecast.forecast import Forecast, Need
+from vllm_up._memory.forecast.hub import find_checkpoint
+from vllm_up._memory.placement import on_permitted_gpus
+from vllm_up._policy.events import Began
+from vllm_up._policy.launch import step
+from vllm_up._policy.recall import Recalled
+from vllm_up._policy.state import Launch
+from vllm_up._request.invocation import Invocation, find_server, read_invocation, split_variables
+from vllm_up._request.levers import KEEPABLE
+from vllm_up._request.options import Options, is_disabled
+from vllm_up._request.request import Request
+from vllm_up._serve.observe import local_checkpoint, observe, observe_line
+from vllm_up._serve.record_file import RecordFile
+from vllm_up._serve.reporter import Reporter
+from vllm_up._situation import Plan, Situation
+from vllm_up._store.snapshot import Snapshot, read_snapshot
+
+
+def read_any_line(
+    words: Sequence[str], env: Mapping[str, str]
+) -> tuple[Invocation | None, Mapping[str, str]]:
+    """vLLM's own part of a line, behind variables, a wrapper or a container's words."""
+    variables, words = split_variables(words)
+    if run := read_run_line(words):
+        variables, words = variables | container_env(run, env), run.args
+        # The image's entrypoint is taken to be vLLM's server.
+        words = words if find_server(words) is not None else ("serve", *words)
+    if at := find_server(words):
+        variables |= dict(word.split("=", 1) for word in words[:at] if re.match(r"\w+=", word))
+    # The probes go by this process's own.
+    os.environ.update({name: variables[name] for name in variables if "VISIBLE_DEVICES" in name})
+    line = read_invocation(words[at:])
+    return replace(line, program=()) if run and line else line, {**env, **variables}
+
+
+def show_preview(
+    line: Invocation, request: Request, snapshot: str | None, reporter: Reporter, *, as_json: bool
+) -> None:
+    if disabled := is_disabled(request.env):
+        request = replace(request, options=Options(keep=frozenset(KEEPABLE), reserve_bytes=0))
+    if snapshot and snapshot.strip().lower() == "all" and not os.path.lexists(snapshot):
+        _show_all(request, reporter, as_json=as_json)
+        return
+    if snapshot is None:
+        situation = _here(line.program, request, reporter)
+    else:
+        situation = _elsewhere(snapshot, line.program, request, reporter)
+    situation = on_permitted_gpus(situation)
+    for warning in situation.machine.warnings:
+        reporter.warn(warning)
+    plan, recalled = Plan(), None
+    if not disabled:
+        # What this machine remembers says nothing of another.
+        if snapshot:
+            began = Began(checkpoint=local_checkpoint(situation))
+        else:
+            began = RecordFile(situation, reporter).began()
+        # Its warnings are for a start. Here the forecast says the same in full.
+        launch, actions = step(Launch(situation), began)
+        plan, recalled = launch.plan, next((a for a in actions if isinstance(a, Recalled)), None)
+    argv = reporter.masked(situation.command(plan))
+    shown = Preview(situation, argv, plan, recalled, Forecast(Need()))
+    try:
+        checkpoint, notes = _checkpoint(request)
+        shown = preview_of(shown, checkpoint)
+        need = replace(shown.forecast.need, notes=(*shown.forecast.need.notes, *notes))
+        shown = replace(shown, forecast=replace(shown.forecast, need=need))
+    except UnknownError as error:
+        shown = replace(shown, forecast=Forecast(Need(notes=(f"no forecast: {error}",))))
+    flags = refused_flags(situation.args, situation.engine)
+    refusals = [describe_flag(flag, situation.engine) for flag in flags]
+    shown = replace(shown, refusals=refusals)
+    reporter.show(preview_as_json(shown) if as_json else preview_as_text(shown))
+
+
+def _show_all(request: Request, reporter: Reporter, *, as_json: bool) -> None:
+    try:
+        checkpoint, notes = _checkpoint(request)
+    except UnknownError as error:
+        raise UsageError(f"the machines cannot be compared: {error}") from None
+    situation = _elsewhere(CARDS[0].name, (), request, reporter)
+    offers = list(compare_machines(situation, checkpoint))
+    notes = (*offers[-1].forecast.need.notes, *notes)
+    model = request.model or ""
+    reporter.show(
+        offers_as_json(offers, notes) if as_json else offers_as_text(model, offers, notes)
+    )
+
+
+def _checkpoint(request: Request) -> tuple[Checkpoint, tuple[str, ...]]:
+    found = find_checkpoint(request)
+    estimated = with_estimated_weights(found) if found.file_bytes is None else None
+    return (estimated, (NOTE,)) if estimated else (found, ())
+
+
+def _read_machine(name: str) -> Snapshot:
+    """A file of that name wins. A GPU by its name is idle, and has the newest vLLM."""
+    if os.path.lexists(name) or not re.fullmatch(r"[\w -]{2,}", name):
+        return read_snapshot(name)
+    if (machine := find_machine(name)) is None:
+        names = ", ".join(card.name for card in CARDS)
+        raise UsageError(
+            f"--machine {name!r} is no file, and none of: all, {names}, or such as 2xl4"
+        )
+    newest = describe_engine(".".join(map(str, NEWEST_RELEASE)), None, lambda _name: None)
+    return Snapshot(machine, newest)
+
+
+def _here(program: Sequence[str], request: Request, reporter: Reporter) -> Situation:
+    if sys.platform != "linux":
+        reporter.warn("only Linux can be measured; plan for another machine with --machine FILE")
+        return Situation(request, Machine(), Engine())
+    try:
+        return observe_line(past_shim(program, request.env), request, reporter)
+    except EngineMissingError:
+        reporter.warn("vLLM was not found, so the plan is for a vLLM of unknown version")
+        return observe(request, Engine())
+
+
+def _elsewhere(
+    name: str, program: Sequence[str], request: Request, reporter: Reporter
+) -> Situation:
+    snapshot = _read_machine(name)
+    if snapshot.engine is None or snapshot.engine.version is None:
+        reporter.warn("the snapshot names no vLLM, so the plan is for one of unknown version")
+    # A laptop's own vLLM may be for the CPU.
+    env = {key: value for key, value in request.env.items() if key != "VLLM_TARGET_DEVICE"}
+    program = tuple(program) or snapshot.program or request.program
+    request = replace(request, env={**snapshot.env, **env}, program=program)
+    machine = snapshot.machine
+    if chosen := request.text("--device-ids"):
+        known = {str(index): gpu for index, gpu in enumerate(machine.gpus)}
+        known |= {gpu.uuid: gpu for gpu in machine.gpus if gpu.uuid}
+        names = [part.strip() for part in chosen.split(",")]
+        if not all(part in known for part in names):
+            raise UsageError(f"--device-ids names a GPU that snapshot {name!r} does not have")
+        machine = replace(machine, gpus=tuple(known[part] for part in names))
+    return Situation(request, machine, snapshot.engine or Engine())

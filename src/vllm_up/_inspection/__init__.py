@@ -1,1 +1,0 @@
-"""Looks at what is installed and downloaded, without importing any of it."""

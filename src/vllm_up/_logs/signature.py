@@ -1,0 +1,79 @@
+"""How a failure shows in a log."""
+
+import enum
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from vllm_up._engine.spans import Releases
+from vllm_up._situation import Detail
+
+
+class Weight(enum.IntEnum):
+    """How far a signature is to be believed. A lower one gives way to a higher one anywhere."""
+
+    # Tells the cause only if no error follows, as in a log that is cut off. It may be a warning.
+    HINT = 1
+    # Also follows another process's failure, so it gives way to any error before it.
+    ECHO = 2
+    # True, but may wrap a more exact cause.
+    GENERAL = 3
+    EXACT = 4
+
+
+HINT, ECHO, GENERAL = Weight.HINT, Weight.ECHO, Weight.GENERAL
+
+
+@dataclass(frozen=True, eq=False)
+class VllmMessage:
+    """A pattern for a message of vLLM's own. scripts/check-release looks for it in each wheel."""
+
+    releases: Releases
+    pattern: str
+    # The releases that print a figure, where those are fewer.
+    figures: Mapping[str, str]
+    # The pattern matches only when the message's values are this.
+    value: str = ""
+
+
+def only_in(releases: str, pattern: str, value: str = "", **figures: str) -> VllmMessage:
+    return VllmMessage(Releases(releases), pattern, figures, value)
+
+
+@dataclass(frozen=True, eq=False)
+class Signature:
+    """Messages that point to a cause. See `scan` for how their patterns are matched."""
+
+    # Who prints those of them that are not vLLM's own.
+    source: str
+    patterns: tuple[str, ...]
+    weight: Weight = Weight.EXACT
+    detail: Detail | None = None
+    advice: str = ""
+    # The start cannot succeed after this line, even if vLLM hangs instead of exiting.
+    fatal: bool = False
+    # It is also what other errors are wrapped in, so a known origin of the root goes first.
+    wraps: bool = False
+    # It counts only under one of these frames, or only on a line that matches this.
+    within: tuple[str, ...] = ()
+    line: str = ""
+    # Those of the patterns that are vLLM's own.
+    vllm_messages: tuple[VllmMessage, ...] = ()
+
+
+def signature(source: str, *rows: str | VllmMessage, **how: Any) -> Signature:
+    """Messages of `source`. Any of vLLM's own among them is marked by `only_in`."""
+    patterns = tuple(row if isinstance(row, str) else row.pattern for row in rows)
+    vllm_messages = tuple(row for row in rows if isinstance(row, VllmMessage))
+    return Signature(source, patterns, vllm_messages=vllm_messages, **how)
+
+
+def from_vllm(releases: str, *rows: str | VllmMessage, **how: Any) -> Signature:
+    """Messages of vLLM's own, in these releases unless `only_in` gives others."""
+    return signature(
+        "", *(only_in(releases, row) if isinstance(row, str) else row for row in rows), **how
+    )
+
+
+def count(name: str) -> str:
+    return rf"(?P<{name}>\d{{1,18}})"

@@ -1,0 +1,66 @@
+"""The context that vLLM derives from a config, as in its `_get_and_verify_max_len`. Pure."""
+
+from dataclasses import dataclass
+
+from vllm_up._engine import features
+from vllm_up._engine.release import Engine
+from vllm_up._memory.forecast.fields import MAX_TOKENS, Fields, UnknownError
+from vllm_up._memory.forecast.shape import sliding_window
+
+_LENGTH_NAMES = (
+    "max_position_embeddings",
+    "n_positions",
+    "max_seq_len",
+    "seq_length",
+    "max_target_positions",
+    "max_sequence_length",
+    "max_seq_length",
+    "seq_len",
+)
+# The lengths of these already include their factor.
+_SCALED_ALREADY = ("su", "longrope", "llama3")
+_YARN = ("yarn", "deepseek_yarn", "deepseek_llama_scaling")
+_MAX_FACTOR = 1 << 16
+
+
+@dataclass(frozen=True)
+class Lengths:
+    # What vLLM takes where the line names no length, and the most that it accepts.
+    default: int
+    limit: int
+
+
+def read_lengths(fields: Fields, model_type: str, engine: Engine, *, windowless: bool) -> Lengths:
+    named = [length for name in _LENGTH_NAMES if (length := fields.optional(name, most=MAX_TOKENS))]
+    limit = fields.optional("model_max_length", most=MAX_TOKENS) or min(named, default=0)
+    if not limit:
+        raise UnknownError("config.json does not give the model's context; pass --max-model-len")
+    if windowless:
+        limit = min(limit, sliding_window(fields) or limit)
+    factor, long_rope = 1.0, False
+    for rope in () if "gemma3" in model_type else _ropes(fields):
+        kind = rope.text("rope_type", "type")
+        long_rope |= kind in ("su", "longrope")
+        if kind in _SCALED_ALREADY or (
+            kind in _YARN and engine.has(features.YARN_LENGTH_IS_SCALED)
+        ):
+            continue
+        factor = rope.get("factor") or factor
+        if kind == "yarn":
+            limit = rope.optional("original_max_position_embeddings", most=MAX_TOKENS) or limit
+    if type(factor) not in (int, float) or not 0 < factor <= _MAX_FACTOR:
+        raise UnknownError("config.json has no usable value for the RoPE factor")
+    limit = int(limit * factor)
+    if not 0 < limit <= MAX_TOKENS:
+        raise UnknownError("config.json gives no usable context")
+    # vLLM keeps a LongRoPE model at its original length unless it is asked for more.
+    short = long_rope and engine.has(features.LONG_ROPE_STAYS_SHORT)
+    original = short and fields.optional("original_max_position_embeddings", most=MAX_TOKENS)
+    return Lengths(min(original or limit, limit), limit)
+
+
+def _ropes(fields: Fields) -> list[Fields]:
+    """One set of RoPE parameters, or one for each type of layer."""
+    rope = fields.part("rope_scaling", "rope_parameters")
+    parts = [Fields(value) for value in rope.values.values() if isinstance(value, dict)]
+    return parts or [rope]

@@ -1,0 +1,92 @@
+"""What a program under `run` leaves behind when it ends, such as a server that a script started."""
+
+import os
+import signal
+import time
+from collections.abc import Callable
+
+from vllm_up._process import tree
+from vllm_up._process.supervisor import STOP_SIGNALS, Supervisor
+
+# These serve one process only. With that gone, they would hold the GPU for nobody.
+_ENGINE_TITLES = (b"VLLM::EngineCore", b"VLLM::Worker")
+_TICK_S = 0.1
+# A script that is signalled leaves orphans of its own in this time.
+_ORPHANS_S = 1.0
+
+
+def find_orphans(supervisor: Supervisor, others: set[int]) -> tuple[set[int], set[int]]:
+    """Those that are meant to go on, and the engine cores and workers that have lost their program.
+
+    `others` were our children before the program.
+    """
+    supervisor.reap()
+    orphans = tree.children(os.getpid()) - others
+    engines = {pid for pid in orphans if tree.read_proc(pid).startswith(_ENGINE_TITLES)}
+    return orphans - engines - tree.trackers(orphans), engines
+
+
+def kill_with_descendants(pids: set[int]) -> None:
+    doomed = list(pids)
+    for pid in doomed:
+        doomed.extend(tree.children(pid))
+    for pid in doomed:
+        tree.send(pid, signal.SIGKILL)
+
+
+def pass_stop_on(
+    supervisor: Supervisor,
+    group: int,
+    number: int,
+    members: Callable[[], set[int]],
+    *,
+    went_to_all: bool,
+) -> None:
+    """A script has died of a stop, perhaps without telling its children. Let its servers drain.
+
+    Nothing but a launcher is sure to obey, so only PID 1, whose exit kills all, waits for others.
+    """
+    # What has outlasted Ctrl-C or a hang-up would do so without the launcher.
+    is_pid_1, is_term = os.getpid() == 1, number == signal.SIGTERM
+    if not (is_term or is_pid_1):
+        return
+    seen: set[int] = set()
+    told = members() if went_to_all and is_term else set()
+    until = 0.0
+    while living := {
+        pid
+        for pid in members()
+        if tree.stat_fields(pid)[2:3] == [b"%d" % group]
+        and (is_pid_1 or went_to_all or not _is_detached(pid))
+    }:
+        if orphans := (living & tree.children(os.getpid())) - seen:
+            seen |= orphans
+            until = time.monotonic() + _ORPHANS_S
+        launchers = {pid for pid in living if tree.runs_launcher({pid})}
+        if time.monotonic() <= until:
+            carriers = {pid for pid in orphans - launchers if _reads_from(pid, living - {pid})}
+            due = orphans - carriers if is_term else set()
+        elif launchers or (is_pid_1 and is_term):
+            # A shell puts its trap off until its command ends, and a job may ignore Ctrl-C.
+            due = launchers
+        else:
+            return
+        for pid in due - told:
+            tree.send(pid, signal.SIGTERM)
+        told |= due
+        for again in supervisor.signals.wait(_TICK_S):
+            for pid in living & told if again in STOP_SIGNALS else ():
+                tree.send(pid, again)
+        supervisor.reap()
+
+
+def _is_detached(pid: int) -> bool:
+    """Whether it runs under `nohup`, and so is meant to outlast its script."""
+    return tree.has_signal(pid, b"SigIgn", signal.SIGHUP)
+
+
+def _reads_from(pid: int, writers: set[int]) -> bool:
+    """Whether it carries their output, as `tee` does. It ends by itself, after their last line."""
+    source = tree.link(pid, "0") or ""
+    outputs = {tree.link(writer, fd) for writer in writers for fd in ("1", "2")}
+    return source.startswith("pipe:") and source in outputs

@@ -1,0 +1,158 @@
+"""Carries the engine's output to ours, byte for byte, and shows it to a reader on the way."""
+
+import contextlib
+import fcntl
+import math
+import os
+import select
+import sys
+import termios
+import threading
+import time
+import tty
+from collections.abc import Callable
+
+from vllm_up._output import Output, Outputs
+from vllm_up._process.sequencer import Sequencer, Watcher
+from vllm_up._threads import contained, start_thread
+
+READER = "the log reader"
+_CHUNK_BYTES = 64 * 1024
+# A write that takes this long has waited for whoever reads our output.
+_SLOW_WRITE_S = 0.2
+
+
+class _Channel:
+    """One stream. Its own thread copies it, so a stalled reader of ours never holds up a signal."""
+
+    def __init__(self, output: Output, see: Watcher) -> None:
+        self._output, self._see = output, see
+        self._read_fd, self.child_fd = _connection(output)
+        # It is read under a lock that the signal loop takes too, and a terminal can be flushed.
+        os.set_blocking(self._read_fd, False)
+        self._finish_read, self._finish_write = os.pipe()
+        self._fd_lock = threading.Lock()
+        self._closed = False
+        self._read_bytes = 0
+        self._last_byte = math.inf
+        # When the present write began, and when the last slow one ended.
+        self._writing_since, self._slow_until = math.inf, -math.inf
+        self.resize()
+        self.thread = start_thread("copying vLLM's output", self._copy)
+
+    def was_held_up(self, since: float) -> bool:
+        return time.monotonic() - self._writing_since > _SLOW_WRITE_S or self._slow_until > since
+
+    def hand_over(self) -> dict[int, int]:
+        """Copy no further than what has come by now. Gives where the rest comes from and goes."""
+        self._last_byte = self.written_bytes()
+        with self._fd_lock:
+            return {} if self._closed else {os.dup(self._read_fd): self._output.fd}
+
+    def resize(self) -> None:
+        with self._fd_lock, contextlib.suppress(OSError):
+            if not self._closed:
+                size = fcntl.ioctl(self._output.fd, termios.TIOCGWINSZ, bytes(8))
+                fcntl.ioctl(self._read_fd, termios.TIOCSWINSZ, size)
+
+    def written_bytes(self) -> int:
+        """How much the engine has written by now, whether we have read it or not."""
+        with self._fd_lock, contextlib.suppress(OSError):
+            if not self._closed:
+                unread = fcntl.ioctl(self._read_fd, termios.FIONREAD, bytes(4))
+                return self._read_bytes + int.from_bytes(unread, sys.byteorder)
+        return self._read_bytes
+
+    def finish(self) -> None:
+        """Stop once nothing is left to read, even if some stray process keeps the other end."""
+        os.close(self._finish_write)
+
+    def _copy(self) -> None:
+        poll = select.poll()
+        poll.register(self._read_fd, select.POLLIN)
+        poll.register(self._finish_read, select.POLLIN)
+        while self._read_bytes < self._last_byte and self._read_fd in dict(poll.poll()):
+            try:
+                with self._fd_lock:
+                    data = os.read(self._read_fd, _CHUNK_BYTES)
+                    self._read_bytes += len(data)
+            except BlockingIOError:
+                continue
+            except OSError:
+                # A terminal's way of saying that its last writer has gone.
+                break
+            if not data:
+                break
+            with contained(READER):
+                self._see(data)
+            self._write(data)
+        with contained(READER):
+            self._see(b"")
+        with self._fd_lock:
+            self._closed = True
+            os.close(self._read_fd)
+            os.close(self._finish_read)
+
+    def _write(self, data: bytes) -> None:
+        self._writing_since = time.monotonic()
+        self._output.write(data)
+        if (now := time.monotonic()) - self._writing_since > _SLOW_WRITE_S:
+            self._slow_until = now
+        self._writing_since = math.inf
+
+
+def _connection(output: Output) -> tuple[int, int]:
+    """A terminal for a terminal, since vLLM colours nothing else. Otherwise a pipe."""
+    if os.isatty(output.fd):
+        with contextlib.suppress(OSError):
+            master, slave = os.openpty()
+            # Raw, so that the real terminal is the only one to translate newlines.
+            tty.setraw(slave)
+            return master, slave
+    return os.pipe()
+
+
+class Streams:
+    """The engine's stdout and stderr. Where ours lead to one place, one channel keeps the order."""
+
+    def __init__(self, outputs: Outputs, watch: Callable[[], Watcher]) -> None:
+        self.sequencer = Sequencer(watch(), watch())
+        first, *others = outputs.distinct
+        self._channels = [_Channel(first, self.sequencer.stdout)]
+        self._channels += [_Channel(output, self._see_stderr) for output in others]
+        self.stdout, self.stderr = self._channels[0].child_fd, self._channels[-1].child_fd
+        self.names = frozenset(_name(channel.child_fd) for channel in self._channels)
+
+    def close_child_ends(self) -> None:
+        for channel in self._channels:
+            os.close(channel.child_fd)
+
+    def resize(self) -> None:
+        for channel in self._channels:
+            channel.resize()
+
+    def finish(self) -> None:
+        for channel in self._channels:
+            channel.finish()
+
+    def was_held_up(self, since: float) -> bool:
+        """Whether our own reader has been slow since then. vLLM stands still while it waits."""
+        return any(channel.was_held_up(since) for channel in self._channels)
+
+    def hand_over(self) -> dict[int, int]:
+        """Each descriptor on which more may come after `finish`, with the one that it leads to."""
+        return dict(pair for channel in self._channels for pair in channel.hand_over().items())
+
+    def drained(self, timeout_s: float) -> bool:
+        deadline = time.monotonic() + timeout_s
+        for channel in self._channels:
+            channel.thread.join(max(0, deadline - time.monotonic()))
+        return not any(channel.thread.is_alive() for channel in self._channels)
+
+    def _see_stderr(self, data: bytes) -> None:
+        self.sequencer.stderr(data, after_bytes=self._channels[0].written_bytes())
+
+
+def _name(fd: int) -> str:
+    """The name by which /proc shows this pipe or terminal."""
+    return os.ttyname(fd) if os.isatty(fd) else f"pipe:[{os.fstat(fd).st_ino}]"

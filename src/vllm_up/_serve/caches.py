@@ -1,0 +1,196 @@
+"""Finds the caches that a container would lose, and the volume that can keep them."""
+
+import contextlib
+import os
+import pwd
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from vllm_up._engine.release import Engine
+from vllm_up._errors import StateError
+from vllm_up._helper import ARCHIVE
+from vllm_up._machine.volumes import Volume, is_in_container, is_on_volume, volume_of
+from vllm_up._policy.kept_code import is_cleared
+from vllm_up._request.folders import (
+    SPARE_VOLUME,
+    cache_folder,
+    download_folder,
+    hf_home,
+    home,
+    hub_cache,
+    user_cache,
+)
+from vllm_up._request.request import Request
+from vllm_up._serve import events
+from vllm_up._serve.reporter import Reporter
+from vllm_up._situation import Plan, Situation
+from vllm_up._store.compiled import CompiledCode
+from vllm_up._store.key import build_digest
+from vllm_up._store.private import require_safe_parents
+
+BYTECODE = "PYTHONPYCACHEPREFIX"
+_CLEARED = "nothing"
+
+
+@dataclass(frozen=True)
+class Kept:
+    """What an attempt has of the kept code."""
+
+    # The variables that lead vLLM and its libraries there.
+    env: Mapping[str, str] = field(default_factory=dict)
+    folder: str | None = None
+    # It held code before this start.
+    is_warm: bool = False
+
+
+class Caches:
+    """The kept code of one launcher, over all its attempts and restarts."""
+
+    def __init__(self, situation: Situation, reporter: Reporter) -> None:
+        self._situation, self._reporter = situation, reporter
+        self._lost = _lost_caches(situation)
+        self._code: CompiledCode | None = None
+        self._kept = Kept()
+        self._is_open = False
+
+    def for_attempt(self, plan: Plan) -> Kept:
+        if not self._is_open:
+            self._is_open = True
+            self._open()
+        if self._code is None:
+            return Kept()
+        if not (plan.may_use_caches and self._kept.folder):
+            # A start without it cannot work for as long as it fills the disk.
+            if self._code.is_disk_full:
+                self._code.evict(most_bytes=0)
+                self._code.discard()
+                self._code = None
+            return Kept()
+        if count := self._code.remove_unfinished():
+            self._reporter.warn(
+                f"{count} files of compiled code were unfinished, and are made anew"
+            )
+        return self._kept
+
+    def set_aside(self, cause: str) -> None:
+        if self._code:
+            self._code.set_aside(cause)
+
+    def note_failures(self, causes: Collection[str]) -> None:
+        """Code that an earlier launch set aside is cleared if this one fails alike without it.
+
+        It still stays aside until a start has worked, or nodes could take turns at failing.
+        """
+        if self._code and self._code.suspected_of in causes:
+            self._code.set_aside(_CLEARED)
+
+    def after_start(self, plan: Plan) -> Callable[[], None]:
+        """The tidying that is due now that the server is ready. A restart looks anew."""
+        code, self._is_open = self._code, False
+        if code is None:
+            return lambda: None
+        if code.suspected_of == _CLEARED or plan.failures_of(code.suspected_of or ""):
+            return code.restore
+        if code.suspected_of is not None or not (plan.may_use_caches or is_cleared(plan)):
+            self._code = None
+            return code.discard
+        return code.evict
+
+    def _open(self) -> None:
+        if self._code:
+            self._code.close()
+        self._code, self._kept = None, Kept()
+        try:
+            if self._lost:
+                self._code = _open_code(self._situation)
+        except StateError as error:
+            self._reporter.warn(f"compiled code is not kept: {error}; see --up-cache-dir")
+        if (code := self._code) is None:
+            return
+        if code.suspected_of is not None:
+            self._reporter.warn(f"starting without the code in {code.folder}, which is set aside")
+            return
+        env = {name: str(code.folder / name.lower()) for name in self._lost}
+        self._kept = Kept(env, str(code.folder), code.is_warm)
+        self._reporter.emit(events.caches(str(code.folder), env, code.is_warm))
+
+
+def _lost_caches(situation: Situation) -> list[str]:
+    """The variables of those that would be lost."""
+    request = situation.request
+    is_wanted = cache_folder(request) or (not request.options.cache_dir and _volumes(request))
+    if not is_wanted or not situation.engine.version:
+        return []
+    lost = [name for name, usual in _usual_places(request) if _would_be_lost(name, usual, request)]
+    may_write = not request.env.get("PYTHONDONTWRITEBYTECODE") and BYTECODE not in request.env
+    if may_write and not image_bytecode(request) and _lacks_bytecode(situation.engine):
+        lost.append(BYTECODE)
+    return lost
+
+
+def image_bytecode(request: Request) -> dict[str, str]:
+    """What the Dockerfile compiled for a base that ships none. It lies beside the launcher."""
+    folder = Path(ARCHIVE).parents[1] / "bytecode" if ARCHIVE else None
+    is_there = folder and folder.parent.name == "vllm-up" and os.path.lexists(folder)
+    return {BYTECODE: str(folder)} if is_there and BYTECODE not in request.env else {}
+
+
+def _volumes(request: Request) -> dict[Volume, Path]:
+    """The volumes of a container that could keep it, best first, each with the place on it."""
+    env = request.env
+    if not is_in_container(env):
+        return {}
+    given = (hf_home(env), hub_cache(env), download_folder(request), SPARE_VOLUME)
+    places: dict[Volume, Path] = {}
+    for place in (Path(each).absolute() for each in given if each):
+        if volume := volume_of(place):
+            places.setdefault(volume, place)
+    return places
+
+
+def _open_code(situation: Situation) -> CompiledCode:
+    """In the folder that the user named, or in the first that is safe. Raises StateError."""
+    request, build = situation.request, build_digest(situation.engine)
+    # Kubernetes' fsGroup lets a group of the pod's own write everywhere on a volume.
+    in_pod = "KUBERNETES_SERVICE_HOST" in request.env
+    groups = frozenset([os.getegid(), *os.getgroups()] if in_pod else [])
+    if given := cache_folder(request):
+        return CompiledCode(given, build, groups)
+    errors = []
+    for volume, place in _volumes(request).items():
+        root = place / "vllm-up" / f"compiled-{os.geteuid()}"
+        try:
+            # Between hosts `flock` may be local to each, and their compilers then race.
+            if not volume.is_local:
+                raise StateError(f"{place} is on {volume.kind}, which other hosts may share")
+            require_safe_parents(root, volume.mount_point, groups)
+            return CompiledCode(root, build, groups)
+        except StateError as error:
+            errors.append(error)
+    raise errors[0] if errors else StateError("its volume is gone")
+
+
+def _usual_places(request: Request) -> Iterator[tuple[str, Path]]:
+    env, user = request.env, "unknown"
+    with contextlib.suppress(KeyError):
+        user = env.get("LOGNAME") or env.get("USER") or pwd.getpwuid(os.geteuid()).pw_name
+    yield "VLLM_CACHE_ROOT", user_cache(env) / "vllm"
+    if "TRITON_HOME" not in env:
+        yield "TRITON_CACHE_DIR", home(env) / ".triton/cache"
+    yield "FLASHINFER_WORKSPACE_BASE", home(env) / ".cache/flashinfer"
+    yield "TORCHINDUCTOR_CACHE_DIR", Path(env.get("TMPDIR") or "/tmp", f"torchinductor_{user}")
+    yield "CUDA_CACHE_PATH", home(env) / ".nv/ComputeCache"
+
+
+def _would_be_lost(name: str, usual: Path, request: Request) -> bool:
+    """Not one that the user has set or mounted, nor one that the image comes with."""
+    if name in request.env or (is_in_container(request.env) and is_on_volume(usual)):
+        return False
+    has_files = any(names for _parent, _folders, names in os.walk(usual))
+    return bool(request.options.cache_dir) or not has_files
+
+
+def _lacks_bytecode(engine: Engine) -> bool:
+    """A prefix hides the bytecode that lies beside its source, so it is set only for none."""
+    return engine.folder is not None and not os.path.lexists(f"{engine.folder}/__pycache__")

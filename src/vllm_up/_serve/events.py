@@ -1,0 +1,232 @@
+"""What the launcher says, as events. Their names and fields are in docs/reference.md."""
+
+import shlex
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from vllm_up._errors import LauncherError, StoppedError
+from vllm_up._logs.events import Suspected
+from vllm_up._memory.budget import pools
+from vllm_up._policy.actions import Died
+from vllm_up._policy.decide import Verdict
+from vllm_up._policy.recall import HOPELESS, TRYING, WORKED, Recalled
+from vllm_up._request.command import Value, flag_words
+from vllm_up._request.secrets import quote
+from vllm_up._serve.reporter import Notice
+from vllm_up._serve.status import Saved, Status
+from vllm_up._situation import Cause, Change, Failure, Plan, Situation
+from vllm_up._store.stored import pick
+from vllm_up._units import GIB, show_bytes
+
+_MAX_LAST_LINES = 14
+_MAX_EVIDENCE_LINES = 3
+
+
+def measured(situation: Situation) -> Notice:
+    memory, shm = pools(situation), situation.machine.shm
+    parts = [f"vLLM {situation.engine.version}"] if situation.engine.version else []
+    if memory:
+        pool = min(memory, key=lambda pool: pool.free_bytes / pool.total_bytes)
+        which = f", the tightest of {len(memory)}," if len(memory) > 1 else ""
+        free, total = show_bytes(pool.free_bytes), show_bytes(pool.total_bytes)
+        parts.append(f"{pool.name}{which} has {free} of {total} free")
+    if shm:
+        parts.append(f"/dev/shm has {show_bytes(shm.free_bytes)} free")
+    fields = {
+        "vllm_version": situation.engine.version,
+        "memory": [pick(pool, "name", "free_bytes", "total_bytes") for pool in memory],
+        "shm_free_bytes": shm.free_bytes if shm else None,
+    }
+    return Notice("measured", "; ".join(parts) or "nothing could be measured", fields)
+
+
+def changed(change: Change) -> Notice:
+    return Notice("change", describe_change(fields := change_as_json(change)), fields)
+
+
+def change_as_json(change: Change) -> dict[str, Any]:
+    values = {"from": change.old, "to": change.new}
+    return {"setting": change.setting, **values, "reason": change.reason}
+
+
+def describe_change(change: Mapping[str, Any]) -> str:
+    old, new = _show(change["from"]), _show(change["to"])
+    return f"{change['setting']}: {old} -> {new} ({change['reason']})"
+
+
+def attempt_began(number: int, limit: int, *, with_plugin: bool) -> Notice:
+    message = f"starting vLLM, attempt {number} of {limit}"
+    if with_plugin:
+        message += ", with a plugin on PYTHONPATH that can mend it in place"
+    return Notice("attempt", message, {"attempt": number, "plugin": with_plugin})
+
+
+def attempt_failed(number: int, failure: Failure) -> Notice:
+    message = f"attempt {number} failed: {describe_cause(failure.cause)}"
+    return Notice("attempt_failed", message, {"attempt": number, **_facts(failure)}, "warning")
+
+
+def ready(number: int, plan: Plan, status: Status, elapsed_s: float) -> Notice:
+    address = str(status.endpoint) if status.endpoint else None
+    where = f" on {address}" if address else ""
+    lines = [f"ready{where} after {elapsed_s:.0f} s, on attempt {number}"]
+    lines += describe_times(status)
+    if plan.flags:
+        lines.append(
+            f"flags that worked, to add to your line: {shlex.join(flag_words(plan.flags))}"
+        )
+    if plan.env:
+        lines.append(f"variables that worked: {shlex.join(flag_words(plan.env))}")
+    if plan.shm_bytes:
+        lines.append(f"/dev/shm that worked: --shm-size={plan.shm_bytes // GIB}g")
+    if not plan.net_changes:
+        lines[0] += ", with nothing changed"
+    fields = {
+        "attempt": number,
+        "address": address,
+        "elapsed_s": round(elapsed_s, 3),
+        "flags": flag_words(plan.flags),
+        "env": dict(plan.env),
+    }
+    return Notice("ready", "\n".join(lines), {**fields, **times_as_json(status)})
+
+
+def times_as_json(status: Status) -> dict[str, Any]:
+    saved = pick(status.saved, "forks", "imports_s", "fitted_in_place", "compiled_code", "note")
+    return {"phases_s": status.phases_s, "saved": saved}
+
+
+def describe_times(status: Status) -> list[str]:
+    saved = status.saved or Saved()
+    phases = [f"{name} {s:.0f} s" for name, s in status.phases_s.items() if round(s)]
+    gains = {
+        f"{saved.forks} x {saved.imports_s:.0f} s of imports, by forking": saved.forks,
+        "a retry, by mending the start in place": saved.fitted_in_place,
+        "compiling, by the code that was kept": saved.compiled_code,
+    }
+    lists = {"time": ", ".join(phases), "saved": "; ".join(filter(gains.get, gains))}
+    lines = [f"{title}: {text}" for title, text in lists.items() if text]
+    return [*lines, saved.note] if saved.note else lines
+
+
+def caches(folder: str, env: Mapping[str, str], is_warm: bool) -> Notice:
+    message = f"{'using the' if is_warm else 'keeping'} compiled code in {folder} (--up-cache-dir)"
+    return Notice("caches", message, {"folder": folder, "env": dict(env), "warm": is_warm})
+
+
+def gave_up(verdict: Verdict, tried: Sequence[tuple[Plan, Failure]]) -> Notice:
+    attempts = [
+        {"flags": flag_words(plan.flags), "env": dict(plan.env), "cause": failure.cause}
+        for plan, failure in tried
+    ]
+    tries = [
+        f"  tried {number}: {shlex.join(plan.words) or 'your line'} -> {failure.cause}"
+        for number, (plan, failure) in enumerate(tried, 1)
+    ]
+    message = _last_words(f"giving up: {describe_cause(verdict.failure.cause)}", verdict, tries)
+    fields = {"tried": attempts, "fix": verdict.fix, "exit_code": verdict.exit_code}
+    return Notice("gave_up", message, {**_facts(verdict.failure), **fields}, "error")
+
+
+def engine_died(died: Died) -> Notice:
+    verdict, pause_s = died.verdict, died.restart_in_s
+    then = f"exiting with {verdict.exit_code}" if pause_s is None else f"restarting in {pause_s} s"
+    head = f"vLLM ended while serving: {describe_cause(verdict.failure.cause)}; {then}"
+    fields = {"fix": verdict.fix, "exit_code": verdict.exit_code, "restart_in_s": pause_s}
+    message = _last_words(head, verdict, ())
+    return Notice("engine_died", message, {**_facts(verdict.failure), **fields}, "error")
+
+
+def suspected(suspicion: Suspected) -> Notice:
+    if suspicion.sign is None:
+        return Notice("hang_cleared", "the engine is making progress again")
+    message = (
+        f"the engine seems hung: {suspicion.seen}; "
+        f"it is ended in {max(0, suspicion.left_s):.0f} s unless it goes on (--up-hang-timeout)"
+    )
+    return Notice("hang_suspected", message, {"sign": suspicion.sign}, "warning")
+
+
+def _last_words(head: str, verdict: Verdict, tries: Sequence[str]) -> str:
+    first, *more = verdict.fix.split("\n")
+    evidence = verdict.failure.evidence[:_MAX_EVIDENCE_LINES]
+    origin = describe_origin(verdict.failure)
+    lines = [
+        head,
+        *(f"  evidence: {line}" for line in evidence),
+        *(f"  raised: {line}" for line in origin),
+        # The earliest attempts make way: each later one includes their changes.
+        *tries[-max(1, _MAX_LAST_LINES - 2 - len(origin) - len(evidence) - len(more)) :],
+        f"  fix: {first}",
+        *(f"       {line}" for line in more),
+    ]
+    return "\n".join(lines)
+
+
+def waiting(holder: str, skip_reason: str | None) -> Notice:
+    message = f"waiting for {holder}, which is starting on the same GPU"
+    if skip_reason:
+        message = f"not waiting for {holder}, which {skip_reason}"
+    return Notice("waiting", message, {"holder": holder})
+
+
+def waiting_for_address(address: str, holder: str, timeout_s: float) -> Notice:
+    message = f"waiting up to {timeout_s:.0f} s for {address}, which {holder} holds"
+    return Notice("waiting", message, {"holder": holder})
+
+
+def recalled(earlier: Recalled) -> Notice:
+    outcome, age_s = earlier.outcome, time.time() - earlier.record.saved_at
+    what = {
+        WORKED: "using the plan that worked last time",
+        TRYING: "going on where the last launch of this line ended",
+        HOPELESS: f"this line failed {age_s:.0f} s ago, so one more such failure ends it",
+    }
+    return Notice("recalled", f"{what[outcome]}; --up-fresh starts anew", {"outcome": outcome})
+
+
+def heartbeat(phase: str, silent_s: float, downloaded_bytes: int | None, rate: float) -> Notice:
+    message = f"still in the {phase} phase; vLLM has been silent for {silent_s:.0f} s"
+    if downloaded_bytes:
+        message = f"downloading: {show_bytes(downloaded_bytes)} so far, {show_bytes(rate)} a second"
+    fields = {"phase": phase, "silent_s": round(silent_s), "downloaded_bytes": downloaded_bytes}
+    return Notice("heartbeat", message, fields)
+
+
+def error(problem: LauncherError, exit_code: int) -> Notice:
+    name, level = ("stopped", "info") if isinstance(problem, StoppedError) else ("error", "error")
+    return Notice(name, str(problem), {"exit_code": exit_code}, level)
+
+
+def describe_cause(cause: Cause) -> str:
+    return f"{cause.summary} ({cause})"
+
+
+def _facts(failure: Failure) -> dict[str, object]:
+    return {**pick(failure, "cause", "evidence", "figures"), **origin_as_json(failure)}
+
+
+def origin_as_json(failure: Failure | None) -> dict[str, object]:
+    if failure is None:
+        return dict.fromkeys(("exception", "raised_in", "phase", "component"))
+    exception = failure.exception and quote([failure.exception], ())[0]
+    known = {"exception": exception, "raised_in": failure.raised_in, "phase": _phase(failure)}
+    return {**known, "component": failure.component}
+
+
+def describe_origin(failure: Failure) -> list[str]:
+    if not failure.raised_in:
+        return []
+    path, _, function = failure.raised_in.partition(":")
+    return [f"in {function} of {path}, in the {_phase(failure)} phase"]
+
+
+def _phase(failure: Failure) -> str:
+    return "serving" if failure.phase == "listening" else failure.phase
+
+
+def _show(value: Value | None) -> str:
+    if isinstance(value, bool):
+        return "on" if value else "off"
+    return "unset" if value is None else str(value)

@@ -1,0 +1,210 @@
+"""Live status: one small file for each launcher, in the temporary directory."""
+
+import contextlib
+import json
+import os
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import voluptuous as v
+
+from vllm_up._files import write_atomically
+from vllm_up._machine.host import read_text
+from vllm_up._machine.volumes import is_in_container
+from vllm_up._process.tree import stat_fields
+from vllm_up._request.endpoint import Endpoint
+from vllm_up._store import stored
+
+HANDED_OVER, HUNG = "handed-over", "hung"
+# Taken at the import, which comes before any probe.
+_BEGAN = time.time()
+
+
+@dataclass(frozen=True)
+class Saved:
+    """What made a start shorter."""
+
+    # Processes that did not have to repeat the imports, and how long those had taken.
+    forks: int = 0
+    imports_s: float = 0.0
+    fitted_in_place: bool = False
+    compiled_code: bool = False
+    # Why there was no more.
+    note: str | None = None
+
+
+@dataclass(frozen=True)
+class Status:
+    state: str = "starting"
+    phase: str = "measure"
+    attempt: int = 0
+    changes: list[dict[str, Any]] = field(default_factory=list)
+    endpoint: Endpoint | None = None
+    pid: int = 0
+    # The process's start time, which tells it from a later one with the same id.
+    born: str = ""
+    began: float = 0.0
+    phase_began: float = 0.0
+    waiting_for: str | None = None
+    downloaded_bytes: int | None = None
+    model: str | None = None
+    # Why it has failed, or is restarting.
+    cause: str | None = None
+    evidence: list[str] = field(default_factory=list)
+    fix: str | None = None
+    # Counts: restarts by their cause, and suspected hangs by their sign.
+    restarts: dict[str, int] = field(default_factory=dict)
+    hangs: dict[str, int] = field(default_factory=dict)
+    # Of the last start: the seconds in each phase that is over, and once it is ready what it saved.
+    phases_s: dict[str, float] = field(default_factory=dict)
+    saved: Saved | None = None
+
+    @property
+    def alive(self) -> bool:
+        return _born(self.pid) == self.born
+
+
+_VALUE = v.Any(None, str, int, float)
+_CHANGE = {"setting": str, "from": _VALUE, "to": _VALUE, "reason": str}
+_ENDPOINT = stored.fields(Endpoint, {}, host=str, port=int, uds=v.Maybe(str), protocol=str)
+_SAVED = stored.fields(
+    Saved,
+    {"forks": int, "imports_s": v.Coerce(float), "fitted_in_place": bool, "compiled_code": bool},
+    note=v.Maybe(str),
+)
+_STATUS = stored.fields(
+    Status,
+    {"pid": int},
+    **dict.fromkeys(("state", "phase", "born"), str),
+    attempt=int,
+    changes=[stored.fields(dict, _CHANGE)],
+    endpoint=v.Maybe(_ENDPOINT),
+    began=float,
+    phase_began=float,
+    **dict.fromkeys(("waiting_for", "model", "cause", "fix"), v.Maybe(str)),
+    evidence=[str],
+    phases_s={str: float},
+    saved=v.Maybe(_SAVED),
+    **{name: {str: int} for name in ("restarts", "hangs")},
+    downloaded_bytes=v.Maybe(int),
+)
+
+
+class StatusFile:
+    """This launcher's status. With nowhere to write it, the launch goes on."""
+
+    def __init__(
+        self, env: Mapping[str, str], tell: Callable[[Status], None] = lambda _status: None
+    ) -> None:
+        pid, self._tell = os.getpid(), tell
+        first, spare = _folders(env)
+        self._path = (first if os.access(first, os.W_OK) else spare) / f"{_prefix()}{pid}.json"
+        self.current = Status(pid=pid, born=_born(pid) or "", began=_BEGAN, phase_began=_BEGAN)
+        self._mutex = threading.Lock()
+        for path, status in _read_all(env):
+            if not status.alive:
+                with contextlib.suppress(OSError):
+                    path.unlink()
+
+    def update(self, **changes: Any) -> bool:
+        """False if the file could not be written."""
+        with self._mutex:
+            old = self.current
+            if changes.get("phase", old.phase) != old.phase:
+                changes["phase_began"] = now = time.time()
+                if old.state == "starting":
+                    spent_s = old.phases_s.get(old.phase, 0) + max(0.0, now - old.phase_began)
+                    changes["phases_s"] = {**old.phases_s, old.phase: round(spent_s, 2)}
+            self.current = replace(self.current, **changes)
+            self._tell(self.current)
+            try:
+                write_atomically(self._path, json.dumps(asdict(self.current)))
+            except OSError:
+                return False
+        return True
+
+
+def read_statuses(env: Mapping[str, str], asked_pid: int | None = None) -> list[Status]:
+    """Those that matter most come first: the living, then servers, then the newest."""
+    found = [
+        replace(status, state="stopped")
+        if status.state in ("starting", "ready") and not status.alive
+        else status
+        for _path, status in _read_all(env, asked_pid)
+    ]
+    return sorted(found, key=lambda s: (s.alive, s.phase != HANDED_OVER, s.began), reverse=True)
+
+
+def is_supervised(env: Mapping[str, str]) -> bool:
+    """Whether this process is the engine of a launcher, which then needs no second one."""
+    leader = stat_fields(os.getsid(0))
+    parent = int(leader[1]) if len(leader) > 1 else 0
+    found = (_read(folder / f"{_prefix()}{parent}.json", env, parent) for folder in _folders(env))
+    return any(status and status.alive and status.state == "starting" for status in found)
+
+
+def _folders(env: Mapping[str, str]) -> tuple[Path, ...]:
+    """On a read-only root, /dev/shm can still be written."""
+    return Path(env.get("TMPDIR") or "/tmp"), Path("/dev/shm")
+
+
+def _prefix() -> str:
+    # Containers may share a temporary directory, and each has a PID 1.
+    try:
+        return f"vllm-up.{Path('/proc/self/ns/pid').stat().st_ino}."
+    except OSError:
+        return "vllm-up.0."
+
+
+def _born(pid: int) -> str | None:
+    found = stat_fields(pid)
+    return found[19].decode() if len(found) > 19 and found[0] != b"Z" else None
+
+
+def _read_all(
+    env: Mapping[str, str], asked_pid: int | None = None
+) -> Iterator[tuple[Path, Status]]:
+    first, spare = _folders(env)
+    with contextlib.suppress(OSError):
+        for folder in (first,) if os.access(first, os.W_OK) else (first, spare):
+            for path in folder.glob(f"{_prefix()}*.json"):
+                if status := _read(path, env, asked_pid):
+                    yield path, status
+
+
+def _read(path: Path, env: Mapping[str, str], asked_pid: int | None) -> Status | None:
+    """Anyone can write here, so root heeds another user only on a process that root means."""
+    try:
+        owner = path.lstat().st_uid
+        is_trusted = owner in (0, os.geteuid())
+        if not is_trusted and os.geteuid() != 0:
+            return None
+        status: Status = stored.read_as(_STATUS, stored.read_json(path))
+        if is_trusted:
+            return status
+        is_meant = status.pid == asked_pid or _is_service(status.pid, env)
+        return status if is_meant and _is_own(status, owner) else None
+    except (OSError, ValueError):
+        return None
+
+
+def _is_own(status: Status, owner: int) -> bool:
+    """Whether the process that it tells of is running, and is that user's."""
+    return status.alive and Path(f"/proc/{status.pid}").stat().st_uid == owner
+
+
+def _is_service(pid: int, env: Mapping[str, str]) -> bool:
+    """Whether it is what this container runs, or a service of the system's."""
+    if pid != 1 and stat_fields(pid)[1:2] != [b"1"]:
+        return False
+    return is_in_container(env) or "/system.slice/" in read_text(Path(f"/proc/{pid}/cgroup"))
+
+
+def is_entrypoint() -> bool:
+    """Whether PID 1 is a launcher. It may be on its way, or have nowhere to write its status."""
+    words = read_text(Path("/proc/1/cmdline")).split("\0")[:3]
+    return any(word.endswith(("/vllm-up", "/vllm-up/entrypoint")) for word in words)

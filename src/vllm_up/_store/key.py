@@ -1,0 +1,116 @@
+"""What makes two launches the same thing: all that bears on memory, and no port or secret."""
+
+import hashlib
+import json
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from vllm_up._engine.release import Engine
+from vllm_up._files import read_head
+from vllm_up._machine.host import read_text
+from vllm_up._memory.budget import pools
+from vllm_up._request.config_file import config_settings
+from vllm_up._request.folders import config_folder
+from vllm_up._request.grammar import find_model, split_flags
+from vllm_up._request.request import Request
+from vllm_up._situation import Situation
+from vllm_up._units import MIB
+
+# Flags that only say how the server is reached, named or logged.
+_IDLE_FLAG = re.compile(
+    r"port|host|uds|api-key|hf-token|ssl-[a-z-]+|served-model-name|root-path|allowed-[a-z]+"
+    r"|uvicorn-log-level|(?:no-)?(?:enable|disable)-log-[a-z]+|config"
+)
+_VARIABLE = re.compile(r"(?:VLLM|NCCL|PYTORCH|TORCH|TRITON)_|MAX_JOBS$")
+# Those of secrets and addresses, and those that Kubernetes sets for a Service.
+_IDLE_VARIABLE = re.compile(r"KEY|TOKEN$|SECRET|PASSWORD|_PORT|_HOST|_SERVICE_|_LOGGING_")
+
+
+def launch_key(situation: Situation) -> str:
+    request, machine, options = situation.request, situation.machine, situation.request.options
+    parts = {
+        "model": request.model,
+        "config.json": _config_text(request.model),
+        "flags": sorted(_flags(situation.args, request.model)),
+        "config": {
+            name: value
+            for name, value in config_settings(request.args).items()
+            if not _is_idle(name)
+        },
+        "env": {
+            name: value
+            for name, value in request.env.items()
+            if _VARIABLE.match(name) and not _IDLE_VARIABLE.search(name)
+        },
+        "vllm": situation.engine.version,
+        "memory": [pool.total_bytes >> 28 for pool in pools(situation)],
+        "gpus": [gpu.name for gpu in situation.gpus],
+        "limit": machine.cgroup and machine.cgroup.limit_bytes,
+        "shm": machine.shm and machine.shm.total_bytes,
+        "levers": [sorted(options.keep), sorted(options.allow), situation.min_context],
+        "budgets": [options.memory_bytes, options.reserve_bytes, options.floor_bytes],
+        "stall": options.stall_timeout_s,
+    }
+    return _digest(json.dumps(parts, sort_keys=True))
+
+
+def gpu_places(situation: Situation) -> list[str]:
+    """A name for each GPU in use, which no other GPU, host or boot has."""
+    boot = read_text(Path("/proc/sys/kernel/random/boot_id"))
+    return [_digest(boot + name) for name in _gpu_names(situation) or [""]]
+
+
+def gpus_digest(situation: Situation) -> str:
+    """The same after a reboot."""
+    return _digest(" ".join(_gpu_names(situation)))
+
+
+def build_digest(engine: Engine) -> str:
+    parts = (engine.version, engine.torch, engine.python_version, engine.folder, os.uname().machine)
+    return _digest(repr(parts))[:16]
+
+
+def model_digest(request: Request) -> str | None:
+    """A name on the Hub can come to stand for other files. The folder's name has their commit."""
+    folder = config_folder(request)
+    text = _config_text(str(folder)) if folder else ""
+    return _digest(f"{folder.resolve().name} {text}") if folder and text else None
+
+
+def _gpu_names(situation: Situation) -> list[str]:
+    return [gpu.uuid or f"{gpu.name} {index}" for index, gpu in enumerate(situation.gpus)]
+
+
+def _flags(args: Sequence[str], model: str | None) -> list[tuple[str, list[str]]]:
+    """Each flag with its last values, in one spelling."""
+    at, loose = find_model(args), None
+    if at is not None:
+        args, loose = (*args[:at], *args[at + 1 :]), args[at]
+    found = {name.replace("_", "-"): values for _at, name, values in split_flags(args)}
+    flags = [use for use in found.items() if not _is_idle(use[0]) and use != ("--model", [model])]
+    if loose is not None and loose != model:
+        flags.append(("", [loose]))
+    if model is None:
+        # It may be among the words that follow an idle flag's own.
+        flags += [
+            ("", values[1:]) for name, values in found.items() if _is_idle(name) and values[1:]
+        ]
+    return flags
+
+
+def _is_idle(name: str) -> bool:
+    return _IDLE_FLAG.fullmatch(name.lstrip("-").replace("_", "-")) is not None
+
+
+def _config_text(model: str | None) -> str:
+    """A folder can come to hold another model under the same name."""
+    try:
+        return read_head(Path(model, "config.json"), MIB).decode(errors="replace") if model else ""
+    except (OSError, ValueError):
+        return ""
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()[:32]

@@ -1,0 +1,140 @@
+"""Lets one launcher at a time start on a GPU, so that each measures a steady figure.
+
+The kernel releases a dead holder's lock. A holder that lives but gets nowhere loses its lock file,
+and those who wait compete for a new one.
+"""
+
+import contextlib
+import fcntl
+import json
+import numbers
+import os
+import threading
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from vllm_up._files import remove_older
+from vllm_up._store.stored import read_as, read_json
+
+# A holder writes every second, so one that has not for this long is suspended or frozen.
+_SILENT_S = 10.0
+# Its engine has printed, read, written and started nothing for this long.
+_STUCK_S = 60.0
+_LONGEST_HOLD_S = 900.0
+# Names differ with each boot.
+_FILE_LIFE_S = 7 * 24 * 3600
+_NAME, _CONTENT = r"[0-9a-f]{32}\.lock", rb'\{"name": .*"idle_s": .*'
+_FACTS = {"name": str, "idle_s": numbers.Real, "downloading": bool, "at": numbers.Real}
+
+
+@dataclass(frozen=True)
+class LockHolder:
+    name: str
+    # Why it need not be waited for any longer, if so.
+    skip_reason: str | None
+
+
+class StartLock:
+    def __init__(self, folder: Path, places: Sequence[str], name: str) -> None:
+        self._folder, self._name = folder, name
+        self._paths = [folder / f"{place}.lock" for place in sorted(set(places))]
+        self._held: dict[Path, int] = {}
+        self._mutex = threading.Lock()
+        # For each file that another holds: its last text, and since when it has that and is held.
+        self._seen: dict[Path, tuple[object, float, str, float]] = {}
+        # When a holder last wrote to any of the files, by the wall clock.
+        self.last_used = 0.0
+
+    def try_acquire(self) -> LockHolder | None:
+        """All the GPUs or none, so that two launchers cannot wait for each other."""
+        with self._mutex:
+            if self._held and all(map(_is_current, self._held, self._held.values())):
+                return None
+        self.release()
+        self._folder.mkdir(parents=True, exist_ok=True)
+        for path in self._paths:
+            fd = _open(path)
+            try:
+                fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                is_ours = _is_current(path, fd)
+            except BlockingIOError:
+                is_ours = False
+            except OSError:
+                os.close(fd)
+                raise
+            if not is_ours:
+                try:
+                    return self._judge(path, fd)
+                finally:
+                    os.close(fd)
+                    self.release()
+            info = os.fstat(fd)
+            self.last_used = max(self.last_used, info.st_mtime if info.st_size else 0)
+            self._held[path] = fd
+        self.tell(idle_s=0, downloading=False)
+        remove_older(self._folder, _NAME, _CONTENT, _FILE_LIFE_S)
+        return None
+
+    def tell(self, *, idle_s: float, downloading: bool) -> None:
+        facts = {
+            "name": self._name,
+            "idle_s": idle_s,
+            "downloading": downloading,
+            "at": time.time(),
+        }
+        text = json.dumps(facts).encode()
+        with self._mutex, contextlib.suppress(OSError):
+            for fd in self._held.values():
+                os.pwrite(fd, text, 0)
+                os.ftruncate(fd, len(text))
+
+    def release(self) -> None:
+        with self._mutex:
+            while self._held:
+                fd = self._held.popitem()[1]
+                with contextlib.suppress(OSError):
+                    os.utime(fd)
+                os.close(fd)
+
+    def _judge(self, path: Path, fd: int) -> LockHolder:
+        now, facts = time.monotonic(), {}
+        with contextlib.suppress(OSError, ValueError):
+            facts = read_as(_FACTS, read_json(path))
+        name = (facts.get("name") or "another launcher")[:200].replace("\n", " ")
+        old_facts, wrote, old_name, began = self._seen.get(path, (facts, now, name, now))
+        wrote, began = wrote if facts == old_facts else now, began if name == old_name else now
+        self._seen[path] = (facts, wrote, name, began)
+        skip_reasons = {
+            "is only downloading": facts.get("downloading") is True,
+            "does not respond": now - wrote > _SILENT_S,
+            "makes no progress": facts.get("idle_s", 0) > _STUCK_S,
+            "has been starting for too long": now - began > _LONGEST_HOLD_S,
+        }
+        skip_reason = next(
+            (skip_reason for skip_reason, holds in skip_reasons.items() if holds), None
+        )
+        if skip_reason and _is_current(path, fd):
+            path.unlink(missing_ok=True)
+            del self._seen[path]
+        return LockHolder(name, skip_reason)
+
+
+def _open(path: Path) -> int:
+    flags = os.O_NOFOLLOW | os.O_NONBLOCK
+    try:
+        fd = os.open(path, flags | os.O_RDWR | os.O_CREAT | os.O_EXCL)
+    except FileExistsError:
+        return os.open(path, flags | os.O_RDWR | os.O_CREAT, 0o644)
+    # Another container may run as another user.
+    with contextlib.suppress(OSError):
+        os.fchmod(fd, 0o666)
+    return fd
+
+
+def _is_current(path: Path, fd: int) -> bool:
+    try:
+        return os.path.samestat(path.lstat(), os.fstat(fd))
+    except FileNotFoundError:
+        return False

@@ -1,0 +1,277 @@
+"""What one launch leaves for the next."""
+
+import json
+import os
+import random
+import shutil
+import signal
+import time
+from pathlib import Path
+
+import pytest
+
+from rigs.hardware import L4, LLAMA_8B, SMALL
+from rigs.process import free_port, wait_for
+from rigs.situations import situation
+from vllm_up._errors import StateError
+from vllm_up._store import records
+from vllm_up._store.key import launch_key
+
+STORED = Path(__file__).parents[1] / "stored/launch-format-1.json"
+
+
+def attempts(sim, *flags, **how):
+    """How many starts it takes to be ready. The server is then stopped."""
+    sim.forget()
+    run = sim.serve(*flags, **how)
+    run.ready()
+    run.end()
+    return len(sim.records("starts"))
+
+
+def starts_before_failing(sim, *flags):
+    sim.forget()
+    assert sim.serve(*flags).wait() in (1, 75, 78)
+    return len(sim.records("starts"))
+
+
+def stored(sim):
+    (path,) = sim.state.glob("*.json")
+    return path
+
+
+@pytest.fixture
+def learned(sim):
+    """The context that took two attempts to find."""
+    sim.install(model=LLAMA_8B)
+    assert attempts(sim, "--api-key=very-secret") == 2
+    return sim.served["max_model_len"]
+
+
+def test_the_next_start_takes_one_attempt_on_any_port_and_with_any_key(sim, learned):
+    assert "very-secret" not in "".join(path.read_text() for path in sim.state.iterdir())
+    sim.port = free_port()
+    sim.reboot()
+
+    assert attempts(sim, "--api-key", "another") == 1
+    assert sim.served["max_model_len"] == learned
+    assert attempts(sim, "--up-fresh") == 2
+
+
+def test_the_context_comes_back_when_the_neighbour_has_gone(sim):
+    sim.plug([L4.using(17)])
+    sim.install(model={**SMALL, "token_bytes": 1 << 17})
+    attempts(sim)
+    assert attempts(sim) == 1
+    assert sim.served["max_model_len"] < SMALL["context"]
+
+    sim.plug([L4])
+    sim.install(model={**SMALL, "token_bytes": 1 << 17})
+
+    assert attempts(sim) == 1
+    assert sim.served["max_model_len"] == SMALL["context"]
+
+
+def test_the_context_comes_back_with_a_vllm_that_needs_less(sim, learned):
+    sim.install("0.19.1", model={**LLAMA_8B, "token_bytes": 1 << 14})
+
+    assert attempts(sim) == 1
+    assert sim.served["max_model_len"] == LLAMA_8B["context"] > learned
+
+
+def test_a_remembered_plan_crosses_no_limit_of_the_users(sim, learned):
+    assert starts_before_failing(sim, "--up-keep=context") >= 1
+    assert not any("--max-model-len" in str(start["argv"]) for start in sim.records("starts"))
+
+
+def test_a_launcher_that_was_killed_in_mid_retry_resumes(sim):
+    sim.install(model=LLAMA_8B)
+    with sim.paused():
+        run = sim.serve()
+        wait_for(lambda: sim.records("cores"))
+        # The first engine has read its world, so this is for the retry.
+        sim.install(model=LLAMA_8B, load_s=600)
+    wait_for(lambda: len(sim.records("starts")) == 2)
+    run.send(signal.SIGKILL)
+    run.wait()
+    wait_for(sim.is_idle)
+    sim.install(model=LLAMA_8B)
+
+    assert attempts(sim, "--up-attempts=2") == 1
+
+
+def test_being_stopped_uses_up_no_attempt(sim):
+    sim.install(model=LLAMA_8B, load_s=600)
+    for count in (1, 2, 3):
+        run = sim.serve("--up-attempts=2")
+        wait_for(lambda count=count: len(sim.records("cores")) == count)
+        run.end()
+    sim.install(model=LLAMA_8B)
+
+    assert attempts(sim, "--up-attempts=2") == 2
+
+
+def test_the_eager_guess_is_not_remembered(sim):
+    sim.install(crash_unless_eager=True)
+    assert attempts(sim) == 2
+    sim.install()
+
+    assert attempts(sim) == 1
+    assert sim.served["graphs"] > 0
+
+
+def test_a_hopeless_start_ends_after_one_attempt_with_the_same_words(sim):
+    sim.plug([L4.using(12)])
+    sim.install(model=LLAMA_8B)
+    first = sim.serve()
+    assert first.wait() == 75
+    sim.forget()
+
+    second = sim.serve()
+
+    assert second.wait() == 75
+    assert len(sim.records("starts")) == 1
+    for name in ("cause", "evidence", "tried", "fix"):
+        assert second.events("gave_up")[0][name] == first.events("gave_up")[0][name]
+    assert "--up-fresh" in second.events("recalled")[0]["message"]
+    assert starts_before_failing(sim, "--up-fresh") == 2
+
+
+@pytest.mark.parametrize("change", ["time", "boot", "memory"])
+def test_hopeless_holds_only_for_a_while_on_this_boot_and_this_memory(sim, change):
+    sim.plug([L4.using(12)])
+    sim.install(model=LLAMA_8B)
+    starts_before_failing(sim)
+
+    if change == "time":
+        data = json.loads(stored(sim).read_text())
+        stored(sim).write_text(json.dumps({**data, "saved_at": data["saved_at"] - 601}))
+    elif change == "boot":
+        sim.reboot()
+    else:
+        sim.plug([L4.using(11.7)])
+
+    assert starts_before_failing(sim) == 2
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        "Cannot access gated repo for url https://hub.invalid/org/model/config.json.",
+        "[Errno 28] No space left on device",
+        "something that nobody has seen before",
+    ],
+)
+def test_what_can_heal_outside_our_sight_is_always_tried_again(sim, error):
+    sim.install(error=error)
+    starts_before_failing(sim)
+    sim.install()
+
+    assert attempts(sim) == 1
+    assert sim.served["graphs"] > 0
+
+
+def edit(change):
+    return lambda path: path.write_text(json.dumps(change(json.loads(path.read_text()))))
+
+
+def replace_by(make):
+    return lambda path: (path.unlink(), make(path))
+
+
+DAMAGE = {
+    "empty": lambda path: path.write_text(""),
+    "cut": lambda path: path.write_text(path.read_text()[:200]),
+    "binary": lambda path: path.write_bytes(b"\xff\0" * 999),
+    "deep": lambda path: path.write_text("[" * 100_000),
+    "foreign": edit(lambda _data: ["another program's"]),
+    "newer": edit(lambda data: {**data, "format": 2}),
+    "cause": edit(lambda data: {**data, "steps": [{**data["steps"][0], "cause": "$(reboot)"}]}),
+    "figure": edit(lambda data: {**data, "memory": [[1e300, "x"]]}),
+    "folder": replace_by(Path.mkdir),
+    "pipe": replace_by(os.mkfifo),
+    "link": replace_by(lambda path: path.symlink_to("/dev/zero")),
+}
+
+
+@pytest.mark.parametrize("kind", DAMAGE)
+def test_a_record_that_cannot_be_used_is_refused(tmp_path, kind):
+    path = Path(shutil.copy(STORED, tmp_path))
+    assert records.load(path)
+    DAMAGE[kind](path)
+
+    with pytest.raises(StateError, match=STORED.name):
+        records.load(path)
+
+
+@pytest.mark.parametrize("kind", ["cut", "newer", "folder", "pipe"])
+def test_state_that_cannot_be_used_is_a_warning(sim, learned, kind):
+    DAMAGE[kind](stored(sim))
+
+    assert attempts(sim) == 2
+    assert "nothing is remembered" in sim.running[-1].events("warning")[0]["message"]
+    if kind == "newer":
+        assert json.loads(stored(sim).read_text())["format"] == 2
+
+
+def test_state_cannot_name_a_flag(sim, learned):
+    edit(lambda data: {**data, "flags": ["--trust-remote-code"], "env": {"A": "b"}})(stored(sim))
+
+    assert attempts(sim) == 1
+    assert "--trust-remote-code" not in sim.records("starts")[0]["argv"]
+
+
+def test_a_folder_that_cannot_be_written_is_one_warning(sim):
+    sim.install(model=LLAMA_8B)
+
+    assert attempts(sim, "--up-state-dir=/proc/nowhere") == 2
+    (warning,) = sim.running[-1].events("warning")
+    assert "--up-state-dir" in warning["message"]
+
+
+@pytest.mark.parametrize(
+    "saved", [bytes, lambda raw: b"\xef\xbb\xbf" + raw.replace(b"\n", b"\r\n")]
+)
+def test_a_file_of_format_1_is_still_used(sim, learned, saved):
+    """Users have such files, so this one is never rewritten."""
+    stored(sim).write_bytes(saved(STORED.read_bytes()))
+
+    assert attempts(sim) == 1
+    assert sim.served["max_model_len"] == learned
+
+
+def test_a_launch_keeps_the_name_that_format_1_gave_it():
+    line = "org/model --max-num-seqs 8 --up-keep graphs"
+
+    key = launch_key(situation(line, env={"NCCL_DEBUG": "INFO"}))
+
+    assert key == "c438537e825e5876fc34442c01087607"
+
+
+def test_after_a_kill_at_any_moment_the_state_loads_and_the_next_start_works(sim):
+    """Twenty kills. Half are timed by the engine's failure, when state is written."""
+    chance = random.Random(0)
+    sim.install(model=LLAMA_8B)
+    began = time.monotonic()
+    attempts(sim)
+    span_s = time.monotonic() - began
+    found = set()
+    for kill in range(20):
+        sim.forget()
+        run = sim.serve(*["--up-fresh"] * (kill % 2))
+        if kill % 2:
+            wait_for(lambda run=run: "failed to start" in run.stdout, every_s=0.002)
+        if kill == 1:
+            # At least one falls between two attempts, however busy the machine is.
+            wait_for(lambda run=run: run.events("attempt_failed"), every_s=0.002)
+        else:
+            time.sleep(chance.uniform(0, span_s * chance.choice([0.03, 0.5])))
+        run.send(signal.SIGKILL)
+        assert run.wait() == -signal.SIGKILL, run.output
+        assert not run.events("warning")
+        wait_for(sim.is_idle)
+        found |= {records.load(path).outcome for path in sim.state.glob("*.json")}
+        if kill % 10 == 9:
+            assert attempts(sim) <= 2
+            shutil.rmtree(sim.state)
+    assert "trying" in found
