@@ -155,7 +155,7 @@ MARKERS = [
     ("Exception ignored in: <function a>\nKeyError: 'b'", "exception", None),
     ("KeyError: 'b'\nvllm-up: starting vLLM, attempt 2 of 6", "exception", None),
     ("vllm-up: stopped before vLLM was ready", "stopped", True),
-    ("vllm-up: giving up: why (shm)", "verdict", ("shm", "vllm-up: giving up: why (shm)")),
+    ("vllm-up: giving up: why (shm)", "launcher_said", ("shm", "vllm-up: giving up: why (shm)")),
     *(
         (line, "fatal", line)
         for line in (

@@ -151,7 +151,7 @@ def diagnose_attempt(summary: LogSummary, ending: Ending, least_tokens: int = 0)
 def diagnose_saved(summary: LogSummary) -> Failure | None:
     """A start of which only the log is known. None if that shows no failure."""
     sure = [seen for seen in summary.matches if seen.weight >= Weight.GENERAL]
-    if summary.served and not summary.fatal and not summary.verdict:
+    if summary.served and not summary.fatal and not summary.launcher_said:
         failure = diagnose(summary, None) if sure and not summary.stopped else None
         if failure and symptoms_of(failure.cause).ends_a_server:
             return failure
@@ -163,8 +163,8 @@ def diagnose_saved(summary: LogSummary) -> Failure | None:
     if troubled or any(not seen.outlived for seen in summary.matches):
         failure = diagnose(summary, None)
     # The launcher also saw how the attempt ended.
-    if summary.verdict and summary.verdict[0] in set(Cause):
-        cause, line = Cause(summary.verdict[0]), summary.verdict[1]
+    if summary.launcher_said and summary.launcher_said[0] in set(Cause):
+        cause, line = Cause(summary.launcher_said[0]), summary.launcher_said[1]
         if failure is None or failure.cause != cause:
             return _unnamed(summary, cause, line)
     hung = (summary.connecting or summary.stalled) and not failure

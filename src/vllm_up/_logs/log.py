@@ -46,7 +46,7 @@ _ECHO = (
 )
 _VERSION = r"(?:\(v|version )(\d{1,4}\.\d{1,4}[\w.+]{0,40})"
 _SEGMENT = r"/dev/shm/(nccl-\w{6})\b"
-_VERDICT = r"\((\w+)\)"
+_CAUSE_NAME = r"\((\w+)\)"
 
 
 @dataclass(frozen=True)
@@ -107,7 +107,7 @@ class LogSummary:
     # It was asked to stop before anything had failed.
     stopped: bool = False
     # The launcher's own name for the cause, and its line, in a log of the launcher.
-    verdict: tuple[str, str] | None = None
+    launcher_said: tuple[str, str] | None = None
     segments: frozenset[str] = frozenset()
 
     @property
@@ -257,8 +257,10 @@ class LogReader:
             self._caught = not hit.harmless
         elif marker is Marker.SHUTDOWN and summary.served and not summary.fatal:
             self._note(stopped=True)
-        elif marker is Marker.VERDICT and (cause := re.search(_VERDICT, "".join(hit.lines))):
-            self._note(verdict=(cause[1], hit.lines[0]))
+        elif marker is Marker.LAUNCHER_SAID and (
+            cause := re.search(_CAUSE_NAME, "".join(hit.lines))
+        ):
+            self._note(launcher_said=(cause[1], hit.lines[0]))
         elif marker is Marker.SEGMENT and len(summary.segments) < _MAX_SEGMENTS:
             self._note(segments=summary.segments.union(re.findall(_SEGMENT, hit.lines[0])))
 

@@ -46,7 +46,7 @@ class Marker(enum.Enum):
     # A server is closing. During a start it also follows a failure, so there it tells nothing.
     SHUTDOWN = enum.auto()
     # The launcher's own name for the cause.
-    VERDICT = enum.auto()
+    LAUNCHER_SAID = enum.auto()
     # A file in /dev/shm that NCCL made.
     SEGMENT = enum.auto()
     # A traceback that shows which way the log runs.
@@ -233,7 +233,7 @@ _MARKERS: dict[Marker, tuple[VllmMessage | str, ...]] = {
         only_in("0.6.2+", r"Shutting down FastAPI"),
         r"INFO: Shutting down",
     ),
-    Marker.VERDICT: (
+    Marker.LAUNCHER_SAID: (
         r"vllm-up: (?:attempt \d{1,3} failed|giving up|vLLM ended while serving): "
         r"[^()]{1,120}\(\w{1,24}\)",
     ),

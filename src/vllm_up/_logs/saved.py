@@ -77,7 +77,7 @@ class _Starts:
         if self._begins_another(hit):
             self._end()
             self._after_final_error = False
-        if hit.meaning is Marker.VERDICT and self._after_final_error and self._ended:
+        if hit.meaning is Marker.LAUNCHER_SAID and self._after_final_error and self._ended:
             # The launcher speaks after vLLM, of the same start.
             self._reader.summary = self._ended.pop()
             self._after_final_error = False
@@ -94,7 +94,12 @@ class _Starts:
         summary, meaning = self._reader.summary, hit.meaning
         ended = bool(summary.named or summary.fatal or summary.served or summary.stopped)
         if meaning is Marker.BEGIN:
-            return self._after_final_error or ended or summary.core_began or bool(summary.verdict)
+            return (
+                self._after_final_error
+                or ended
+                or summary.core_began
+                or bool(summary.launcher_said)
+            )
         if not isinstance(meaning, Phase) or meaning.name not in PHASES[:4]:
             return False
         # Each rank announces its phases, and one may be late.

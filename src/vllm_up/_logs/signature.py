@@ -3,7 +3,6 @@
 import enum
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 from vllm_up._engine.spans import Releases
 from vllm_up._situation import Detail
@@ -37,6 +36,7 @@ class VllmMessage:
 
 
 def only_in(releases: str, pattern: str, value: str = "", **figures: str) -> VllmMessage:
+    """A message that only these releases of vLLM print."""
     return VllmMessage(Releases(releases), pattern, figures, value)
 
 
@@ -47,33 +47,52 @@ class Signature:
     # Who prints those of them that are not vLLM's own.
     source: str
     patterns: tuple[str, ...]
-    weight: Weight = Weight.EXACT
-    detail: Detail | None = None
-    advice: str = ""
+    weight: Weight
+    detail: Detail | None
+    advice: str
     # The start cannot succeed after this line, even if vLLM hangs instead of exiting.
-    fatal: bool = False
+    fatal: bool
     # It is also what other errors are wrapped in, so a known origin of the root goes first.
-    wraps: bool = False
+    wraps: bool
     # It counts only under one of these frames, or only on a line that matches this.
-    within: tuple[str, ...] = ()
-    line: str = ""
+    within: tuple[str, ...]
+    line: str
     # Those of the patterns that are vLLM's own.
-    vllm_messages: tuple[VllmMessage, ...] = ()
+    vllm_messages: tuple[VllmMessage, ...]
 
 
-def signature(source: str, *rows: str | VllmMessage, **how: Any) -> Signature:
+def signature(
+    source: str,
+    *rows: str | VllmMessage,
+    weight: Weight = Weight.EXACT,
+    detail: Detail | None = None,
+    advice: str = "",
+    fatal: bool = False,
+    wraps: bool = False,
+    within: tuple[str, ...] = (),
+    line: str = "",
+) -> Signature:
     """Messages of `source`. Any of vLLM's own among them is marked by `only_in`."""
     patterns = tuple(row if isinstance(row, str) else row.pattern for row in rows)
     vllm_messages = tuple(row for row in rows if isinstance(row, VllmMessage))
-    return Signature(source, patterns, vllm_messages=vllm_messages, **how)
-
-
-def from_vllm(releases: str, *rows: str | VllmMessage, **how: Any) -> Signature:
-    """Messages of vLLM's own, in these releases unless `only_in` gives others."""
-    return signature(
-        "", *(only_in(releases, row) if isinstance(row, str) else row for row in rows), **how
+    return Signature(
+        source, patterns, weight, detail, advice, fatal, wraps, within, line, vllm_messages
     )
 
 
+def from_vllm(
+    releases: str,
+    *rows: str | VllmMessage,
+    weight: Weight = Weight.EXACT,
+    detail: Detail | None = None,
+    advice: str = "",
+    wraps: bool = False,
+) -> Signature:
+    """Messages of vLLM's own, in these releases unless `only_in` gives others."""
+    messages = [only_in(releases, row) if isinstance(row, str) else row for row in rows]
+    return signature("", *messages, weight=weight, detail=detail, advice=advice, wraps=wraps)
+
+
 def count(name: str) -> str:
+    """A pattern for a whole number, which becomes the figure `name`."""
     return rf"(?P<{name}>\d{{1,18}})"

@@ -46,7 +46,7 @@ def verdict_for_program(situation: Situation, plan: Plan, ended: Ended) -> Verdi
         in_vllm or not RESPONSES[failure.cause].not_only_vllm
     )
     # A launcher inside the program has had its own last words.
-    if not (summary.fatal or is_named) or summary.verdict:
+    if not (summary.fatal or is_named) or summary.launcher_said:
         return None
     failure = failure.quoted(situation.request.secrets)
     ranks = int(failure.figures.get("tensor_parallel_size", len(situation.machine.gpus)))

@@ -228,8 +228,8 @@ class Attempt:
         if watchdog.suspicion.sign != self._suspicion.sign:
             self._suspicion = watchdog.suspicion
             yield self._suspicion
-        if watchdog.verdict:
-            self._hang, self._kill_at = watchdog.verdict, 0
+        if watchdog.hang:
+            self._hang, self._kill_at = watchdog.hang, 0
 
     def _follow_start(self) -> Iterator[AttemptEvent]:
         yield Logged(summary := self._summary())

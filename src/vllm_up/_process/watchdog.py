@@ -36,8 +36,8 @@ class Watchdog:
     ) -> None:
         """`was_held_up` says whether vLLM's output has had to wait for a reader since some time."""
         self.suspicion = Suspected()
-        # What it saw, once the time is up.
-        self.verdict: Failure | None = None
+        # The hang that it has found, once the time is up.
+        self.hang: Failure | None = None
         self._watch, self._progress = watch, Progress(watch, api_key)
         self._members, self._was_held_up, self._wake = members, was_held_up, wake
         self._has_started = self._is_cancelled = self._is_urged = False
@@ -59,7 +59,7 @@ class Watchdog:
         self._progress.drop_question()
         self._nudge.set()
         if self._is_urged and (suspicion := self.suspicion).sign:
-            self.verdict = Failure(Cause.HANG, (suspicion.seen,))
+            self.hang = Failure(Cause.HANG, (suspicion.seen,))
 
     def cancel(self) -> None:
         self._is_cancelled = True
@@ -75,7 +75,7 @@ class Watchdog:
         with contained(FEATURE):
             self._progress.begin()
             processes.find()
-        while not self.verdict:
+        while not self.hang:
             round_s = min(watch.round_s, _DRAIN_ROUND_S) if self._is_stopping else watch.round_s
             was_nudged = self._nudge.wait(max(0, looked_at + round_s - time.monotonic()))
             self._nudge.clear()
@@ -142,8 +142,8 @@ class Watchdog:
             now = Suspected(first.name.lower(), first.value, watch.timeout_s - still_s)
         if still_s and still_s >= self._patience_s(sign):
             cause = Cause.NODE_LOST if sign is Sign.NODE_LOST else Cause.HANG
-            self.verdict = Failure(cause, (f"for {still_s:.0f} s, {sign.value}",))
-        if now.sign != self.suspicion.sign or self.verdict:
+            self.hang = Failure(cause, (f"for {still_s:.0f} s, {sign.value}",))
+        if now.sign != self.suspicion.sign or self.hang:
             self.suspicion = now
             self._wake()
 

@@ -205,7 +205,8 @@ OTHER = Symptoms(
             "NCCL",
             r"NCCL WARN Cuda failure \d? invalid argument",
             detail=Detail.NCCL_ARGUMENT,
-            advice="unset NCCL_BUFFSIZE if it is set: with it, NCCL can fail as if /dev/shm were full",
+            advice="unset NCCL_BUFFSIZE if it is set: with it, NCCL can fail as if "
+            "/dev/shm were full",
         ),
         signature("NCCL", r"Error while attaching to shared memory segment"),
     ),

@@ -30,8 +30,8 @@ DTYPE = Symptoms(
             r"torch\.float\d\d is not supported for quantization method",
             only_in("0.9.1+", r"does not support float16"),
             detail=Detail.FLOAT16,
-            advice="pass the --dtype that the message names: bfloat16 needs compute capability 8.0, "
-            "and float32 twice the memory",
+            advice="pass the --dtype that the message names: bfloat16 needs compute capability "
+            "8.0, and float32 twice the memory",
         ),
         signature(
             "vLLM's kernels, Triton",
@@ -194,7 +194,8 @@ BAD_ARGS = Symptoms(
             ),
             only_in(
                 "0.17-0.26",
-                rf"block_size \({count('least_batched_tokens')}\) must be <= max_num_batched_tokens",
+                rf"block_size \({count('least_batched_tokens')}\) must be <= "
+                r"max_num_batched_tokens",
             ),
         ),
         from_vllm(

@@ -89,8 +89,9 @@ COMPILE = Symptoms(
             r"Command \[[\w/.-]{0,200}ptxas",
             r"Triton PTX codegen error",
             detail=Detail.PTXAS,
-            advice="set TRITON_PTXAS_PATH=/usr/local/cuda/bin/ptxas, and TRITON_PTXAS_BLACKWELL_PATH "
-            "to the same: Triton's own ptxas may be too old for this GPU\nor upgrade torch and Triton",
+            advice="set TRITON_PTXAS_PATH=/usr/local/cuda/bin/ptxas, and "
+            "TRITON_PTXAS_BLACKWELL_PATH to the same: Triton's own ptxas may be too old for this "
+            "GPU\nor upgrade torch and Triton",
         ),
         signature(
             "Triton, Inductor",
@@ -100,8 +101,8 @@ COMPILE = Symptoms(
             r"cannot find -lcuda",
             r"Command \[[\w/.-]{0,80}(?:gcc|cc|g\+\+),",
             detail=Detail.COMPILER,
-            advice="install a C compiler and Python's headers, which Triton needs even in eager mode: "
-            "`apt-get install build-essential python3-dev`",
+            advice="install a C compiler and Python's headers, which Triton needs even in eager "
+            "mode: `apt-get install build-essential python3-dev`",
         ),
         signature(
             "FlashInfer",
@@ -110,8 +111,8 @@ COMPILE = Symptoms(
             r"No such file or directory: (?:[\w/.-]{0,80}nvcc|ninja)",
             r"CUDA_HOME environment variable is not set",
             detail=Detail.NVCC,
-            advice="install a CUDA toolkit as new as torch's, and ninja, and set CUDA_HOME; or install "
-            "flashinfer-jit-cache, which has the kernels built",
+            advice="install a CUDA toolkit as new as torch's, and ninja, and set CUDA_HOME; "
+            "or install flashinfer-jit-cache, which has the kernels built",
         ),
         signature(
             "a damaged compile cache",

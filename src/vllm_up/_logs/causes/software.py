@@ -50,7 +50,8 @@ GPU_FAULT = Symptoms(
             r"GPU has fallen off the bus",
             r"HW Exception by GPU",
             detail=Detail.HARDWARE,
-            advice="this points at the GPU itself: reset it or reboot, and replace it if that recurs",
+            advice="this points at the GPU itself: reset it or reboot, "
+            "and replace it if that recurs",
         ),
     ),
     ends_a_server=True,
@@ -92,7 +93,8 @@ BROKEN_INSTALL = Symptoms(
             r"Illegal instruction \(core dumped\)",
             r"Signals\.SIGILL",
             detail=Detail.CPU,
-            advice="this build needs instructions that the CPU lacks: use one that was built for it",
+            advice="this build needs instructions that the CPU lacks: "
+            "use one that was built for it",
         ),
     ),
     signal=signal.SIGILL,
