@@ -15,6 +15,7 @@ import yaml
 from rigs.docker import BASE, PREFIX
 from rigs.installs import ROOT
 from rigs.process import Running, children_of, unavailable, wait_for
+from scripts.local_server import read_events
 
 TOOLS = ROOT / ".cache/cluster"
 MANIFESTS = ROOT / "docker/kubernetes"
@@ -115,9 +116,7 @@ class Cluster:
             raise
 
     def events(self, name):
-        lines = self("logs", "deploy/llm", "-c", "vllm").split("\n")
-        events = (json.loads(line) for line in lines if line.startswith('{"event"'))
-        return [event for event in events if event["event"] == name]
+        return read_events(self("logs", "deploy/llm", "-c", "vllm"), name)
 
     def remove_server(self):
         self("delete", "deployment", "llm", "--ignore-not-found", "--cascade=foreground")

@@ -13,6 +13,7 @@ from pathlib import Path
 from rigs.installs import ROOT
 from rigs.process import Running, unavailable, wait_for
 from rigs.simulation import SERVE, SIM
+from scripts.local_server import read_events
 
 BASE_TAR = ROOT / ".cache/base.tar"
 TOOLS = ROOT / ".cache/tools/bin"
@@ -115,9 +116,7 @@ class Docker:
         return json.loads(self("inspect", name))[0]
 
     def events(self, container, name):
-        lines = self.attempt("logs", container).stderr.split("\n")[:-1]
-        events = [json.loads(line) for line in lines if line.startswith('{"event"')]
-        return [event for event in events if event["event"] == name]
+        return read_events(self.attempt("logs", container).stderr, name)
 
     def wait_until_healthy(self, container, timeout_s=60):
         def settled():
@@ -169,11 +168,7 @@ class Docker:
         network = ("--iptables=false", "--ip-forward=false", "--ip-masq=false", "--bridge=none")
         command = ["dockerd", "--host", self.env["DOCKER_HOST"], f"--pidfile={root}/pid"]
         self._daemon = Running([*command, *places, *network], self.env, self.folder / "dockerd")
-        wait_for(
-            lambda: self._daemon.process.poll() is not None or not self.attempt("info").returncode,
-            120,
-            every_s=0.3,
-        )
+        self._daemon.wait_until(lambda: not self.attempt("info").returncode, 120, every_s=0.3)
         if self._daemon.process.poll() is not None:
             unavailable(f"the Docker engine cannot start here: {self._daemon.stderr[-500:]}")
 

@@ -2,11 +2,9 @@
 
 import contextlib
 import http.client
-import itertools
 import json
 import os
 import signal
-import socket
 import subprocess
 import threading
 import time
@@ -14,21 +12,8 @@ from pathlib import Path
 
 import pytest
 
-# Below those that Linux gives to outgoing connections, which then hold them for a minute.
-_PORTS = range(20000, 30000)
-_turns = itertools.count(os.getpid() * 100)
-
-
-def free_port():
-    """It stays unbound for a while, so each parallel worker picks from a share of its own."""
-    workers = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1"))
-    worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
-    share = _PORTS[worker % workers :: workers]
-    while True:
-        port = share[next(_turns) % len(share)]
-        with contextlib.suppress(OSError), socket.socket() as sock:
-            sock.bind(("127.0.0.1", port))
-            return port
+from scripts.local_server import LOOPBACK, ask, read_events
+from scripts.local_server import free_port as free_port
 
 
 def wait_for(condition, timeout_s=30, every_s=0.02):
@@ -94,27 +79,18 @@ def with_mounts(mounts, command, *, may_mount=False):
 
 
 def fetch(port, path, body=None, timeout_s=120, status=200):
-    connection = http.client.HTTPConnection("127.0.0.1", port, timeout=timeout_s)
+    """The JSON of an answer, which has to have that status."""
+    found, text = ask(port, path, body, timeout_s=timeout_s)
+    assert found == status, text
+    return json.loads(text)
+
+
+def get(port, path, host=LOOPBACK):
+    """The status and text of an answer. The status is None while nothing listens."""
     try:
-        headers = {"Content-Type": "application/json"}
-        connection.request("POST" if body else "GET", path, body and json.dumps(body), headers)
-        with connection.getresponse() as response:
-            assert response.status == status, response.read()
-            return json.load(response)
-    finally:
-        connection.close()
-
-
-def get(port, path, host="127.0.0.1", method="GET", timeout_s=20):
-    with contextlib.closing(
-        http.client.HTTPConnection(host, port, timeout=timeout_s)
-    ) as connection:
-        try:
-            connection.request(method, path)
-        except ConnectionRefusedError:
-            return None, ""
-        with connection.getresponse() as response:
-            return response.status, response.read().decode()
+        return ask(port, path, host=host, timeout_s=20)
+    except ConnectionRefusedError:
+        return None, ""
 
 
 def send_request(port, **body):
@@ -153,12 +129,14 @@ class Running:
         return self.stdout + self.stderr
 
     def events(self, name=None):
-        lines = self.stderr.split("\n")[:-1]
-        events = [json.loads(line) for line in lines if line.startswith('{"event"')]
-        return [event for event in events if name in (None, event["event"])]
+        return read_events(self.stderr, name)
+
+    def wait_until(self, condition, timeout_s=30, every_s=0.02):
+        """Waits until the condition holds or the command has ended."""
+        wait_for(lambda: condition() or self.process.poll() is not None, timeout_s, every_s)
 
     def ready(self, timeout_s=30):
-        wait_for(lambda: self.events("ready") or self.process.poll() is not None, timeout_s)
+        self.wait_until(lambda: self.events("ready"), timeout_s)
         assert self.events("ready"), self.output[-6000:]
         return self.events("ready")[0]
 

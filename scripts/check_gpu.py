@@ -129,9 +129,7 @@ def check_fast(bench: Bench) -> Result:
     for plain in (True, False, True, False):
         began = time.monotonic()
         with bench.start([*bench.modest(), *["--up-fast=on"] * (not plain)], plain=plain) as start:
-            if not start.reaches(start.listens) or not (
-                answer := start.ask("/v1/completions", body)
-            ):
+            if not start.reaches(start.listens) or not (answer := start.complete(body)):
                 if plain:
                     raise SkipError("plain vLLM does not answer")
                 return Result(FAILED, "answers", "does not answer", start.output)

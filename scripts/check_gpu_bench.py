@@ -11,7 +11,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from check_gpu_start import Start, UnsafeError, available_bytes, free_port
+from check_gpu_start import Start, UnsafeError, available_bytes
+from local_server import free_port
 
 from vllm_up._request.invocation import is_python, place_model
 from vllm_up._units import GIB, show_bytes
@@ -151,7 +152,7 @@ class Bench:
         told = f"ready on attempt {ready['attempt']} after {ready['elapsed_s']:.0f} s"
         told += f" with {', '.join(changes) or 'nothing changed'}"
         body = {"model": self.model, "prompt": "one two " * 500, "max_tokens": 16, "n": 8}
-        if start.ask("/v1/completions", body) is None:
+        if start.complete(body) is None:
             return False, f"{told}, but a request fails"
         return True, f"{told}; answers"
 

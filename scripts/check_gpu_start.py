@@ -2,15 +2,15 @@
 
 import contextlib
 import http.client
-import json
 import os
 import signal
-import socket
 import subprocess
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
+
+from local_server import ask, listens, read_events
 
 from vllm_up._machine.host import read_ram, read_text
 
@@ -20,11 +20,6 @@ STOP_TIMEOUT_S, STRAGGLER_TIMEOUT_S = 20, 1
 
 class UnsafeError(Exception):
     """Going on could run the host out of memory."""
-
-
-def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as sock:
-        return int(sock.getsockname()[1])
 
 
 def available_bytes() -> int:
@@ -56,12 +51,7 @@ class Start:
         return self.log.read_text(errors="replace")
 
     def events(self, name: str) -> list[dict[str, Any]]:
-        found = []
-        for line in self.output.splitlines():
-            if line.startswith(f'{{"event": "{name}"'):
-                with contextlib.suppress(ValueError):
-                    found.append(json.loads(line))
-        return found
+        return read_events(self.output, name)
 
     def reaches(self, goal: Callable[[], object]) -> bool:
         """False if it ends first, or takes too long."""
@@ -69,20 +59,15 @@ class Start:
         return self.process.poll() is None and bool(goal())
 
     def listens(self) -> bool:
-        with socket.socket() as sock:
-            return sock.connect_ex(("127.0.0.1", self._port)) == 0
+        return listens(self._port)
 
-    def ask(self, path: str, body: object = None) -> bytes | None:
-        connection = http.client.HTTPConnection("127.0.0.1", self._port, timeout=120)
+    def complete(self, body: object) -> str | None:
+        """The answer to a request for a completion, or None if that fails."""
         try:
-            method, data = ("GET", None) if body is None else ("POST", json.dumps(body))
-            connection.request(method, path, data, {"Content-Type": "application/json"})
-            response = connection.getresponse()
-            return response.read() if response.status == 200 else None
+            status, text = ask(self._port, "/v1/completions", body, timeout_s=120)
         except (OSError, http.client.HTTPException):
             return None
-        finally:
-            connection.close()
+        return text if status == 200 else None
 
     def stop(self) -> tuple[float, int]:
         """SIGTERM, as from `docker stop`. Gives the seconds to its exit, and the processes left."""

@@ -1,19 +1,18 @@
 """Starts one line twice: plain vLLM fails, and vllm-up brings it up. Run it by scripts/demo."""
 
-import http.client
 import json
 import os
 import re
 import shlex
 import shutil
 import signal
-import socket
 import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
-from typing import Any
+
+from local_server import ask, free_port, listens
 
 from vllm_up._engine.locate import read_engine
 from vllm_up._machine.measure import measure
@@ -122,30 +121,13 @@ def show_plain_failure(line: list[str], env: dict[str, str], log: Path, port: in
 
 def show_answer(port: int) -> None:
     chat = {"model": MODEL, "messages": [{"role": "user", "content": QUESTION}]}
-    reply = request(port, "/v1/chat/completions", {**chat, "temperature": 0, "max_tokens": 40})
-    print(f"\nQuestion: {QUESTION}\nAnswer:   {reply['choices'][0]['message']['content']}")
-
-
-def request(port: int, path: str, body: dict[str, Any]) -> Any:
-    headers = {"Content-Type": "application/json"}
-    if key := os.environ.get("VLLM_API_KEY"):
-        headers["Authorization"] = f"Bearer {key}"
-    connection = http.client.HTTPConnection("127.0.0.1", port, timeout=300)
-    connection.request("POST", path, json.dumps(body), headers)
-    response = connection.getresponse()
-    if response.status != 200:
-        sys.exit(f"vLLM answered {response.status}: {response.read().decode(errors='replace')}")
-    return json.load(response)
-
-
-def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as sock:
-        return int(sock.getsockname()[1])
-
-
-def listens(port: int) -> bool:
-    with socket.socket() as sock:
-        return sock.connect_ex(("127.0.0.1", port)) == 0
+    chat |= {"temperature": 0, "max_tokens": 40}
+    key = os.environ.get("VLLM_API_KEY")
+    status, text = ask(port, "/v1/chat/completions", chat, timeout_s=300, api_key=key)
+    if status != 200:
+        sys.exit(f"vLLM answered {status}: {text}")
+    answer = json.loads(text)["choices"][0]["message"]["content"]
+    print(f"\nQuestion: {QUESTION}\nAnswer:   {answer}")
 
 
 if __name__ == "__main__":

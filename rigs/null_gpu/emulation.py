@@ -4,6 +4,7 @@ import os
 
 from rigs.installs import ROOT
 from rigs.process import Running, free_port
+from rigs.real import START_TIMEOUT_S
 
 
 class Emulation:
@@ -27,6 +28,18 @@ class Emulation:
         env = {**self.env, "VLLMUP_STATE_DIR": f"{stem}-state"}
         self.running.append(Running([ROOT / "scripts/null-gpu", *options, *command], env, stem))
         return self.running[-1]
+
+    def serve_plainly(self, machine, line):
+        """Starts vLLM alone, and waits until it is up or has ended."""
+        run = self.start(machine, *line)
+        run.wait_until(lambda: "startup complete" in run.output, START_TIMEOUT_S, every_s=0.5)
+        return run
+
+    def launch(self, machine, line):
+        """Starts vLLM under the launcher, and waits until it is ready or has ended."""
+        run = self.start(machine, "vllm-up", *line)
+        run.wait_until(lambda: run.events("ready"), START_TIMEOUT_S, every_s=0.5)
+        return run
 
     def line(self, model, *flags):
         address = ("--host", "127.0.0.1", "--port", str(self.port))

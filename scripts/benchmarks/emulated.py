@@ -3,14 +3,14 @@
 import json
 import random
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
 from rigs.null_gpu.emulation import Emulation
 from rigs.null_gpu.environments import RELEASES
-from rigs.process import Running, fetch, wait_for
+from rigs.process import Running, fetch
 from rigs.real import START_TIMEOUT_S, context
 
 HEAD = ("vLLM", "Model", "Neighbour, GiB", "Flags", "With `auto`", "vllm-up", "Attempts", "By hand")
@@ -56,8 +56,9 @@ def _compare(gpus: Emulation, line: Line) -> Sequence[str]:
     words = gpus.line(line.model, *line.flags)
     if "--enforce-eager" not in line.flags:
         # A start that compiles has less cache, so none of those that are compared does.
-        _launch(gpus, machine, words)
-    run, ours = _launch(gpus, machine, words)
+        _served(gpus, gpus.launch(machine, words))
+    run = gpus.launch(machine, words)
+    ours = _served(gpus, run)
     ready = run.ready() if ours else {"attempt": len(run.events("attempt")), "flags": []}
     with_auto = _plain(gpus, machine, (*words, AUTO))
     best = _by_hand(gpus, machine, words, ready["flags"], with_auto) if ours else None
@@ -70,13 +71,6 @@ def _compare(gpus: Emulation, line: Line) -> Sequence[str]:
     head = (gpus.release, line.model, str(line.neighbour_gib), flags)
     # `plan` forecasts the line's own batches.
     return (*head, *shown, "" if planned is None or flags else f"{planned:,}")
-
-
-def _launch(
-    gpus: Emulation, machine: Sequence[str], words: Sequence[str]
-) -> tuple[Running, int | None]:
-    run = gpus.start(machine, "vllm-up", *words)
-    return run, _served(gpus, run, lambda: run.events("ready"))
 
 
 def _by_hand(
@@ -99,17 +93,16 @@ def _by_hand(
 
 
 def _plain(gpus: Emulation, machine: Sequence[str], words: Sequence[str]) -> int | None:
-    run = gpus.start(machine, *words)
-    offered = _served(gpus, run, lambda: "startup complete" in run.output)
+    run = gpus.serve_plainly(machine, words)
+    offered = _served(gpus, run)
     # Up to 0.19 the API server offers more than the engine holds.
     fitted = re.findall(r"reduced (?:max_model_len )?from \d+ to (\d+)", run.output)
     return offered and (int(fitted[-1]) if fitted else offered)
 
 
-def _served(gpus: Emulation, run: Running, is_ready: Callable[[], object]) -> int | None:
-    """The context of a server that comes up and answers, which is then ended."""
+def _served(gpus: Emulation, run: Running) -> int | None:
+    """The context of a server that has come up and answers, which is then ended."""
     try:
-        wait_for(lambda: is_ready() or run.process.poll() is not None, START_TIMEOUT_S, 0.5)
         if run.process.poll() is not None:
             return None
         fetch(gpus.port, "/v1/completions", {"prompt": [5] * 5, "max_tokens": 2})

@@ -124,7 +124,7 @@ def test_under_run_another_node_is_given_the_true_vllm(sim, program):
 
     run = sim.launch("run", "--", script)
 
-    wait_for(lambda: "startup complete" in run.stderr or run.process.poll() is not None)
+    run.wait_until(lambda: "startup complete" in run.stderr)
     assert sim.records("ready")
     (warning,) = run.events("warning")
     assert "srun may start it on another machine" in warning["message"]

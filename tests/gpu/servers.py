@@ -6,27 +6,21 @@ from pathlib import Path
 from rigs.hardware import GIB, KIB
 from rigs.null_gpu.environments import JETSON, NEWEST, environment
 from rigs.null_gpu.models import MODELS
-from rigs.process import fetch, get, wait_for
-from rigs.real import START_TIMEOUT_S, context
+from rigs.process import fetch, get
+from rigs.real import context
 
 WHOLE_CONTEXT = MODELS["8b"].max_position_embeddings
 ANSWER_TOKENS = 4
 
 
 def plain_failure(gpus, machine, line):
-    plain = gpus.start(machine, *line)
-
-    def is_over():
-        return plain.process.poll() is not None or "startup complete" in plain.output
-
-    wait_for(is_over, START_TIMEOUT_S, every_s=0.5)
+    plain = gpus.serve_plainly(machine, line)
     assert plain.process.poll() == 1, plain.output[-6000:]
     return plain.output
 
 
 def launch(gpus, machine, line):
-    run = gpus.start(machine, "vllm-up", *line)
-    wait_for(lambda: run.events("ready") or run.process.poll() is not None, START_TIMEOUT_S, 0.5)
+    run = gpus.launch(machine, line)
     run.ready()
     return run
 

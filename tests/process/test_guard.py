@@ -89,7 +89,7 @@ def test_a_start_that_reaches_the_floor_at_its_very_end_is_retried(sim):
 
     Entry(sim.folder, 0).write(SPARK.available_gib * GIB - GIB, 1)
 
-    wait_for(lambda: run.events("attempt_failed") or run.process.poll() is not None)
+    run.wait_until(lambda: run.events("attempt_failed"))
     assert [event["cause"] for event in run.events("attempt_failed")] == ["host_oom"]
     assert not run.events("engine_died")
 

@@ -18,6 +18,7 @@ import pytest
 from rigs.hardware import LLAMA_8B
 from rigs.process import children_of, is_running, state_of, titled, unshare, wait_for
 from rigs.scripted import DOCKER_GRACE_S, engine, first
+from scripts.local_server import listens
 
 
 def test_output_passes_byte_for_byte_on_its_own_stream(sim):
@@ -153,19 +154,10 @@ def test_a_stop_while_serving_lets_vllm_drain_for_as_long_as_it_needs(sim):
     assert sim.records("drained") == [{"core_alive": True}]
 
 
-def as_soon_as_it_listens(sim):
-    for _ in range(30_000):
-        with socket.socket() as sock:
-            if sock.connect_ex(("127.0.0.1", sim.port)) == 0:
-                return
-        time.sleep(0.001)
-    pytest.fail("it never listened")
-
-
 def test_a_stop_the_moment_that_clients_can_connect_still_drains(sim):
     sim.install()
     run = sim.serve()
-    as_soon_as_it_listens(sim)
+    wait_for(lambda: listens(sim.port), every_s=0.001)
 
     run.send(signal.SIGTERM)
 

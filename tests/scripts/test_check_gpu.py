@@ -1,5 +1,6 @@
 """scripts/check-gpu, on the simulated engine and driver. It has not run on a real GPU."""
 
+import os
 import re
 import signal
 import sys
@@ -20,6 +21,8 @@ def check(sim, version="0.29.0", env=None, **behaviour):
     sim.script("vllm", SPAWNING)
     (sim.folder / "site/torch.py").symlink_to(ROOT / "rigs/sim/torch.py")
     folder = write_model(sim.folder / "model", CONFIG, 0.25)
+    # It picks its own ports, which have to come from this worker's share.
+    sim.env |= {name: value for name, value in os.environ.items() if "PYTEST_XDIST" in name}
     return sim.start(sys.executable, ROOT / "scripts/check_gpu.py", "--model", folder, env=env)
 
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from rigs.hardware import A6000, GEMMA_31B, GIB, L4, MIXTRAL_AWQ, ORIN_NANO, THOR, model
-from rigs.process import fetch, wait_for
+from rigs.process import fetch
 
 PROGRAM = "from vllm import LLM; LLM('org/mixtral', quantization='awq', {}); print('generated')"
 
@@ -114,7 +114,7 @@ def test_a_line_that_just_fits_an_orin_nano_keeps_its_context(sim, version, flag
     sim.be(replace(ORIN_NANO, available_gib=6.4 if flags else 7.17), drivers=())
     sim.install(version, model(3.45, 64, 16384, peak_gib=0.3, graphs_gib=0.1))
     plain = sim.start(*sim.line(*flags, *length))
-    wait_for(lambda: sim.records("ready") or plain.process.poll() is not None)
+    plain.wait_until(lambda: sim.records("ready"))
     assert sim.served["max_model_len"] == 16384
     plain.end()
     sim.forget()
