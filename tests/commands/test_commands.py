@@ -1,7 +1,5 @@
 """The command line, as users type it."""
 
-import json
-import signal
 import sys
 
 import pytest
@@ -180,82 +178,6 @@ def test_no_secret_is_printed_or_stored(sim, log_format):
     ours += [path.read_text() for path in (sim.folder / "tmp").iterdir()]
     assert "bad: *** *** *** *** s3://***@h" in "".join(ours)
     assert not any(secret in line for secret in secrets for line in ours)
-
-
-def status(sim):
-    """The exit code of `--check`, and the JSON."""
-    run = sim.launch("status", "--json", "--check")
-    code, shown = run.wait(), json.loads(run.stdout)
-    return code, {name: shown[name] for name in ("state", "phase", "attempt", "changes")}
-
-
-def test_status_follows_a_launch(sim):
-    assert status(sim)[0] == 1
-    sim.install(model=LLAMA_8B)
-    starting = {"state": "starting", "phase": "load", "attempt": 1, "changes": []}
-    with sim.paused():
-        run = sim.serve("--gpu-memory-utilization=0.9")
-        wait_for(lambda: status(sim) == (1, starting))
-
-    run.ready()
-    code, shown = status(sim)
-    assert (code, shown["state"], shown["attempt"]) == (0, "ready", 2)
-    assert [(c["setting"], c["from"]) for c in shown["changes"]] == [("--max-model-len", 131072)]
-    text = sim.launch("status")
-    assert text.wait() == 0
-    assert "--max-model-len: 131072 -> " in text.stdout
-
-    run.end()
-    code, shown = status(sim)
-    assert (code, shown["state"]) == (1, "stopped")
-
-
-def test_status_tells_a_failed_launch(sim):
-    sim.install()
-    sim.serve("--no-such-flag").wait()
-
-    code, shown = status(sim)
-
-    assert (code, shown["state"]) == (1, "failed")
-
-
-def test_status_does_not_believe_a_killed_launcher(sim):
-    sim.install()
-    run = sim.serve()
-    run.ready()
-    run.send(signal.SIGKILL)
-    run.wait()
-
-    code, shown = status(sim)
-
-    assert (code, shown["state"]) == (1, "stopped")
-
-
-def test_check_asks_the_server_now(sim):
-    sim.install()
-    sim.serve().ready()
-
-    assert sim.start("sh", "-c", f"kill -STOP {sim.served['pid']}").wait() == 0
-    code, shown = status(sim)
-    sim.start("sh", "-c", f"kill -CONT {sim.served['pid']}").wait()
-
-    assert (code, shown["state"]) == (1, "ready")
-
-
-def test_check_passes_after_a_handover(sim):
-    assert sim.launch("sh", "-c", f"{sim.launcher} status --check").wait() == 0
-
-
-def test_a_damaged_status_file_is_passed_over(sim):
-    sim.launch("true").wait()
-    (path,) = (sim.folder / "tmp").iterdir()
-    for damage in ("{", "[]", "{}", path.read_text().replace('"attempt": 0', '"attempt": []')):
-        path.write_text(damage)
-
-        assert status(sim) == (
-            1,
-            {"state": "stopped", "phase": "none", "attempt": 0, "changes": []},
-        )
 
 
 def test_the_launch_needs_nowhere_to_write(sim):

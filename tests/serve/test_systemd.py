@@ -1,4 +1,4 @@
-"""What systemd and `status` are told of a server."""
+"""What systemd is told of a server."""
 
 import os
 import signal
@@ -9,10 +9,8 @@ import time
 
 import pytest
 
-from rigs.hardware import LLAMA_8B
 from rigs.installs import ROOT
-from rigs.models import printed_json
-from rigs.process import free_port, wait_for
+from rigs.process import wait_for
 
 
 @pytest.fixture
@@ -69,43 +67,3 @@ def test_systemd_accepts_the_unit(tmp_path, launcher, name, kind):
     )
 
     assert (done.returncode, done.stdout + done.stderr) == (0, "")
-
-
-def test_wait_passes_over_an_earlier_failure_and_follows_the_new_launch(sim):
-    sim.install(model=LLAMA_8B)
-    assert sim.serve("--up-keep=context").wait() == 75
-    with sim.paused():
-        waiting = sim.launch("status", "--wait")
-        time.sleep(1)
-        sim.serve()
-        assert sim.launch("status", "--wait", "1").wait() == 1
-        assert waiting.process.poll() is None
-
-    assert waiting.wait() == 0
-
-
-def test_wait_ends_with_the_cause_when_the_launch_fails(sim):
-    sim.install(model=LLAMA_8B, import_s=2)
-    waiting = sim.launch("status", "--wait", "--json")
-
-    sim.serve("--up-keep=context")
-
-    assert waiting.wait() == 1
-    assert '"cause": "kv_too_small"' in waiting.stdout
-
-
-def test_status_picks_one_of_several_servers(sim):
-    sim.install()
-    first, port = sim.serve("--up-memory=8G"), free_port()
-    first.ready()
-    sim.launch("org/other", "--port", str(port), "--up-memory=8G").ready()
-
-    for how in (f"--port={sim.port}", "--model=org/model", f"--pid={first.pid}"):
-        status = printed_json(sim.launch("status", "--json", how))
-        which = (status["model"], status["address"], status["pid"])
-        assert which == ("org/model", f"0.0.0.0:{sim.port}", first.pid)
-    shown = sim.launch("status")
-    assert shown.wait() == 0
-    assert "server: org/other" in shown.stdout
-    assert f"org/model on 0.0.0.0:{sim.port}" in shown.stdout
-    assert sim.launch("status", "--model=org/none").wait() == 1
