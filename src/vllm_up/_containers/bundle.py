@@ -25,6 +25,7 @@ from vllm_up._request.folders import user_cache
 # Each distribution, and the module that it provides. PyYAML works without its C extension.
 _LIBRARIES = {
     "click": "click",
+    "dacite": "dacite",
     "nvidia-ml-py": "pynvml",
     "packaging": "packaging",
     "PyYAML": "yaml",

@@ -6,11 +6,9 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
-
-import voluptuous as v
 
 from vllm_up._files import write_atomically
 from vllm_up._machine.host import read_text
@@ -22,6 +20,7 @@ from vllm_up._store import stored
 HANDED_OVER, HUNG = "handed-over", "hung"
 # Taken at the import, which comes before any probe.
 _BEGAN = time.time()
+_CHANGE_FIELDS = {"setting", "from", "to", "reason"}
 
 
 @dataclass(frozen=True)
@@ -42,7 +41,7 @@ class Status:
     state: str = "starting"
     phase: str = "measure"
     attempt: int = 0
-    changes: list[dict[str, Any]] = field(default_factory=list)
+    changes: list[dict[str, str | float | bool | None]] = field(default_factory=list)
     endpoint: Endpoint | None = None
     pid: int = 0
     # The process's start time, which tells it from a later one with the same id.
@@ -66,32 +65,6 @@ class Status:
     @property
     def alive(self) -> bool:
         return _born(self.pid) == self.born
-
-
-_VALUE = v.Any(None, str, int, float)
-_CHANGE = {"setting": str, "from": _VALUE, "to": _VALUE, "reason": str}
-_ENDPOINT = stored.fields(Endpoint, {}, host=str, port=int, uds=v.Maybe(str), protocol=str)
-_SAVED = stored.fields(
-    Saved,
-    {"forks": int, "imports_s": v.Coerce(float), "fitted_in_place": bool, "compiled_code": bool},
-    note=v.Maybe(str),
-)
-_STATUS = stored.fields(
-    Status,
-    {"pid": int},
-    **dict.fromkeys(("state", "phase", "born"), str),
-    attempt=int,
-    changes=[stored.fields(dict, _CHANGE)],
-    endpoint=v.Maybe(_ENDPOINT),
-    began=float,
-    phase_began=float,
-    **dict.fromkeys(("waiting_for", "model", "cause", "fix"), v.Maybe(str)),
-    evidence=[str],
-    phases_s={str: float},
-    saved=v.Maybe(_SAVED),
-    **{name: {str: int} for name in ("restarts", "hangs")},
-    downloaded_bytes=v.Maybe(int),
-)
 
 
 class StatusFile:
@@ -122,7 +95,7 @@ class StatusFile:
             self.current = replace(self.current, **changes)
             self._tell(self.current)
             try:
-                write_atomically(self._path, json.dumps(asdict(self.current)))
+                write_atomically(self._path, json.dumps(stored.to_json(self.current)))
             except OSError:
                 return False
         return True
@@ -183,7 +156,9 @@ def _read(path: Path, env: Mapping[str, str], asked_pid: int | None) -> Status |
         is_trusted = owner in (0, os.geteuid())
         if not is_trusted and os.geteuid() != 0:
             return None
-        status: Status = stored.read_as(_STATUS, stored.read_json(path))
+        status = stored.from_json(Status, stored.read_json(path))
+        if not status.pid or any(_CHANGE_FIELDS - change.keys() for change in status.changes):
+            return None
         if is_trusted:
             return status
         is_meant = status.pid == asked_pid or _is_service(status.pid, env)

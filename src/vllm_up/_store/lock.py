@@ -7,7 +7,6 @@ and those who wait compete for a new one.
 import contextlib
 import fcntl
 import json
-import numbers
 import os
 import threading
 import time
@@ -16,7 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from vllm_up._files import remove_older
-from vllm_up._store.stored import read_as, read_json
+from vllm_up._store.stored import from_json, read_json, to_json
 
 # A holder writes every second, so one that has not for this long is suspended or frozen.
 _SILENT_S = 10.0
@@ -26,7 +25,17 @@ _LONGEST_HOLD_S = 900.0
 # Names differ with each boot.
 _FILE_LIFE_S = 7 * 24 * 3600
 _NAME, _CONTENT = r"[0-9a-f]{32}\.lock", rb'\{"name": .*"idle_s": .*'
-_FACTS = {"name": str, "idle_s": numbers.Real, "downloading": bool, "at": numbers.Real}
+
+
+@dataclass(frozen=True)
+class _Progress:
+    """What a holder writes into its lock file."""
+
+    name: str = ""
+    idle_s: float = 0.0
+    downloading: bool = False
+    # The Unix time, which makes each writing differ from the last.
+    at: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -42,8 +51,8 @@ class StartLock:
         self._paths = [folder / f"{place}.lock" for place in sorted(set(places))]
         self._held: dict[Path, int] = {}
         self._mutex = threading.Lock()
-        # For each file that another holds: its last text, and since when it has that and is held.
-        self._seen: dict[Path, tuple[object, float, str, float]] = {}
+        # For each file that another holds: what it says, since when, and since when it is held.
+        self._seen: dict[Path, tuple[_Progress, float, float]] = {}
         # When a holder last wrote to any of the files, by the wall clock.
         self.last_used = 0.0
 
@@ -66,7 +75,7 @@ class StartLock:
                 raise
             if not is_ours:
                 try:
-                    return self._judge(path, fd)
+                    return self._holder_of(path, fd)
                 finally:
                     os.close(fd)
                     self.release()
@@ -78,13 +87,9 @@ class StartLock:
         return None
 
     def tell(self, *, idle_s: float, downloading: bool) -> None:
-        facts = {
-            "name": self._name,
-            "idle_s": idle_s,
-            "downloading": downloading,
-            "at": time.time(),
-        }
-        text = json.dumps(facts).encode()
+        """Writes how the start is getting on, for those who wait."""
+        progress = _Progress(self._name, idle_s, downloading, time.time())
+        text = json.dumps(to_json(progress)).encode()
         with self._mutex, contextlib.suppress(OSError):
             for fd in self._held.values():
                 os.pwrite(fd, text, 0)
@@ -98,27 +103,35 @@ class StartLock:
                     os.utime(fd)
                 os.close(fd)
 
-    def _judge(self, path: Path, fd: int) -> LockHolder:
-        now, facts = time.monotonic(), {}
+    def _holder_of(self, path: Path, fd: int) -> LockHolder:
+        """Who holds this file. One that need not be waited for loses it."""
+        now, progress = time.monotonic(), _Progress()
         with contextlib.suppress(OSError, ValueError):
-            facts = read_as(_FACTS, read_json(path))
-        name = (facts.get("name") or "another launcher")[:200].replace("\n", " ")
-        old_facts, wrote, old_name, began = self._seen.get(path, (facts, now, name, now))
-        wrote, began = wrote if facts == old_facts else now, began if name == old_name else now
-        self._seen[path] = (facts, wrote, name, began)
-        skip_reasons = {
-            "is only downloading": facts.get("downloading") is True,
-            "does not respond": now - wrote > _SILENT_S,
-            "makes no progress": facts.get("idle_s", 0) > _STUCK_S,
-            "has been starting for too long": now - began > _LONGEST_HOLD_S,
-        }
-        skip_reason = next(
-            (skip_reason for skip_reason, holds in skip_reasons.items() if holds), None
-        )
+            progress = from_json(_Progress, read_json(path))
+        before, wrote, began = self._seen.get(path, (progress, now, now))
+        if progress != before:
+            wrote = now
+        if progress.name != before.name:
+            began = now
+        self._seen[path] = (progress, wrote, began)
+        skip_reason = _skip_reason(progress, silent_s=now - wrote, held_s=now - began)
         if skip_reason and _is_current(path, fd):
             path.unlink(missing_ok=True)
             del self._seen[path]
+        name = progress.name[:200].replace("\n", " ") or "another launcher"
         return LockHolder(name, skip_reason)
+
+
+def _skip_reason(progress: _Progress, *, silent_s: float, held_s: float) -> str | None:
+    if progress.downloading:
+        return "is only downloading"
+    if silent_s > _SILENT_S:
+        return "does not respond"
+    if progress.idle_s > _STUCK_S:
+        return "makes no progress"
+    if held_s > _LONGEST_HOLD_S:
+        return "has been starting for too long"
+    return None
 
 
 def _open(path: Path) -> int:

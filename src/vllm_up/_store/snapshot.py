@@ -6,18 +6,16 @@ It has to open in every later release, so a new field is optional, and none chan
 import json
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
-
-import voluptuous as v
 
 from vllm_up import __version__
 from vllm_up._engine.release import Engine
 from vllm_up._errors import UsageError
 from vllm_up._machine.disk import Disk
-from vllm_up._machine.readings import Cgroup, Gpu, Holder, Machine, Ram, Shm
-from vllm_up._store.stored import FieldError, fields, items, pick, read_as
+from vllm_up._machine.readings import Gpu, Machine
+from vllm_up._store.stored import FieldError, Omitted, from_json, to_json
 from vllm_up._units import MIB
 
 FORMAT_VERSION = 1
@@ -25,6 +23,12 @@ MAX_SNAPSHOT_BYTES = MIB
 # The variables that say what kind of machine it is. No other is stored, so no secret can be.
 VARIABLES = ("VLLM_TARGET_DEVICE", "VLLM_USE_V1", "NCCL_CUMEM_ENABLE")
 _MAX_NUMBER = 1 << 63
+# What holds only on the machine itself. A file must not name a program that we would run.
+_LOCAL: Omitted = {
+    Gpu: ("index",),
+    Machine: ("driver_cuda", "ptxas", "nameless_uid"),
+    Engine: ("default_frontend", "declared", "python", "path", "python_version", "folder"),
+}
 
 
 @dataclass(frozen=True)
@@ -39,105 +43,8 @@ class Snapshot:
     state_disk: Disk | None = None
 
 
-_COUNT = v.All(
-    v.truth(lambda n: type(n) in (int, float) and 0 <= n < _MAX_NUMBER and n == int(n)),
-    v.Coerce(int),
-)
-_SIZE, _TEXT = v.All(_COUNT, v.Range(1)), v.All(str, v.Length(max=4096))
-
-
-def _make_gpu(**values: Any) -> Gpu:
-    gpu = Gpu(**values)
-    if gpu.total_bytes is not None and (gpu.free_bytes or 0) > gpu.total_bytes:
-        raise v.Invalid("more than there is", ["free_bytes"])
-    return gpu
-
-
-_GPU = fields(
-    _make_gpu,
-    {"name": _TEXT},
-    total_bytes=v.Maybe(_COUNT),
-    free_bytes=v.Maybe(_COUNT),
-    integrated=bool,
-    capability=v.Maybe(items(_COUNT, 2, 2)),
-    uuid=v.Maybe(_TEXT),
-    vendor=_TEXT,
-    holders=v.Maybe(items(fields(Holder, {"pid": _COUNT}, used_bytes=v.Maybe(_COUNT)))),
-)
-_SPACE = {"total_bytes": _COUNT, "free_bytes": _COUNT}
-_RAM_SIZES = {**_SPACE, "total_bytes": _SIZE, "available_bytes": _COUNT}
-_RAM = fields(Ram, _RAM_SIZES, listed_bytes=v.Maybe(_COUNT))
-_CGROUP = {"limit_bytes": _SIZE, "used_bytes": _COUNT, "reclaimable_bytes": _COUNT, "at_top": bool}
-_DISK = v.Maybe(fields(Disk, {"path": _TEXT, **_SPACE}, writable=bool))
-_MACHINE = fields(
-    Machine,
-    {},
-    gpus=items(_GPU),
-    ram=v.Maybe(_RAM),
-    nodes=items(_RAM),
-    cgroup=v.Maybe(fields(Cgroup, _CGROUP)),
-    shm=v.Maybe(fields(Shm, _SPACE, replaceable=bool)),
-    cpus=v.Maybe(_COUNT),
-    wsl=bool,
-    peer_access=v.Maybe(bool),
-    warnings=items(_TEXT),
-)
-_ENGINE = fields(
-    Engine,
-    {},
-    version=v.Maybe(_TEXT),
-    release=items(_COUNT, 1),
-    optional_flags=v.All([_TEXT], v.Coerce(frozenset)),
-    has_auto_length=bool,
-    reads_fitted_length=v.Maybe(bool),
-    may_be_mended=bool,
-    reads_mem_available=bool,
-    nccl=v.Maybe(items(_COUNT)),
-    torch=v.Maybe(_TEXT),
-)
-_SNAPSHOT = fields(
-    Snapshot,
-    {"machine": _MACHINE},
-    engine=v.Maybe(_ENGINE),
-    program=items(_TEXT),
-    env=dict.fromkeys(VARIABLES, _TEXT),
-    cache_disk=_DISK,
-    state_disk=_DISK,
-)
-
-
 def snapshot_as_json(snapshot: Snapshot) -> dict[str, Any]:
-    machine, engine = snapshot.machine, snapshot.engine
-    ram, disk = (*_RAM_SIZES, "listed_bytes"), ("path", *_SPACE, "writable")
-    return {
-        "format_version": FORMAT_VERSION,
-        "launcher": __version__,
-        "machine": {
-            "gpus": list(map(_gpu_as_json, machine.gpus)),
-            "ram": pick(machine.ram, *ram),
-            "nodes": [pick(node, *ram) for node in machine.nodes],
-            "cgroup": pick(machine.cgroup, *_CGROUP),
-            "shm": pick(machine.shm, *_SPACE, "replaceable"),
-            **pick(machine, "cpus", "wsl", "peer_access", "warnings"),
-        },
-        "engine": engine
-        and {
-            **pick(engine, "version", "release"),
-            "optional_flags": sorted(engine.optional_flags),
-            **pick(engine, "has_auto_length", "reads_fitted_length", "nccl", "torch"),
-            **pick(engine, "may_be_mended", "reads_mem_available"),
-        },
-        "program": snapshot.program,
-        "env": snapshot.env,
-        "cache_disk": pick(snapshot.cache_disk, *disk),
-        "state_disk": pick(snapshot.state_disk, *disk),
-    }
-
-
-def _gpu_as_json(gpu: Gpu) -> dict[str, Any]:
-    holders = gpu.holders and [pick(holder, "pid", "used_bytes") for holder in gpu.holders]
-    known = pick(gpu, "name", *_SPACE, "integrated", "capability", "uuid", "vendor")
-    return {**known, "holders": holders}
+    return {"format_version": FORMAT_VERSION, "launcher": __version__, **to_json(snapshot, _LOCAL)}
 
 
 def read_snapshot(name: str) -> Snapshot:
@@ -164,10 +71,29 @@ def read_snapshot(name: str) -> Snapshot:
             f"has format {version}, and this release reads {FORMAT_VERSION}; upgrade vllm-up"
         )
     try:
-        snapshot: Snapshot = read_as(_SNAPSHOT, stored)
+        snapshot = from_json(Snapshot, stored, _LOCAL)
+        _check_figures(snapshot)
     except FieldError as error:
         raise refusal(f"has no usable value for {error}") from None
-    return snapshot
+    env = {name: value for name, value in snapshot.env.items() if name in VARIABLES}
+    return replace(snapshot, env=env)
+
+
+def _check_figures(snapshot: Snapshot) -> None:
+    """Raises FieldError for a figure of the right type that no machine can have."""
+    machine = snapshot.machine
+    for index, gpu in enumerate(machine.gpus):
+        if gpu.total_bytes is not None and (gpu.free_bytes or 0) > gpu.total_bytes:
+            raise FieldError(f"machine.gpus[{index}].free_bytes")
+    for index, node in enumerate(machine.nodes):
+        if not node.total_bytes:
+            raise FieldError(f"machine.nodes[{index}].total_bytes")
+    if machine.ram and not machine.ram.total_bytes:
+        raise FieldError("machine.ram.total_bytes")
+    if machine.cgroup and not machine.cgroup.limit_bytes:
+        raise FieldError("machine.cgroup.limit_bytes")
+    if snapshot.engine and not snapshot.engine.release:
+        raise FieldError("engine.release")
 
 
 def _object_in(data: bytes) -> Any:
