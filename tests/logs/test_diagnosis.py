@@ -1,5 +1,6 @@
 """From a log to its cause, as the supervisor reads it while vLLM runs."""
 
+import json
 from dataclasses import replace
 
 import pytest
@@ -10,7 +11,7 @@ from rigs.logs import CASES, MESSAGES, REAL, REPORTS, real, traceback
 from rigs.situations import read
 from vllm_up._logs.causes import RULES, SIGNATURES
 from vllm_up._logs.diagnose import diagnose
-from vllm_up._logs.log import LogReader
+from vllm_up._logs.log import LogReader, LogSummary, read_on
 from vllm_up._logs.markers import Marker
 from vllm_up._logs.origins import BROAD_ORIGINS, SURE_ORIGINS
 from vllm_up._logs.scan import Scanner
@@ -322,6 +323,14 @@ def test_the_result_does_not_depend_on_how_the_bytes_arrive(log, size):
 
     apart, whole = diagnose(reader.summary, 1), diagnose(read(log), 1)
     assert (apart.cause, apart.figures) == (whole.cause, whole.figures)
+
+
+@pytest.mark.parametrize(("level", "cause"), [("ERROR", "oom_weights"), ("WARNING", "other")])
+def test_a_json_logger_of_vllms_is_read_with_its_level(level, cause):
+    record = {"levelname": level, "message": "failed", "exc_info": frames("load_model") + OOM}
+    hits = Scanner(RULES, live=True).feed(f"{json.dumps(record)}\n".encode())
+
+    assert diagnose(read_on(LogSummary(), hits), 1).cause == cause
 
 
 def test_a_flood_of_statistics_is_one_hit_of_each_kind_until_another_comes():

@@ -1,6 +1,7 @@
 """`vllm-up explain`, on logs as people have them."""
 
 import gzip
+import html
 import json
 import re
 import subprocess
@@ -61,7 +62,11 @@ FORMS = {
     "CRLF": lambda log: log.replace("\n", "\r\n"),
     "BOM": lambda log: log.encode("utf-8-sig"),
     "UTF-16": lambda log: log.encode("utf-16"),
-    "UTF-16 without a BOM": lambda log: log.encode("utf-16-be"),
+    "PowerShell's": lambda log: log.replace("\n", "\r\n").encode("utf-16"),
+    "UTF-16, big-endian": lambda log: f"\ufeff{log}".encode("utf-16-be"),
+    "a stray byte": lambda log: b"\xe9" + log.encode().replace(b"Error: ", b"Error: \xff"),
+    "colours without their escapes": lambda log: log.replace("Error", "[1;31mError[0m"),
+    "HTML": html.escape,
     "smart quotes": lambda log: log.replace("'", "\u2019").replace('"', "\u201d"),
     "wrapped at spaces": wrapped(72),
     "wrapped at 57": cut_at(57),
@@ -81,6 +86,39 @@ def test_every_log_gives_its_cause_and_figures_in_every_form(form):
         assert (case["id"], found.cause) == (case["id"], case["cause"])
         assert {name: found.figures.get(name) for name in numbers} == numbers, case["id"]
     assert {name: explain(FORMS[form](real(name))).cause for name in REAL} == REAL
+
+
+@pytest.mark.parametrize("form", ["CRLF", "BOM", "PowerShell's", "UTF-16, big-endian"])
+def test_the_way_a_log_was_saved_changes_nothing_in_the_explanation(form):
+    for log in [*BY_ID.values(), *map(wrapped(72), BY_ID.values())]:
+        assert explain(FORMS[form](log)) == explain(log)
+
+
+def test_utf_16_without_a_bom_is_not_taken_for_a_log():
+    found = explain(real("0.35.0-kv-too-small").encode("utf-16-le"))
+
+    assert found.cause is None
+    assert "nothing here shows a start of vLLM" in found.advice
+
+
+def test_escaped_newlines_are_undone_in_a_message_but_not_in_a_prompt():
+    error = traceback("vllm/a.py", "load_model", "torch.OutOfMemoryError: CUDA out of memory.")
+    request = f"INFO 01-02 03:04:05 [logger.py:1] Received request 1: prompt: {error!r}"
+
+    assert explain(f"level=error msg={error!r}").cause == "oom_weights"
+    assert explain(request).cause is None
+
+
+def test_a_url_in_the_evidence_stays_as_it_is():
+    error = "ValueError: no answer from s3://models/a?x=1&region=eu&copy=2"
+
+    assert explain(traceback("vllm/a.py", "f", error)).evidence == (error,)
+
+
+def test_the_journals_list_of_bytes_is_read():
+    line = b"\x1b[1;36m(EngineCore pid=7)\x1b[0m RuntimeError: No CUDA GPUs are available"
+
+    assert explain(json.dumps({"MESSAGE": list(line)})).cause == "driver"
 
 
 # Its log is that of `wsl-marlin-resident`, where memory did run out.

@@ -32,6 +32,7 @@ _LIBRARIES = {
     "structlog": "structlog",
     "tenacity": "tenacity",
     "typing_extensions": "typing_extensions",
+    "webencodings": "webencodings",
     "voluptuous": "voluptuous",
 }
 # The second line is how the launcher knows a `vllm` on PATH for itself.

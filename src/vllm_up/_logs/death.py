@@ -27,7 +27,7 @@ def diagnose_death(start: LogSummary, tail: bytes, ending: Ending, *, is_node: b
     served = replace(served, on_cpu=start.on_cpu, platform=start.platform)
     if not start.served or not (start.fatal or start.exception):
         start = served
-    lines = Lines(live=True).feed(tail).split(b"\n")
+    lines = Lines().feed(tail).split(b"\n")
     text = b"\n".join(line for line in lines if not re.match(_OF_CLIENTS, line))
     hits = list(Scanner(RULES, live=True).feed(text + b"\n"))
     fatal = next((hit.number for hit in hits if hit.meaning is Marker.FATAL), None)

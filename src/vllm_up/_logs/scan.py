@@ -14,7 +14,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
-from vllm_up._logs.lines import PREFIX, Lines
+from vllm_up._logs.lines import PREFIX, Lines, Unwrap, unwrap_live
 from vllm_up._units import GIB
 
 T = TypeVar("T", covariant=True)
@@ -38,7 +38,7 @@ _OPENS_A_LINE = rb"pid=\d|(?:ERROR|WARNING|INFO) \d\d-|^\s*(?:File \W|Traceback|
 _UNITS = {b"bytes": 1, b"kib": 1 << 10, b"mib": 1 << 20, b"gib": GIB}
 
 _LOWER = bytes.maketrans(string.ascii_uppercase.encode(), string.ascii_lowercase.encode())
-_DROPPED = bytes([*range(10), *range(11, 33), *range(127, 256)]) + b"\"'`\\"
+_DROPPED = bytes([*range(1, 10), *range(11, 33), *range(127, 256)]) + b"\"'`\\"
 _DIGITS, _EVERY_BYTE = string.digits.encode(), bytes(range(256))
 _LEVEL = (
     rb"(debug|info|warning|\b[wi](?=\d{6}:))(?:\d\d-\d\d|\[[\w./-]{1,80}\.py|\d{6}:\d\d)"
@@ -85,10 +85,12 @@ class Hit(Generic[T]):
 class Scanner(Generic[T]):
     """Takes one stream in pieces of any size, in bounded memory and linear time."""
 
-    def __init__(self, rules: Iterable[Rule[T]], *, live: bool = False) -> None:
+    def __init__(
+        self, rules: Iterable[Rule[T]], *, live: bool = False, unwrap: Unwrap = unwrap_live
+    ) -> None:
         needles = ((rule, _lead(rule.pattern)[:_NEEDLE_LENGTH]) for rule in rules)
         self._rules = [(rule, needle, needle.translate(None, _DIGITS)) for rule, needle in needles]
-        self._lines, self._live = Lines(live=live), live
+        self._lines, self._live = Lines(unwrap), live
         self._kept = b""
         self._first_number = 0
 
