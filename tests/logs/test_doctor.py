@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 from rigs.hardware import GIB, L4, MIB, T4, THOR
 from rigs.models import LLAMA, SNAPSHOT, printed_json, write_model
 from rigs.situations import on, request, situation
-from vllm_up._commands.doctor_problems import find_problems
-from vllm_up._commands.plan_output import preview_as_text
-from vllm_up._commands.plan_preview import Preview, alternatives
+from vllm_up._commands.doctor import find_problems
+from vllm_up._commands.plan.output import preview_as_text
+from vllm_up._commands.plan.preview import Preview, alternatives
 from vllm_up._engine.release import Engine
 from vllm_up._errors import UsageError
 from vllm_up._machine.disk import Disk

@@ -8,8 +8,7 @@ from hypothesis import strategies as st
 
 from rigs.fuzzing import quick
 from rigs.logs import CASES, REAL, real
-from vllm_up._commands.explain import explain
-from vllm_up._commands.explain_output import describe_log
+from vllm_up._commands.explain import describe_log, explain
 from vllm_up._logs.causes import RULES
 from vllm_up._logs.diagnose import diagnose
 from vllm_up._logs.log import LogReader

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from rigs.hardware import GIB, KIB, L4, MIB, RTX_4090, SPARK
 from rigs.models import CASES, LLAMA, foresee, write_model
 from rigs.situations import on, request, situation
-from vllm_up._commands.plan_preview import alternatives
+from vllm_up._commands.plan.preview import alternatives
 from vllm_up._memory.forecast.checkpoint import Checkpoint, choose_weights
 from vllm_up._memory.forecast.families import FAMILIES
 from vllm_up._memory.forecast.fields import UnknownError

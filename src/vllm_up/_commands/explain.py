@@ -1,18 +1,27 @@
-"""What a saved log comes to: the cause of its last failure, and the fix. Pure."""
+"""`vllm-up explain`: the cause of the last failure in a saved log, and the fix."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
+import click
+
+from vllm_up._commands.launcher import JSON_OPTION, Context
+from vllm_up._commands.table import Row, table
 from vllm_up._engine.release import describe_engine
+from vllm_up._logs.causes import RULES
 from vllm_up._logs.diagnose import diagnose_saved
 from vllm_up._logs.log import LogSummary
+from vllm_up._logs.saved import read_log
 from vllm_up._machine.readings import Gpu, Machine, Ram
 from vllm_up._policy.failed import FailedAttempt
 from vllm_up._policy.responses import advice_for
 from vllm_up._request.grammar import TENSOR_PARALLEL
 from vllm_up._request.options import Options
 from vllm_up._request.request import Request
+from vllm_up._serve.events import describe_cause, describe_origin, origin_as_json
 from vllm_up._situation import Cause, Detail, Failure, Plan, Situation
+from vllm_up._store.stored import pick
 from vllm_up._units import GIB
 
 
@@ -25,6 +34,21 @@ class Explanation:
     # The cause of each start in the log, oldest first.
     attempts: tuple[Cause | None, ...]
     failure: Failure | None = None
+
+
+@click.command()
+@JSON_OPTION
+@click.argument("log")
+@click.pass_obj
+def command(context: Context, as_json: bool, log: str) -> None:
+    """Name the cause of the last failure in LOG, with its evidence and the fix.
+
+    \b
+      vllm-up explain vllm.log
+      docker logs NAME 2>&1 | vllm-up explain -
+    """
+    found = explain(read_log(log, RULES), context.reporter.secrets)
+    context.reporter.show(describe_log(found, as_json=as_json))
 
 
 def explain(starts: Sequence[LogSummary], secrets: Collection[str] = ()) -> Explanation:
@@ -91,3 +115,23 @@ def _machine(summary: LogSummary, figures: Mapping[str, float]) -> Machine:
     if summary.on_cpu or not is_board or "utilization" not in figures:
         return Machine()
     return Machine((Gpu("this host", integrated=True),), Ram(total, free, free))
+
+
+def describe_log(found: Explanation, *, as_json: bool) -> Any:
+    if as_json:
+        names = ("cause", "evidence", "figures", "advice", "attempts")
+        return {**pick(found, *names), **origin_as_json(found.failure)}
+    figures = ", ".join(
+        f"engine V{value}" if name == "generation" else f"{name} {value}"
+        for name, value in found.figures.items()
+    )
+    starts = ", ".join(name or "no failure" for name in found.attempts)
+    rows: list[Row] = [
+        ("cause", [describe_cause(found.cause) if found.cause else "none"]),
+        ("evidence", found.evidence),
+        ("raised", describe_origin(found.failure) if found.failure else []),
+        ("figures", [figures] if found.cause and figures else []),
+        ("fix" if found.cause else "note", found.advice.split("\n")),
+        ("starts", [starts] if len(found.attempts) > 1 else []),
+    ]
+    return table(rows)

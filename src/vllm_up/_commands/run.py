@@ -3,14 +3,21 @@
 import contextlib
 import json
 import os
+import shlex
 import shutil
 import signal
+import tempfile
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
-from vllm_up._commands.shim import make_shim
+import click
+
+from vllm_up._commands.launcher import Context
+from vllm_up._commands.serve import hand_over
 from vllm_up._commands.wrapped import shell_text, warn_if_unsupervised
-from vllm_up._engine.locate import read_engine
+from vllm_up._engine.locate import has_shim, read_engine
 from vllm_up._helper import own_command, with_hooks
 from vllm_up._hook.vllm_up_plugin.program import VARIABLE
 from vllm_up._logs.events import Ended
@@ -19,7 +26,7 @@ from vllm_up._process.attempt import Attempt
 from vllm_up._process.relay import copy, leave_relay
 from vllm_up._process.shortcuts import Shortcuts
 from vllm_up._process.supervisor import STOP_SIGNALS, Supervisor
-from vllm_up._request.options import GivenOptions, as_variables
+from vllm_up._request.options import GivenOptions, as_variables, is_disabled, read_options
 from vllm_up._request.request import Request
 from vllm_up._request.wrappers import starts_server, why_shim_would_break
 from vllm_up._serve import events
@@ -28,15 +35,56 @@ from vllm_up._serve.reporter import Reporter
 from vllm_up._serve.status import HANDED_OVER, StatusFile
 from vllm_up._threads import start_thread
 
+# The `vllm` that a program finds on its PATH, so that its `vllm serve` leads to a launcher.
+# It is a script for sh and for Python, since `python3 $(which vllm)` is a common line. The second
+# line is how the launcher knows it for its own, and sh leaves at the third. Another Python than
+# vLLM's own, or one with options or a profiler, gets vLLM's script as it is.
+_SHIM = """\
+#!/bin/sh
+# from vllm_up.__main__
+"true" ""#; {check} && exec {launcher_line} vllm "$@"; exec {script} "$@"
+import sys
+script, script_folder, python_folder, launcher = {facts!a}
+if sys.path[0] == __file__.rpartition("/")[0]:
+    sys.path[0] = script_folder
+import os, runpy
+is_plain = getattr(sys, "orig_argv", [])[1:] == sys.argv
+if is_plain and os.path.dirname(sys.executable) == python_folder:
+    os.execv(launcher[0], [*launcher, "vllm", *sys.argv[1:]])
+if sys.argv[1:2] == ["serve"]:
+    why = "it is started by another Python, or one with options"
+    print("vllm-up: warning: vLLM runs without the launcher, because", why, file=sys.stderr)
+runpy.run_path(script, run_name="__main__")
+"""
 
-def run_program(request: Request, given: GivenOptions, reporter: Reporter) -> int:
+
+@click.command(
+    context_settings={"allow_interspersed_args": False},
+)
+@click.argument("program", metavar="COMMAND...", nargs=-1, required=True, type=click.UNPROCESSED)
+@click.pass_obj
+def command(context: Context, program: tuple[str, ...]) -> int:
+    """Run COMMAND once. Its LLM(...) is capped and guarded, and its `vllm serve` is supervised.
+
+    \b
+      vllm-up run -- python3 batch.py
+      vllm-up run -- ./serve.sh
+    """
+    if is_disabled(env := context.env):
+        hand_over(program, env)
+    options = read_options(context.given, env)
+    request = Request(options, env, program=program, is_server=False)
+    return _run(request, context.given, context.reporter)
+
+
+def _run(request: Request, given: GivenOptions, reporter: Reporter) -> int:
     with contextlib.ExitStack() as stack:
         supervisor = stack.enter_context(contextlib.closing(Supervisor(reporter.warn)))
         engine = supervisor.perform(lambda: read_engine(request.program, request.env))
         path = os.get_exec_path(request.env)
         removal = stack.enter_context(contextlib.ExitStack())
         text = shell_text(request.program)
-        folder = None if why_shim_would_break(text) else make_shim(request.env, engine.python)
+        folder = None if why_shim_would_break(text) else _make_shim(request.env, engine.python)
         if folder:
             path.insert(0, folder)
             removal.callback(shutil.rmtree, folder, ignore_errors=True)
@@ -54,7 +102,9 @@ def run_program(request: Request, given: GivenOptions, reporter: Reporter) -> in
         status.update(state="ready", phase=HANDED_OVER, attempt=1, changes=changes)
         attempt = Attempt(supervisor, reporter.outputs, situation, plan, Shortcuts())
         (ended,) = attempt.run()
-        if attempt.left_behind is not None and _hand_over(attempt.left_behind, folder, reporter):
+        if attempt.left_behind is not None and _leave_to_relay(
+            attempt.left_behind, folder, reporter
+        ):
             removal.pop_all()
     assert isinstance(ended, Ended)
     failed = ended.ending.exit_code and not ended.stopped_by
@@ -64,7 +114,7 @@ def run_program(request: Request, given: GivenOptions, reporter: Reporter) -> in
     return ended.ending.exit_code or 0
 
 
-def _hand_over(streams: dict[int, int], folder: str | None, reporter: Reporter) -> bool:
+def _leave_to_relay(streams: dict[int, int], folder: str | None, reporter: Reporter) -> bool:
     """Whether a relay has taken over the output and the shim of what the program left running."""
     # When PID 1 exits, the kernel ends all the rest, as it would after the program itself.
     if os.getpid() == 1 or not (streams or folder):
@@ -80,3 +130,30 @@ def _hand_over(streams: dict[int, int], folder: str | None, reporter: Reporter) 
             thread.join()
         return False
     return True
+
+
+def _make_shim(env: Mapping[str, str], python: str | None) -> str | None:
+    """Writes the shim into a new folder, if it is needed and can be made. `python` is vLLM's."""
+    script = shutil.which("vllm", path=os.pathsep.join(os.get_exec_path(env)))
+    line = shlex.join(own_command())
+    # Without a vLLM on PATH, a shim would make the program believe in one.
+    if not script or has_shim(env) or not f"{line} {Path(script).absolute()}".isprintable():
+        return None
+    path, python_folder = Path(script).absolute(), python and str(Path(python).parent)
+    facts = (str(path), str(path.resolve().parent), python_folder, own_command())
+    interpreter, program = map(shlex.quote, own_command())
+    check = f"[ -x {interpreter} ] && [ -r {program} ]"
+    with contextlib.suppress(OSError):
+        folder = tempfile.mkdtemp(prefix="vllm-up-")
+        try:
+            shim = Path(folder, "vllm")
+            words = {"check": check, "launcher_line": line, "script": shlex.quote(str(path))}
+            shim.write_text(_SHIM.format(**words, facts=facts), encoding="utf-8")
+            # A script may run it as another user, who gets vLLM itself if ours is out of reach.
+            shim.chmod(0o755)
+            shim.parent.chmod(0o755)
+        except OSError:
+            shutil.rmtree(folder)
+            raise
+        return folder
+    return None

@@ -4,16 +4,25 @@ import math
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
+import click
+
+from vllm_up._commands.launcher import JSON_OPTION, Context
 from vllm_up._errors import EXIT_FAILURE
-from vllm_up._serve.reporter import Reporter
-from vllm_up._serve.status import HANDED_OVER, HUNG, Status, is_entrypoint, read_statuses
-from vllm_up._serve.status_report import (
-    describe_server,
-    describe_status,
+from vllm_up._serve.events import describe_cause, describe_change, describe_times
+from vllm_up._serve.reporter import Reporter, printable
+from vllm_up._serve.status import (
+    HANDED_OVER,
+    HUNG,
+    Status,
+    is_entrypoint,
     is_healthy,
+    read_statuses,
     status_as_json,
 )
+from vllm_up._situation import Cause
+from vllm_up._units import show_bytes
 from vllm_up._waiting import wait_while
 
 _POLL_S = 0.2
@@ -42,19 +51,41 @@ class Question:
         ]
 
 
-def show_status(question: Question, env: Mapping[str, str], reporter: Reporter) -> int:
+@click.command()
+@JSON_OPTION
+@click.option("--check", is_flag=True, help="Exit 0 only if the server answers now.")
+@click.option("--allow-absent", is_flag=True, help="Exit 0 also where no launcher is running.")
+@click.option(
+    "--wait",
+    "wait_s",
+    type=click.FloatRange(0),
+    is_flag=False,
+    flag_value=math.inf,
+    metavar="[SECONDS]",
+    help="Return when the server is ready (0), or has failed or is late (1).",
+)
+@click.option("--port", type=int, help="Of several servers, the one on this port.")
+@click.option("--model", help="Of several servers, the one with this model.")
+@click.option("--pid", type=int, help="Of several servers, the one with this launcher.")
+@click.pass_obj
+def command(context: Context, /, **given: Any) -> int:
+    """Show the state, phase, changes and last failure of this container's launcher."""
+    return _show(Question(**given), context.env, context.reporter)
+
+
+def _show(question: Question, env: Mapping[str, str], reporter: Reporter) -> int:
     if question.wait_s is not None:
         _wait(question, env, question.wait_s)
     found, *others = question.find(env) or [Status(state="stopped", phase="none")]
     checks = question.check or question.wait_s is not None
     is_well = bool(found.pid) and (not checks or is_healthy(found))
-    lines = [describe_status(found) if found.pid else "no such launcher has run here"]
+    lines = [_describe_status(found) if found.pid else "no such launcher has run here"]
     if not is_well and found.state == "ready":
         lines.append(
             "its engine seems hung" if found.phase == HUNG else "the server does not answer"
         )
     lines += [
-        f"also here, by --port, --model or --pid: {describe_server(other)}"
+        f"also here, by --port, --model or --pid: {_describe_server(other)}"
         for other in others
         if other.alive and other.phase != HANDED_OVER
     ]
@@ -76,3 +107,30 @@ def _wait(question: Question, env: Mapping[str, str], timeout_s: float) -> None:
         return fresh[0].state in ("starting", "ready") and not is_healthy(fresh[0])
 
     wait_while(is_open, timeout_s, _POLL_S)
+
+
+def _describe_server(status: Status) -> str:
+    where = f" on {status.endpoint}" if status.endpoint else ""
+    return printable(f"{status.model or 'vLLM'}{where}, pid {status.pid}")
+
+
+def _describe_status(status: Status) -> str:
+    if status.phase == HANDED_OVER:
+        return f"{status.state}: handed over to another command"
+    parts, times = [f"phase {status.phase}", f"attempt {status.attempt}"], status_as_json(status)
+    if times["elapsed_s"] is not None:
+        parts += ["{phase_elapsed_s:.0f} s in this phase, {elapsed_s:.0f} s in all".format(**times)]
+    if status.waiting_for:
+        parts.append(f"waiting for {status.waiting_for}")
+    if status.downloaded_bytes is not None:
+        parts.append(f"{show_bytes(status.downloaded_bytes)} downloaded")
+    if count := sum(status.restarts.values()):
+        parts.append("1 restart" if count == 1 else f"{count} restarts")
+    lines = [f"{status.state}: {', '.join(parts)}", f"server: {_describe_server(status)}"]
+    lines += describe_times(status)
+    if status.cause in set(Cause):
+        lines.append(f"cause: {describe_cause(Cause(status.cause))}")
+    lines += [f"evidence: {line}" for line in status.evidence]
+    if status.fix:
+        lines.append(f"fix: {status.fix}".replace("\n", "\n       "))
+    return printable("\n  ".join([*lines, *map(describe_change, status.changes)]))

@@ -10,8 +10,7 @@ from http.server import BaseHTTPRequestHandler
 from typing import Any
 
 from vllm_up._errors import LauncherError
-from vllm_up._serve.status import Status
-from vllm_up._serve.status_report import is_healthy, status_as_json
+from vllm_up._serve.status import Status, is_healthy, status_as_json
 from vllm_up._threads import start_thread
 
 _STATES = ("starting", "ready", "failed", "stopped")

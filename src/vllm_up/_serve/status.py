@@ -67,6 +67,34 @@ class Status:
         return _born(self.pid) == self.born
 
 
+def status_as_json(status: Status) -> dict[str, Any]:
+    """The fields of `status --json` and of `/status`."""
+    return {
+        **stored.pick(status, "state", "phase", "attempt", "changes"),
+        **stored.pick(status, "waiting_for", "downloaded_bytes"),
+        "elapsed_s": _seconds_since(status.began, status),
+        "phase_elapsed_s": _seconds_since(status.phase_began, status),
+        "address": status.endpoint and str(status.endpoint),
+        "pid": status.pid or None,
+        **stored.pick(status, "model", "cause", "evidence", "fix", "restarts", "hangs", "phases_s"),
+        "saved": stored.to_json(status.saved),
+    }
+
+
+def _seconds_since(at: float, status: Status) -> float | None:
+    is_running = status.state in ("starting", "ready")
+    return round(max(0, time.time() - at), 1) if is_running else None
+
+
+def is_healthy(status: Status) -> bool:
+    """Whether the server answers now, where there is one to ask, and no hang is suspected."""
+    # Not at the top: a hand-over has no need of sockets.
+    from vllm_up._process.endpoint import answers
+
+    is_up = status.state == "ready" and status.phase != HUNG
+    return is_up and (status.endpoint is None or answers(status.endpoint))
+
+
 class StatusFile:
     """This launcher's status. With nowhere to write it, the launch goes on."""
 

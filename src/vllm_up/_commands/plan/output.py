@@ -5,7 +5,7 @@ from dataclasses import replace
 from itertools import accumulate, pairwise
 from typing import Any
 
-from vllm_up._commands.plan_preview import Preview
+from vllm_up._commands.plan.preview import Preview
 from vllm_up._commands.table import Row, table, wrapped
 from vllm_up._memory.forecast.forecast import Forecast, Load
 from vllm_up._policy.recall import Recalled

@@ -1,4 +1,4 @@
-"""`vllm-up plan`: the first attempt of a line and a forecast, with nothing started."""
+"""Reads the line, the machine and the model that `plan` is asked about."""
 
 import os
 import re
@@ -6,10 +6,13 @@ import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+import click
+
 from vllm_up._commands.container import container_env
-from vllm_up._commands.plan_machines import offers_as_json, offers_as_text
-from vllm_up._commands.plan_output import preview_as_json, preview_as_text
-from vllm_up._commands.plan_preview import Preview, compare_machines, preview_of
+from vllm_up._commands.launcher import JSON_OPTION, Context
+from vllm_up._commands.plan.machines import offers_as_json, offers_as_text
+from vllm_up._commands.plan.output import preview_as_json, preview_as_text
+from vllm_up._commands.plan.preview import Preview, compare_machines, preview_of
 from vllm_up._containers.line import read_run_line
 from vllm_up._engine.features import NEWEST_RELEASE
 from vllm_up._engine.flags import describe_flag, refused_flags
@@ -28,18 +31,58 @@ from vllm_up._policy.events import Began
 from vllm_up._policy.launch import step
 from vllm_up._policy.recall import Recalled
 from vllm_up._policy.state import Launch
+from vllm_up._request.grammar import asks_for_help
 from vllm_up._request.invocation import Invocation, find_server, read_invocation, split_variables
 from vllm_up._request.levers import KEEPABLE
-from vllm_up._request.options import Options, is_disabled
+from vllm_up._request.options import Options, is_disabled, read_options
 from vllm_up._request.request import Request
-from vllm_up._serve.observe import local_checkpoint, observe, observe_line
+from vllm_up._serve.observe import local_checkpoint, observe, observe_line, read_line
 from vllm_up._serve.record_file import RecordFile
 from vllm_up._serve.reporter import Reporter
 from vllm_up._situation import Plan, Situation
 from vllm_up._store.snapshot import Snapshot, read_snapshot
 
 
-def read_any_line(
+class _TakesALine(click.Command):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        """click drops the first `--`, which vLLM's line has to keep."""
+        end = args.index("--") if "--" in args else len(args)
+        return super().parse_args(ctx, [*args[:end], "--", *args[end:]])
+
+
+@click.command(
+    cls=_TakesALine,
+    context_settings={"ignore_unknown_options": True, "help_option_names": []},
+)
+@JSON_OPTION
+@click.option(
+    "--machine",
+    metavar="NAME|all|FILE",
+    help="A GPU such as h100 or 2xl4, all of them, or the output of `vllm-up doctor --json`.",
+)
+@click.argument("words", metavar="[serve] MODEL [vLLM's flags]", nargs=-1, type=click.UNPROCESSED)
+@click.pass_obj
+def command(context: Context, as_json: bool, machine: str | None, words: tuple[str, ...]) -> None:
+    """Show the first attempt for a line, and forecast whether the model fits. Nothing is started,
+    and no weights are downloaded. The line may be written in any way that vllm-up takes it.
+
+    \b
+      vllm-up plan Qwen/Qwen3-8B --max-model-len 32k
+      vllm-up plan --machine all Qwen/Qwen3-32B
+      vllm-up plan --machine server.json vllm serve Qwen/Qwen3-32B -tp 2
+    """
+    if asks_for_help(words):
+        click.echo(click.get_current_context().get_help())
+        return
+    options = read_options(context.given, context.env)
+    line, env = _read_any_line(words[1:] if words[:1] == ("--",) else words, context.env)
+    if line is None or not words:
+        raise click.UsageError("plan needs a line that serves a model.")
+    request = read_line(line, options, env, context.reporter)
+    _show_preview(line, request, machine, context.reporter.hiding(request.secrets), as_json=as_json)
+
+
+def _read_any_line(
     words: Sequence[str], env: Mapping[str, str]
 ) -> tuple[Invocation | None, Mapping[str, str]]:
     """vLLM's own part of a line, behind variables, a wrapper or a container's words."""
@@ -56,7 +99,7 @@ def read_any_line(
     return replace(line, program=()) if run and line else line, {**env, **variables}
 
 
-def show_preview(
+def _show_preview(
     line: Invocation, request: Request, snapshot: str | None, reporter: Reporter, *, as_json: bool
 ) -> None:
     if disabled := is_disabled(request.env):
@@ -73,14 +116,7 @@ def show_preview(
         reporter.warn(warning)
     plan, recalled = Plan(), None
     if not disabled:
-        # What this machine remembers says nothing of another.
-        if snapshot:
-            began = Began(checkpoint=local_checkpoint(situation))
-        else:
-            began = RecordFile(situation, reporter).began()
-        # Its warnings are for a start. Here the forecast says the same in full.
-        launch, actions = step(Launch(situation), began)
-        plan, recalled = launch.plan, next((a for a in actions if isinstance(a, Recalled)), None)
+        plan, recalled = _first_attempt(situation, reporter, is_here=not snapshot)
     argv = reporter.masked(situation.command(plan))
     shown = Preview(situation, argv, plan, recalled, Forecast(Need()))
     try:
@@ -94,6 +130,20 @@ def show_preview(
     refusals = [describe_flag(flag, situation.engine) for flag in flags]
     shown = replace(shown, refusals=refusals)
     reporter.show(preview_as_json(shown) if as_json else preview_as_text(shown))
+
+
+def _first_attempt(
+    situation: Situation, reporter: Reporter, *, is_here: bool
+) -> tuple[Plan, Recalled | None]:
+    """The plan that a launch would begin with, and the earlier launch that it comes from."""
+    # What this machine remembers says nothing of another.
+    if is_here:
+        began = RecordFile(situation, reporter).began()
+    else:
+        began = Began(checkpoint=local_checkpoint(situation))
+    # Its warnings are for a start. Here the forecast says the same in full.
+    launch, actions = step(Launch(situation), began)
+    return launch.plan, next((action for action in actions if isinstance(action, Recalled)), None)
 
 
 def _show_all(request: Request, reporter: Reporter, *, as_json: bool) -> None:

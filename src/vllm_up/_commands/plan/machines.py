@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from vllm_up._commands.plan_preview import Offer
+from vllm_up._commands.plan.preview import Offer
 from vllm_up._commands.table import table, wrapped
 from vllm_up._store.stored import pick
 
