@@ -5,7 +5,7 @@ import json
 from rigs.hardware import GIB, H100
 from rigs.installs import ROOT
 from rigs.situations import situation
-from vllm_up._memory.forecast.checkpoint import Checkpoint
+from vllm_up._machine.checkpoint import Checkpoint
 from vllm_up._memory.forecast.forecast import forecast, read_need
 from vllm_up._policy.first import first_plan
 

@@ -118,7 +118,8 @@ def test_a_start_without_a_local_config_imports_no_forecast_and_no_hub(sim):
     run = sim.start(sys.executable, "-X", "importtime", "-m", "vllm_up", *sim.line())
 
     run.ready()
-    assert set(re.findall(r"vllm_up\._forecast\.(\w+)", run.stderr)) == {"checkpoint", "fields"}
+    assert "vllm_up._memory.budget" in run.stderr
+    assert "vllm_up._memory.forecast" not in run.stderr
     assert "huggingface_hub" not in run.stderr
 
 

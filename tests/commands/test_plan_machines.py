@@ -8,7 +8,7 @@ from rigs.hardware import GIB
 from rigs.installs import ROOT
 from rigs.models import LLAMA, SNAPSHOT, printed_json
 from vllm_up._machine.catalogue import CARDS, find_machine
-from vllm_up._memory.forecast.checkpoint import Checkpoint
+from vllm_up._machine.checkpoint import Checkpoint
 from vllm_up._memory.forecast.estimate import with_estimated_weights
 
 LLAMA_8B = {**LLAMA, "intermediate_size": 14336}

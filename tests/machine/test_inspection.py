@@ -54,6 +54,7 @@ def install(site, name, version, *requires, installer="pip"):
         ({SECOND: b"<html>Not Found</html>"}, "is not a safetensors file"),
         ({FIRST: b"version https://git-lfs.invalid/spec/v1\n"}, "lfs pull"),
         ({SECOND: None}, f"{SECOND} is missing"),
+        ({INDEX: json.dumps({"weight_map": {"a": FIRST, "b": "x.bin"}}).encode()}, "x.bin is miss"),
         ({SECOND: None, INDEX: None}, f"{SECOND} is missing"),
         ({INDEX: b'{"weight_map'}, f"{INDEX} is not valid JSON"),
         ({"tokenizer.json": b"[" * 100_000}, "tokenizer.json is not valid JSON"),
@@ -64,7 +65,7 @@ def test_the_damaged_file_is_named_and_no_other(tmp_path, changes, words):
 
     found = [f"{each.problem}: {each.fix}" for each in model_problems(request(str(folder)))]
 
-    assert [words in line for line in found] == [True] * bool(words)
+    assert [words in line for line in found] == ([True] if words else [])
 
 
 @pytest.mark.parametrize(

@@ -12,10 +12,9 @@ from rigs.hardware import GIB, KIB, L4, MIB, RTX_4090, SPARK
 from rigs.models import CASES, LLAMA, foresee, write_model
 from rigs.situations import on, request, situation
 from vllm_up._commands.plan.preview import alternatives
-from vllm_up._memory.forecast.checkpoint import Checkpoint, choose_weights
+from vllm_up._machine.checkpoint import Checkpoint, UnknownError, choose_weights
+from vllm_up._machine.model_files import read_local
 from vllm_up._memory.forecast.families import FAMILIES
-from vllm_up._memory.forecast.fields import UnknownError
-from vllm_up._memory.forecast.local import read_local
 from vllm_up._policy.first import first_plan, opening_plan
 from vllm_up._serve.observe import local_checkpoint
 
@@ -245,10 +244,16 @@ def test_only_a_smaller_cache_or_more_gpus_are_offered_for_one_that_is_too_large
         ({"model-00001-of-00002.safetensors": 7}, None),
         ({"a.safetensors": 3, "old.safetensors": 5, "model.safetensors.index.json": 1}, 3),
         ({"README.md": 1}, None),
+        ({f"model-{n}-of-12.safetensors": 1 for n in range(1, 13)}, 12),
+        ({f"model-0000{n}-of-00002.safetensors": 1 for n in (0, 1, 2)}, 3),
+        ({"model.safetensors": None}, None),
+        ({"b.safetensors": 3, "c.safetensors": 5, "model.safetensors.index.json": 1}, 8),
     ],
 )
 def test_only_the_files_that_vllm_loads_are_weighed(sizes, total):
-    assert choose_weights(sizes, lambda _name: {"weight_map": {"w": "a.safetensors"}})[1] == total
+    files = choose_weights(sizes, lambda _name: {"weight_map": {"w": "a.safetensors"}})
+
+    assert files.total_bytes == total
 
 
 def test_a_model_is_found_in_the_cache_at_its_revision(tmp_path):

@@ -1,140 +1,226 @@
-"""Which file of a model is cut short, missing or a git-lfs pointer. Only headers are read."""
+"""Reads a model in a folder or the Hugging Face cache: its config, its size and its damaged files.
+
+Of the weights, only headers are read.
+"""
 
 import contextlib
 import json
 import os
 import re
 import shlex
-import zipfile
+from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from vllm_up._files import read_head
+from vllm_up._machine.checkpoint import (
+    MAX_CONFIG_BYTES,
+    MAX_INDEX_BYTES,
+    Checkpoint,
+    Sizes,
+    UnknownError,
+    WeightFiles,
+    choose_weights,
+    parse_config,
+    parse_object,
+)
 from vllm_up._machine.readings import Problem
 from vllm_up._request.folders import cached_folder, config_folder, download_folder, names_repository
 from vllm_up._request.request import Request
-from vllm_up._units import MIB
+from vllm_up._units import KIB, MIB
 
 # safetensors' own limit for a header, which also holds any index or tokenizer.
 _MAX_JSON_BYTES = 100 * MIB
+# A shard's header lists its tensors. One that is longer is not worth the launch's time.
+_QUICK_HEADER_BYTES = 512 * KIB
 _LFS_POINTER = b"version https://git-lfs"
-_POINTER = "is a git-lfs pointer, not the file itself"
-_SHARD = re.compile(r"(.+-)(\d{5})(-of-)(\d{5})(\.\w+)")
+_GGUF = r"(?is).*\.gguf|[\w.-]+/[\w.-]+:(?:UD-)?(?:[IT]?Q\d|B?F\d|MXFP)\w*"
 _TEXTS = ("config.json", "tokenizer.json", "tokenizer_config.json", "tokenizer.model")
 _TOKENIZERS = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "tekken.json")
+_IS_POINTER = "is a git-lfs pointer, not the file itself"
+_IS_MISSING = "is missing"
+_LEADS_NOWHERE = "is missing: it is a link that leads nowhere"
+
+
+def read_local(request: Request) -> Checkpoint | None:
+    """The model's config and size, or None if the cache lacks it. Raises UnknownError."""
+    model, folder = request.model, config_folder(request)
+    if not model:
+        raise UnknownError("the line names no model")
+    if re.fullmatch(_GGUF, model) or request.text("--load-format") == "gguf":
+        raise UnknownError("this is a GGUF model, which the launcher cannot size")
+    if not names_repository(model):
+        if not os.path.isdir(model):  # noqa: PTH112 (pathlib's raises where access is denied)
+            raise UnknownError(f"{model!r} is neither a folder nor the name of a Hub repository")
+        checkpoint = Checkpoint(parse_config(read_config(Path(model))), "its folder")
+    elif request.env.get("VLLM_USE_MODELSCOPE", "").lower() in ("1", "true"):
+        raise UnknownError("the launcher does not read ModelScope's cache")
+    elif folder and os.path.lexists(folder / "config.json"):
+        checkpoint = Checkpoint(parse_config(read_config(folder)), "the Hugging Face cache")
+    else:
+        return None
+    if weights := _weights_folder(request):
+        with contextlib.suppress(OSError):
+            return _with_weights(checkpoint, weights)
+    return checkpoint
+
+
+def read_config(folder: Path) -> bytes:
+    """The folder's config.json, up to a byte more than its limit. Raises UnknownError."""
+    try:
+        return read_head(folder / "config.json", MAX_CONFIG_BYTES + 1)
+    except OSError as error:
+        raise UnknownError(f"config.json cannot be read: {error.strerror}") from None
 
 
 def model_problems(request: Request) -> list[Problem]:
+    """Each file that is cut short, missing or a git-lfs pointer, with the way to mend it."""
     model, found = request.model or "", []
     is_cached = names_repository(model)
+    is_offline = request.env.get("HF_HUB_OFFLINE", "").lower() in ("1", "on", "true", "yes")
     for folder, name, fault in _faults(request):
         # vLLM downloads what the cache lacks.
-        if is_cached and fault.startswith("is missing") and not _is_offline(request):
+        if is_cached and fault in (_IS_MISSING, _LEADS_NOWHERE) and not is_offline:
             continue
         fix = "copy or download it again"
         if is_cached:
             fix = f"`{shlex.join(['hf', 'download', model, name, '--force-download'])}`"
-        elif fault == _POINTER:
+        elif fault == _IS_POINTER:
             fix = f"`{shlex.join(['git', '-C', str(folder), 'lfs', 'pull'])}`"
         found.append(Problem("model_file", f"{folder / name} {fault}", fix, name))
     return found
 
 
 def is_whole_in_cache(request: Request) -> bool:
+    """Whether vLLM could load this model of the Hub without asking the Hub."""
     folder, weights = config_folder(request), _weights_folder(request)
     if not (folder and weights and names_repository(request.model or "")):
         return False
-    names = _names(folder)
-    has_all = "config.json" in names and names.intersection(_TOKENIZERS) and _weights(weights)
-    return bool(has_all) and not any(_faults(request))
-
-
-def _is_offline(request: Request) -> bool:
-    return request.env.get("HF_HUB_OFFLINE", "").lower() in ("1", "on", "true", "yes")
+    sizes = _sizes(folder)
+    if "config.json" not in sizes or sizes.keys().isdisjoint(_TOKENIZERS):
+        return False
+    return bool(_weight_files(weights, thorough=True).names) and not any(_faults(request))
 
 
 def _weights_folder(request: Request) -> Path | None:
+    """vLLM takes the config from the usual cache even where it keeps the weights elsewhere."""
     elsewhere = download_folder(request)
     if elsewhere and names_repository(request.model or ""):
         return cached_folder(elsewhere, request)
     return config_folder(request)
 
 
+def _sizes(folder: Path) -> Sizes:
+    try:
+        with os.scandir(folder) as entries:
+            return {entry.name: _size(entry) for entry in entries}
+    except (OSError, ValueError):
+        return {}
+
+
+def _size(entry: os.DirEntry[str]) -> int | None:
+    try:
+        return entry.stat().st_size if entry.is_file() else None
+    except OSError:
+        return None
+
+
+def _weight_files(folder: Path, *, thorough: bool) -> WeightFiles:
+    def read_index(name: str) -> dict[str, Any]:
+        try:
+            return parse_object(read_head(folder / name, MAX_INDEX_BYTES), name)
+        except OSError:
+            raise UnknownError(f"{name} cannot be read") from None
+
+    return choose_weights(_sizes(folder), read_index, thorough=thorough)
+
+
+def _with_weights(checkpoint: Checkpoint, folder: Path) -> Checkpoint:
+    """Adds the size of the weights, and what their headers tell. Raises OSError."""
+    files = _weight_files(folder, thorough=False)
+    paths = [folder / name for name in files.names]
+    if not all(map(os.path.isfile, paths)):
+        return replace(checkpoint, file_bytes=files.total_bytes)
+    if paths and _is_pointer(paths[0]):
+        return checkpoint
+    tensors: dict[str, dict[str, Any]] = {}
+    # Embeddings and the output head come first or last.
+    for path in dict.fromkeys(paths[:1] + paths[-1:]):
+        if path.suffix == ".safetensors" and _header_end(path) <= _QUICK_HEADER_BYTES:
+            with contextlib.suppress(UnknownError):
+                tensors |= _tensors(path)
+    dtypes = Counter(str(it.get("dtype")) for name, it in tensors.items() if "norm" not in name)
+    return replace(
+        checkpoint,
+        file_bytes=files.total_bytes,
+        stored_dtype=dtypes.most_common(1)[0][0] if dtypes else None,
+        stores_head=any(name.endswith("lm_head.weight") for name in tensors),
+    )
+
+
+def _is_pointer(path: Path) -> bool:
+    """A clone without Git LFS has a few lines of text in place of each large file."""
+    return read_head(path, len(_LFS_POINTER)) == _LFS_POINTER
+
+
+def _header_end(path: Path) -> int:
+    """A safetensors file is the length of its header, that header in JSON, and the tensors."""
+    return 8 + int.from_bytes(read_head(path, 8), "little")
+
+
+def _tensors(path: Path) -> dict[str, dict[str, Any]]:
+    """What a safetensors file's header says of each tensor. Raises UnknownError."""
+    header = parse_object(read_head(path, _header_end(path))[8:], path.name)
+    header.pop("__metadata__", None)
+    if not all(isinstance(entry, dict) for entry in header.values()):
+        raise UnknownError(f"{path.name} is not a safetensors file")
+    return header
+
+
 def _faults(request: Request) -> Iterator[tuple[Path, str, str]]:
-    folder, weights = config_folder(request), _weights_folder(request)
-    files = [(folder, name) for name in _TEXTS if folder and name in _names(folder)]
-    if weights and request.text("--load-format") != "dummy":
-        files += [(weights, name) for name in _weights(weights)]
+    """The folder, the name and the fault of each file that vLLM would stumble over."""
+    files: list[tuple[Path, str]] = []
+    if folder := config_folder(request):
+        files += [(folder, name) for name in _TEXTS if os.path.lexists(folder / name)]
+    if (folder := _weights_folder(request)) and request.text("--load-format") != "dummy":
+        weights = _weight_files(folder, thorough=True)
+        files += [(folder, name) for name in (weights.index, *weights.names) if name]
     for parent, name in files:
-        if parent and (fault := _fault(parent / name)):
+        if fault := _fault(parent / name):
             yield parent, name, fault
 
 
-def _names(folder: Path) -> set[str]:
-    try:
-        return set(os.listdir(folder))  # noqa: PTH208
-    except (OSError, ValueError):
-        return set()
-
-
-def _weights(folder: Path) -> list[str]:
-    """Those that vLLM would load, and the index that names them, whether they are there or not."""
-    names = _names(folder)
-    for index, suffix in (
-        ("model.safetensors.index.json", ".safetensors"),
-        ("pytorch_model.bin.index.json", ".bin"),
-    ):
-        here = {name for name in names if name.endswith(suffix) and "training_args" not in name}
-        if index in names:
-            with contextlib.suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
-                listed = set(map(str, _json(folder / index)["weight_map"].values()))
-                # A quantizer may leave the index of its source beside weights of another name.
-                if listed & here or not here:
-                    return [index, *sorted(listed)]
-        for shard in filter(None, map(_SHARD.fullmatch, list(here))):
-            first = 0 if f"{shard[1]}00000{''.join(shard.groups()[2:])}" in here else 1
-            numbers = range(first, first + min(int(shard[4]), 10_000))
-            here |= {f"{shard[1]}{n:05}{''.join(shard.groups()[2:])}" for n in numbers}
-        if here:
-            return [*[index] * (index in names), *sorted(here)]
-    return []
-
-
-def _json(path: Path) -> Any:
-    try:
-        return json.loads(read_head(path, min(path.stat().st_size, _MAX_JSON_BYTES)))
-    except RecursionError:
-        raise ValueError from None
-
-
 def _fault(path: Path) -> str | None:
+    # Not at the top: it is slow to import, and a launch that goes well has no need of it.
+    import zipfile
+
     try:
-        size, head = path.stat().st_size, read_head(path, len(_LFS_POINTER))
-        if head == _LFS_POINTER:
-            return _POINTER
-        if path.suffix == ".safetensors" and size < (whole := _stated_size(path, head, size)):
+        size = path.stat().st_size
+        if _is_pointer(path):
+            return _IS_POINTER
+        if path.suffix == ".safetensors" and size < (whole := _stated_size(path, size)):
             return f"is cut short: it has {size} of {whole} bytes"
-        if path.suffix == ".bin" and head.startswith(b"PK") and not zipfile.is_zipfile(path):
+        if path.suffix == ".bin" and read_head(path, 2) == b"PK" and not zipfile.is_zipfile(path):
             return "is cut short"
         if path.suffix == ".json" and size < _MAX_JSON_BYTES:
-            _json(path)
+            json.loads(read_head(path, size))
     except FileNotFoundError:
-        return "is missing" + ": it is a link that leads nowhere" * path.is_symlink()
+        return _LEADS_NOWHERE if path.is_symlink() else _IS_MISSING
     except OSError as error:
         return f"cannot be read ({error.strerror})"
-    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+    except (UnknownError, ValueError, LookupError, TypeError, OverflowError, RecursionError):
         return "is not valid JSON" if path.suffix == ".json" else "is not a safetensors file"
     return None
 
 
-def _stated_size(path: Path, head: bytes, size: int) -> int:
-    """A safetensors file is the length of its header, that header in JSON, and the tensors."""
-    start = 8 + int.from_bytes(head[:8], "little")
+def _stated_size(path: Path, size: int) -> int:
+    """How long a safetensors file should be, as far as its first `size` bytes tell."""
+    start = _header_end(path)
     if start > _MAX_JSON_BYTES:
         raise ValueError
     if size < start:
         return start
-    tensors = json.loads(read_head(path, start)[8:])
-    ends = (entry["data_offsets"][1] for name, entry in tensors.items() if name != "__metadata__")
+    ends = (entry["data_offsets"][1] for entry in _tensors(path).values())
     return start + int(max(ends, default=0))

@@ -1,7 +1,7 @@
 """What the forecast adds to a start: a warning, or room for the weights. It cuts nothing."""
 
+from vllm_up._machine.checkpoint import Checkpoint
 from vllm_up._memory.budget import read_budget, round_up
-from vllm_up._memory.forecast.checkpoint import Checkpoint
 from vllm_up._memory.forecast.forecast import forecast, read_need
 from vllm_up._request.grammar import UTILIZATION
 from vllm_up._situation import Plan, Situation

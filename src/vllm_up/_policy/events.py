@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 
 from vllm_up._logs.events import AttemptEvent
+from vllm_up._machine.checkpoint import Checkpoint
 from vllm_up._machine.readings import Machine, Problem
-from vllm_up._memory.forecast.checkpoint import Checkpoint
 from vllm_up._policy.recall import Present, Record
 from vllm_up._situation import Death
 

@@ -3,9 +3,9 @@
 from dataclasses import replace
 
 from vllm_up._engine.features import REFUSES_GPU_UUIDS
+from vllm_up._machine.checkpoint import Checkpoint
 from vllm_up._memory import defaults
 from vllm_up._memory.budget import Budget, budgeted_fraction, read_budget
-from vllm_up._memory.forecast.checkpoint import Checkpoint
 from vllm_up._policy.shm import prepare_shm
 from vllm_up._request.grammar import QUIET_PATHS, UTILIZATION
 from vllm_up._situation import Change, Plan, Situation

@@ -6,11 +6,11 @@ from dataclasses import replace
 
 from vllm_up._engine.locate import find_program, read_engine
 from vllm_up._engine.release import Engine
+from vllm_up._machine.checkpoint import Checkpoint, UnknownError
 from vllm_up._machine.measure import measure
+from vllm_up._machine.model_files import is_whole_in_cache, model_problems, read_local
 from vllm_up._machine.readings import Machine
 from vllm_up._memory.budget import pools
-from vllm_up._memory.forecast.checkpoint import Checkpoint
-from vllm_up._memory.forecast.fields import UnknownError
 from vllm_up._policy.events import Inspected
 from vllm_up._policy.warnings import start_warnings
 from vllm_up._process.private_shm import is_replaceable
@@ -62,8 +62,6 @@ def local_checkpoint(situation: Situation) -> Checkpoint | None:
     folder = config_folder(situation.request)
     if not (folder and os.path.lexists(folder / "config.json") and pools(situation)):
         return None
-    from vllm_up._memory.forecast.local import read_local
-
     try:
         return read_local(situation.request)
     except (UnknownError, ValueError):
@@ -71,7 +69,6 @@ def local_checkpoint(situation: Situation) -> Checkpoint | None:
 
 
 def inspect_install(situation: Situation) -> Inspected:
-    from vllm_up._machine.model_files import is_whole_in_cache, model_problems
     from vllm_up._machine.packages import package_problems
 
     request = situation.request

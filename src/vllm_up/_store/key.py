@@ -8,8 +8,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from vllm_up._engine.release import Engine
-from vllm_up._files import read_head
+from vllm_up._machine.checkpoint import UnknownError
 from vllm_up._machine.host import read_text
+from vllm_up._machine.model_files import read_config
 from vllm_up._memory.budget import pools
 from vllm_up._request.config_file import config_settings
 from vllm_up._request.folders import config_folder
@@ -105,10 +106,10 @@ def _is_idle(name: str) -> bool:
 
 
 def _config_text(model: str | None) -> str:
-    """A folder can come to hold another model under the same name."""
+    """The first MiB of a folder's config.json: another model can come to have the same name."""
     try:
-        return read_head(Path(model, "config.json"), MIB).decode(errors="replace") if model else ""
-    except (OSError, ValueError):
+        return read_config(Path(model))[:MIB].decode(errors="replace") if model else ""
+    except (UnknownError, ValueError):
         return ""
 
 

@@ -20,10 +20,9 @@ from vllm_up._engine.locate import past_shim
 from vllm_up._engine.release import Engine, describe_engine
 from vllm_up._errors import EngineMissingError, UsageError
 from vllm_up._machine.catalogue import CARDS, find_machine
+from vllm_up._machine.checkpoint import Checkpoint, UnknownError
 from vllm_up._machine.readings import Machine
-from vllm_up._memory.forecast.checkpoint import Checkpoint
 from vllm_up._memory.forecast.estimate import NOTE, with_estimated_weights
-from vllm_up._memory.forecast.fields import UnknownError
 from vllm_up._memory.forecast.forecast import Forecast, Need
 from vllm_up._memory.forecast.hub import find_checkpoint
 from vllm_up._memory.placement import on_permitted_gpus

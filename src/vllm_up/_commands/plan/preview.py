@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from vllm_up._machine.catalogue import CARDS, Card
-from vllm_up._memory.forecast.checkpoint import Checkpoint
+from vllm_up._machine.checkpoint import Checkpoint
 from vllm_up._memory.forecast.forecast import Forecast, forecast, read_need
 from vllm_up._policy.failed import just_under
 from vllm_up._policy.first import first_plan

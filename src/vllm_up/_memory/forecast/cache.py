@@ -11,8 +11,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from vllm_up._engine import features
+from vllm_up._machine.checkpoint import UnknownError
 from vllm_up._memory.forecast.families import State
-from vllm_up._memory.forecast.fields import UnknownError
 from vllm_up._memory.forecast.settings import Settings, bytes_of
 from vllm_up._memory.forecast.shape import Kind, Layer, Recurrent, Shape
 

@@ -6,7 +6,8 @@ Each rule follows the model's file in vLLM's `model_executor/models/`.
 from collections.abc import Callable
 from typing import Any
 
-from vllm_up._memory.forecast.fields import MAX_HEADS, MAX_LAYERS, Fields, UnknownError
+from vllm_up._machine.checkpoint import UnknownError
+from vllm_up._memory.forecast.fields import MAX_HEADS, MAX_LAYERS, Fields
 
 # Under this name a rule lists, for each layer, the fields in which it differs.
 EACH_LAYER = "each layer"

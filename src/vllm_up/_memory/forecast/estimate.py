@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-from vllm_up._memory.forecast.checkpoint import Checkpoint
+from vllm_up._machine.checkpoint import Checkpoint, UnknownError
 from vllm_up._memory.forecast.families import text_part
-from vllm_up._memory.forecast.fields import MAX_HEADS, MAX_LAYERS, Fields, UnknownError
+from vllm_up._memory.forecast.fields import MAX_HEADS, MAX_LAYERS, Fields
 from vllm_up._memory.forecast.settings import quantization
 from vllm_up._memory.forecast.shape import HIDDEN_SIZE
 from vllm_up._memory.forecast.weights import EXPERTS, is_tied, vocabulary

@@ -12,8 +12,9 @@ from typing import Any
 
 from vllm_up._engine import features
 from vllm_up._engine.spans import Releases
+from vllm_up._machine.checkpoint import UnknownError
 from vllm_up._memory.forecast.dialects import translate
-from vllm_up._memory.forecast.fields import Fields, UnknownError
+from vllm_up._memory.forecast.fields import Fields
 
 
 class State(enum.Enum):

@@ -1,39 +1,16 @@
 """Checked readings from a model's config, which anyone may have written."""
 
-import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from vllm_up._units import MIB
+from vllm_up._machine.checkpoint import UnknownError
 
-# Configs that list every layer's quantization reach some hundred KiB.
-MAX_CONFIG_BYTES = 8 * MIB
 # Far beyond any model, and small enough that no arithmetic or loop on them is a burden.
 MAX_LAYERS = 1024
 MAX_HEADS = 4096
 MAX_WIDTH = 1 << 18
 MAX_TOKENS = 1 << 31
-
-
-class UnknownError(Exception):
-    """A figure cannot be known. The message says why, and the forecast shows it as a note."""
-
-
-def parse_object(data: bytes | str, name: str) -> dict[str, Any]:
-    try:
-        parsed = json.loads(data)
-    except (ValueError, RecursionError):
-        raise UnknownError(f"{name} is not valid JSON") from None
-    if not isinstance(parsed, dict):
-        raise UnknownError(f"{name} is not a JSON object")
-    return parsed
-
-
-def parse_config(data: bytes) -> dict[str, Any]:
-    if len(data) > MAX_CONFIG_BYTES:
-        raise UnknownError(f"config.json is larger than the limit of {MAX_CONFIG_BYTES // MIB} MiB")
-    return parse_object(data, "config.json")
 
 
 @dataclass(frozen=True)

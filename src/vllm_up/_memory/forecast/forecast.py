@@ -4,12 +4,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
+from vllm_up._machine.checkpoint import Checkpoint, UnknownError
 from vllm_up._memory.budget import Pool, highest_fraction, pools, read_budget, reserve_bytes
 from vllm_up._memory.forecast import room
 from vllm_up._memory.forecast.cache import Cache, lay_out
-from vllm_up._memory.forecast.checkpoint import Checkpoint
 from vllm_up._memory.forecast.families import read_language, text_part
-from vllm_up._memory.forecast.fields import MAX_TOKENS, Fields, UnknownError
+from vllm_up._memory.forecast.fields import MAX_TOKENS, Fields
 from vllm_up._memory.forecast.length import read_lengths
 from vllm_up._memory.forecast.settings import overridden, pipeline_stages, read_settings
 from vllm_up._memory.forecast.shape import Shape, read_shape

@@ -8,14 +8,16 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from vllm_up._memory.forecast.checkpoint import Checkpoint, choose_weights
-from vllm_up._memory.forecast.fields import (
+from vllm_up._machine.checkpoint import (
     MAX_CONFIG_BYTES,
+    MAX_INDEX_BYTES,
+    Checkpoint,
     UnknownError,
+    choose_weights,
     parse_config,
     parse_object,
 )
-from vllm_up._memory.forecast.local import MAX_INDEX_BYTES, read_local
+from vllm_up._machine.model_files import read_local
 from vllm_up._request.folders import names_repository
 from vllm_up._request.request import Request
 from vllm_up._units import KIB
@@ -65,7 +67,7 @@ class _Lookup:
         self._token = request.text("--hf-token")
 
     def run(self, answers: "queue.SimpleQueue[Checkpoint | UnknownError]") -> None:
-        """The config is an answer by itself, in case the list of files never comes."""
+        """Puts the config in `answers`, and then a better answer if the list of files comes."""
         try:
             config = parse_config(self._fetch("config.json", MAX_CONFIG_BYTES))
         except UnknownError as error:
@@ -88,12 +90,12 @@ class _Lookup:
             entries = api.list_repo_tree(self._model, **how)
             listed = {entry.path: getattr(entry, "size", None) for entry in entries}
         sizes = {name: int(size) for name, size in listed.items() if size and "/" not in name}
-        _names, total = choose_weights(
+        files = choose_weights(
             sizes, lambda name: parse_object(self._fetch(name, MAX_INDEX_BYTES), name)
         )
         counts = info.safetensors.parameters if info.safetensors else {}
         dtype = max(counts, key=counts.__getitem__, default=None)
-        return replace(checkpoint, file_bytes=total, stored_dtype=dtype)
+        return replace(checkpoint, file_bytes=files.total_bytes, stored_dtype=dtype)
 
     def _fetch(self, name: str, most_bytes: int) -> bytes:
         """The start of a file: a byte more than `most_bytes` shows that it is longer."""
@@ -126,6 +128,7 @@ class _Lookup:
 
 
 def find_checkpoint(request: Request) -> Checkpoint:
+    """The model as this machine has it, or else as the Hub describes it. Raises UnknownError."""
     local = read_local(request)
     if local and (local.file_bytes or not names_repository(request.model or "")):
         return local

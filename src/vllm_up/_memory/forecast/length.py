@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 from vllm_up._engine import features
 from vllm_up._engine.release import Engine
-from vllm_up._memory.forecast.fields import MAX_TOKENS, Fields, UnknownError
+from vllm_up._machine.checkpoint import UnknownError
+from vllm_up._memory.forecast.fields import MAX_TOKENS, Fields
 from vllm_up._memory.forecast.shape import sliding_window
 
 _LENGTH_NAMES = (

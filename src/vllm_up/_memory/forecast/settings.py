@@ -8,9 +8,10 @@ from typing import Any
 from vllm_up._engine import features
 from vllm_up._engine.release import Engine
 from vllm_up._engine.spans import Releases
+from vllm_up._machine.checkpoint import UnknownError, parse_object
 from vllm_up._memory import defaults
 from vllm_up._memory.forecast.families import text_part
-from vllm_up._memory.forecast.fields import Fields, UnknownError, parse_object
+from vllm_up._memory.forecast.fields import Fields
 from vllm_up._memory.forecast.shape import Kind, Shape
 from vllm_up._request import grammar
 from vllm_up._request.request import Request

@@ -4,9 +4,10 @@ import enum
 from dataclasses import dataclass
 
 from vllm_up._engine.spans import Releases
+from vllm_up._machine.checkpoint import UnknownError
 from vllm_up._memory.forecast.dialects import EACH_LAYER
 from vllm_up._memory.forecast.families import Language, State
-from vllm_up._memory.forecast.fields import MAX_HEADS, MAX_LAYERS, MAX_TOKENS, Fields, UnknownError
+from vllm_up._memory.forecast.fields import MAX_HEADS, MAX_LAYERS, MAX_TOKENS, Fields
 
 
 class Kind(enum.Enum):

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from vllm_up._memory.forecast.checkpoint import NUMBER_BYTES, Checkpoint
+from vllm_up._machine.checkpoint import Checkpoint, UnknownError
 from vllm_up._memory.forecast.families import text_part
-from vllm_up._memory.forecast.fields import Fields, UnknownError
+from vllm_up._memory.forecast.fields import Fields
 from vllm_up._memory.forecast.settings import (
     DTYPE_BYTES,
     model_bytes,
@@ -17,6 +17,8 @@ from vllm_up._situation import Situation
 from vllm_up._units import GIB
 
 EXPERTS = ("num_experts", "moe_num_experts", "n_routed_experts", "num_local_experts")
+# By the names that safetensors gives them.
+_NUMBER_BYTES = {"F16": 2, "BF16": 2, "F32": 4}
 _MAX_VOCABULARY = 1 << 24
 
 
@@ -72,7 +74,7 @@ def _conversion(situation: Situation, checkpoint: Checkpoint, config: Fields) ->
     named = config.text("dtype", "torch_dtype") or text_part(config).text("dtype", "torch_dtype")
     stored = DTYPE_BYTES.get(named, 2)
     if checkpoint.stored_dtype:
-        stored = NUMBER_BYTES.get(checkpoint.stored_dtype, 0)
+        stored = _NUMBER_BYTES.get(checkpoint.stored_dtype, 0)
     return model_bytes(situation.request) / stored if stored else 1
 
 
