@@ -1,9 +1,8 @@
-"""Writes `_engine/flag_history.py` from vLLM's wheels. Releases already in it are kept."""
+"""Writes `_engine/flag_history.json` from vLLM's wheels. Releases already in it are kept."""
 
 import argparse
+import json
 import sys
-import textwrap
-from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -11,49 +10,35 @@ from check_release.parser import read_flags
 from check_release.subject import show
 from check_release.wheel import CheckError, open_wheel
 
-from vllm_up._engine import flag_history
-from vllm_up._engine.flags import flags_of
-from vllm_up._engine.spans import Release, parse_release
-
-_HEAD = """\
-\"\"\"The long flags of vLLM's server. scripts/write-flags writes this from its wheels.\"\"\"
-"""
+from vllm_up import _engine
+from vllm_up._engine.flags import HISTORY_FILE, flags_of, recorded_releases
+from vllm_up._engine.spans import Release
 
 
 def render(flags: Mapping[Release, frozenset[str]]) -> str:
+    """JSON with a line for each flag: the first release that has it, and the first that has not."""
     releases = sorted(flags)
-    spans: dict[tuple[int, int], list[str]] = defaultdict(list)
+    names = [show(release) for release in releases]
+    lines = []
     for flag in sorted(frozenset().union(*flags.values())):
         having = [at for at, release in enumerate(releases) if flag in flags[release]]
-        spans[having[0], having[-1] + 1].append(flag.removeprefix("--"))
-    names = [*map(show, releases), ""]
-    lines = [_HEAD, "RELEASES = (", *_wrapped(names[:-1], 4), ")"]
-    lines += [
-        "# By the first of those that has them, and the first that no longer has.",
-        "FLAGS = {",
-    ]
-    for (first, gone), words in sorted(spans.items()):
-        lines += [f'    ("{names[first]}", "{names[gone]}"): (', *_wrapped(words, 8), "    ),"]
-    return "\n".join([*lines, "}", ""])
-
-
-def _wrapped(words: list[str], indent: int) -> list[str]:
-    lines = textwrap.wrap(" ".join(words), 96 - indent, break_on_hyphens=False)
-    return [f'{" " * indent}"{line} "' for line in lines]
+        gone = None if flag in flags[releases[-1]] else names[having[-1] + 1]
+        lines.append(f"    {json.dumps(flag)}: {json.dumps([names[having[0]], gone])}")
+    rows = ",\n".join(lines)
+    return f'{{\n  "releases": {json.dumps(names)},\n  "flags": {{\n{rows}\n  }}\n}}\n'
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="scripts/write-flags", description=__doc__)
     parser.add_argument("wheels", nargs="+", metavar="VERSION|latest|PATH.whl")
-    known = filter(None, map(parse_release, flag_history.RELEASES.split()))
-    flags = {release: flags_of(release) for release in known}
+    flags = {release: flags_of(release) for release in recorded_releases()}
     try:
         for wheel in map(open_wheel, parser.parse_args().wheels):
             flags[wheel.release] = frozenset(f for f in read_flags(wheel) if f.startswith("--"))
     except CheckError as error:
         print(f"write-flags: {error}", file=sys.stderr)
         return 1
-    Path(flag_history.__file__).write_text(render(flags), encoding="utf-8")
+    Path(_engine.__file__).with_name(HISTORY_FILE).write_text(render(flags), encoding="utf-8")
     return 0
 
 

@@ -1,13 +1,12 @@
 """Checks the switches of vLLM's optional parts, and the history of its flags."""
 
 from vllm_up._engine import features
-from vllm_up._engine.flag_history import RELEASES
-from vllm_up._engine.flags import flags_of
+from vllm_up._engine.flags import flags_of, recorded_releases
 from vllm_up._logs.components import COMPONENTS
 from vllm_up._request import grammar
 
 from .parser import read_flags
-from .subject import Findings, Subject, show, unless
+from .subject import Findings, Subject, unless
 
 # Where each setting's values are known.
 _BACKENDS = r"platforms/(?:cuda|interface)\.py|(?:v1/)?attention/backends/registry\.py"
@@ -39,7 +38,7 @@ def check_switches(subject: Subject) -> Findings:
     for releases, files, text in _FEATURES:
         if subject.is_among(releases):
             yield unless(wheel.paths(files, text), f"`{text}` is gone")
-    if show(wheel.release) in RELEASES.split():
+    if wheel.release in recorded_releases():
         flags = {flag for flag in read_flags(wheel) if flag.startswith("--")}
         new = ", ".join(sorted(flags - flags_of(wheel.release)))
         yield unless(not new, f"the history lacks {new}; run scripts/write-flags")

@@ -115,3 +115,12 @@ def test_no_release_is_compared_by_number_outside_the_table():
 
     assert len(files) > 100
     assert [path.name for path in files if by_number.search(path.read_text())] == []
+
+
+def test_the_single_file_holds_the_history_of_flags(sim, single_file):
+    (sim.folder / "log").write_text("vllm: error: unrecognized arguments: --swap-space 4\n")
+
+    run = sim.start(sys.executable, "-S", single_file, "explain", "log")
+
+    assert run.wait() == 0
+    assert "--swap-space was removed in vLLM 0.18" in run.stdout

@@ -102,6 +102,8 @@ def _files() -> dict[str, bytes]:
             files[str(path.relative_to(hook))] = path.read_bytes()
     for module in ("vllm_up", *_LIBRARIES.values()):
         files.update(_sources(module))
+    for path in sorted(package.rglob("*.json")):
+        files[f"lib/{path.relative_to(package.parent)}"] = path.read_bytes()
     for name in ("vllm-up", *_LIBRARIES):
         for file in importlib.metadata.files(name) or ():
             if file.name.startswith(("COPYING", "LICENSE", "NOTICE")):
@@ -128,7 +130,7 @@ def _archive(files: Mapping[str, bytes]) -> bytes:
             # ZipInfo's fixed date keeps the file the same from build to build.
             archive.writestr(zipfile.ZipInfo(name), data, zipfile.ZIP_DEFLATED)
             # Only this Python release can use these. Any other compiles the source.
-            if name.startswith("lib/"):
+            if name.startswith("lib/") and name.endswith(".py"):
                 head = importlib.util.MAGIC_NUMBER + _UNCHECKED + importlib.util.source_hash(data)
                 code = marshal.dumps(compile(data, name, "exec", dont_inherit=True))
                 archive.writestr(zipfile.ZipInfo(f"{name}c"), head + code, zipfile.ZIP_DEFLATED)

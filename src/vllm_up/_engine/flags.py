@@ -1,13 +1,17 @@
 """Which flags a release of vLLM takes, and what to write in place of one that it refuses."""
 
 import functools
+import json
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 from vllm_up._engine.features import NEWEST_RELEASE, PAIRS_ENABLE_AND_DISABLE
 from vllm_up._engine.release import Engine
 from vllm_up._engine.spans import Release, parse_release
 from vllm_up._request.grammar import split_flags
 
+# scripts/write-flags writes it from vLLM's wheels.
+HISTORY_FILE = "flag_history.json"
 _REPLACEMENTS = {
     "--cuda-graph-sizes": "pass --max-cudagraph-capture-size, or --cudagraph-capture-sizes",
     "--disable-log-requests": "take it out: requests are logged only with --enable-log-requests",
@@ -31,23 +35,38 @@ _REPLACEMENTS = {
 
 
 @functools.cache
+def _read_history() -> Any:
+    """Reads the history by the package's loader, so that it is found in the single file too."""
+    import pkgutil
+
+    return json.loads(pkgutil.get_data(__name__, HISTORY_FILE) or b"")
+
+
+def recorded_releases() -> list[Release]:
+    """Those whose wheels the history was read from, oldest first."""
+    return list(filter(None, map(parse_release, _read_history()["releases"])))
+
+
+@functools.cache
 def _history() -> dict[str, tuple[Release, Release | None]]:
     """The release that brought each flag, and the one that removed it."""
-    from vllm_up._engine.flag_history import FLAGS
-
     return {
-        f"--{name}": (parse_release(first) or (), parse_release(gone))
-        for (first, gone), names in FLAGS.items()
-        for name in names.split()
+        flag: (parse_release(first) or (), parse_release(gone))
+        for flag, (first, gone) in _read_history()["flags"].items()
     }
 
 
 def flags_of(release: Release) -> frozenset[str]:
-    spans = _history().items()
-    return frozenset(f for f, (first, gone) in spans if first <= release < (gone or (1 << 30,)))
+    """The long flags of that release's server."""
+    return frozenset(
+        flag
+        for flag, (first, gone) in _history().items()
+        if first <= release and (gone is None or release < gone)
+    )
 
 
 def nearest(word: str, choices: Iterable[str]) -> str | None:
+    """The choice that `word` is most likely a slip for, if any."""
     import difflib
 
     folded = {choice.lower(): choice for choice in sorted(choices)}
@@ -55,7 +74,7 @@ def nearest(word: str, choices: Iterable[str]) -> str | None:
 
 
 def describe_flag(spelling: str, engine: Engine) -> str:
-    """Of a flag that this vLLM has refused: why, and what to do."""
+    """Says why this vLLM has refused a flag, and what to do."""
     flag = _plain(spelling)
     first, gone = _history().get(flag) or _history().get(_positive(flag)) or ((), None)
     if gone and gone <= engine.release:
@@ -68,22 +87,18 @@ def describe_flag(spelling: str, engine: Engine) -> str:
 
 
 def release_without(spellings: Iterable[str]) -> Release:
-    """For a log that names no release: the newest, unless that has one of these."""
+    """Guesses the release that refused these flags: the newest, unless that has one of them."""
     spans = (_history().get(_plain(spelling)) for spelling in spellings)
     firsts = [span[0] for span in spans if span and span[1] is None]
     return (*min(firsts)[:-1], min(firsts)[-1] - 1) if firsts else NEWEST_RELEASE
 
 
 def refused_flags(args: Sequence[str], engine: Engine) -> list[str]:
-    """Those that no release near this one takes. It is advice: a plugin or a fork may add any."""
+    """The line's flags that no release near this one takes. A plugin or a fork may yet add any."""
     if engine.version is None:
         return []
-    from vllm_up._engine.flag_history import RELEASES
-
     # One between two that were read may have the flags of either.
-    later = (
-        each for each in map(parse_release, RELEASES.split()) if each and each >= engine.release
-    )
+    later = (each for each in recorded_releases() if each >= engine.release)
     taken = _taken_by(engine) | flags_of(next(later, NEWEST_RELEASE)) | {"--help"}
     words = args[: args.index("--")] if "--" in args else args
     given = (_plain(spelling) for _at, spelling, _values in split_flags(words))
