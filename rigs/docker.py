@@ -169,7 +169,7 @@ class Docker:
         command = ["dockerd", "--host", self.env["DOCKER_HOST"], f"--pidfile={root}/pid"]
         self._daemon = Running([*command, *places, *network], self.env, self.folder / "dockerd")
         self._daemon.wait_until(lambda: not self.attempt("info").returncode, 120, every_s=0.3)
-        if self._daemon.process.poll() is not None:
+        if self._daemon.has_ended():
             unavailable(f"the Docker engine cannot start here: {self._daemon.stderr[-500:]}")
 
 

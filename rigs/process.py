@@ -131,9 +131,12 @@ class Running:
     def events(self, name=None):
         return read_events(self.stderr, name)
 
+    def has_ended(self):
+        return self.process.poll() is not None
+
     def wait_until(self, condition, timeout_s=30, every_s=0.02):
         """Waits until the condition holds or the command has ended."""
-        wait_for(lambda: condition() or self.process.poll() is not None, timeout_s, every_s)
+        wait_for(lambda: condition() or self.has_ended(), timeout_s, every_s)
 
     def ready(self, timeout_s=30):
         self.wait_until(lambda: self.events("ready"), timeout_s)

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 import rigs.fuzzing  # noqa: F401 - seeds every property-based test
+from rigs.clock import Clock
 from rigs.docker import Docker
 from rigs.installs import install
 from rigs.simulation import Simulation, build_driver
@@ -16,6 +17,15 @@ from rigs.simulation import Simulation, build_driver
 for number in (signal.SIGHUP, signal.SIGTSTP):
     signal.signal(number, signal.SIG_DFL)
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "slow: waits for 20 s or more, and so is started first")
+
+
+def pytest_collection_modifyitems(items):
+    """Starts the slow tests first, or all other workers would be idle while the last one waits."""
+    items.sort(key=lambda item: item.get_closest_marker("slow") is None)
 
 
 @pytest.fixture(scope="session")
@@ -39,6 +49,11 @@ def sim(tmp_path, libraries, launcher):
     simulation = Simulation(tmp_path, libraries, launcher)
     yield simulation
     simulation.end()
+
+
+@pytest.fixture
+def clock(sim):
+    return Clock(sim)
 
 
 @pytest.fixture(scope="session")

@@ -103,7 +103,7 @@ def _plain(gpus: Emulation, machine: Sequence[str], words: Sequence[str]) -> int
 def _served(gpus: Emulation, run: Running) -> int | None:
     """The context of a server that has come up and answers, which is then ended."""
     try:
-        if run.process.poll() is not None:
+        if run.has_ended():
             return None
         fetch(gpus.port, "/v1/completions", {"prompt": [5] * 5, "max_tokens": 2})
         return context(gpus.port)

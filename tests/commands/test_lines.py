@@ -4,6 +4,7 @@ import shlex
 import shutil
 import signal
 import sys
+from dataclasses import replace
 
 import pytest
 
@@ -145,7 +146,8 @@ def test_a_program_gets_its_budget_and_hears_what_it_does_not_get(sim):
 
 
 def test_a_program_on_unified_memory_is_ended_above_the_floor(sim):
-    sim.be(SPARK)
+    # The build takes memory at a real pace, so there is less of it than on an idle Spark.
+    sim.be(replace(SPARK, available_gib=45))
     sim.install("0.30.0", build_job_bytes=8 * GIB)
 
     run = sim.launch("run", sys.executable, "-c", LLM.format(""))

@@ -117,11 +117,17 @@ def test_a_server_that_leaves_a_spark_one_and_a_half_gib_is_not_ended(sim):
     assert GIB < sim.least_available < 1.7 * GIB
 
 
-def test_a_thor_that_keeps_memory_gets_the_hosts_command_and_no_spiral(sim):
+def skip_the_wait_for_memory(run, clock):
+    run.wait_until(lambda: run.events("attempt_failed"))
+    clock.skip_until(lambda: len(run.events("attempt")) > 1 or run.has_ended())
+
+
+def test_a_thor_that_keeps_memory_gets_the_hosts_command_and_no_spiral(sim, clock):
     sim.be(THOR)
     sim.install("0.19.0", model=model(40, 256, 262144), linger_s=3600)
 
     run = sim.serve("--gpu-memory-utilization=0.8", "--max-model-len=262144")
+    skip_the_wait_for_memory(run, clock)
 
     assert run.wait(180) == 75
     assert sim.least_available > 0
@@ -129,11 +135,12 @@ def test_a_thor_that_keeps_memory_gets_the_hosts_command_and_no_spiral(sim):
     assert "vm.drop_caches=3" in run.events("gave_up")[0]["fix"]
 
 
-def test_a_thor_that_keeps_some_memory_still_comes_up(sim):
+def test_a_thor_that_keeps_some_memory_still_comes_up(sim, clock):
     sim.be(THOR)
     sim.install("0.19.0", model=model(8, 512, 262144), linger_s=3600)
 
     run = sim.serve("--max-model-len=262144")
+    skip_the_wait_for_memory(run, clock)
 
     assert run.ready(180)["attempt"] == 2
     assert sim.least_available > 2 * GIB

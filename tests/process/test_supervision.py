@@ -312,22 +312,26 @@ time.sleep(60)
     assert run.wait(DOCKER_GRACE_S) == 143
 
 
-def test_a_taken_port_stops_the_launch_before_it_begins(sim):
+def test_a_taken_port_stops_the_launch_before_it_begins(sim, clock):
     sim.install()
     with socket.create_server(("127.0.0.1", sim.port), reuse_port=True):
         run = sim.serve()
+        clock.skip_until(run.has_ended)
 
         assert run.wait() == 78
     assert f"port {sim.port} is already in use" in run.events("error")[0]["message"]
     assert sim.records("starts") == []
 
 
-def test_a_port_bound_by_a_vllm_that_is_still_loading_is_taken(sim):
+def test_a_port_bound_by_a_vllm_that_is_still_loading_is_taken(sim, clock):
     sim.install(load_s=600)
     sim.serve()
     first(sim, "cores")
 
-    assert sim.serve().wait() == 78
+    second = sim.serve()
+    clock.skip_until(second.has_ended)
+
+    assert second.wait() == 78
 
 
 def test_a_restart_is_not_stopped_by_the_last_servers_closed_connections(sim):

@@ -12,6 +12,7 @@ import pytest
 
 from rigs.models import printed_json
 from rigs.process import fetch, free_port, get, is_running, send_request, wait_for
+from scripts.local_server import listens
 
 TIMEOUT = "--up-hang-timeout=3"
 # Well past the time at which a hang would have been ended.
@@ -234,7 +235,7 @@ def test_a_second_ctrl_c_ends_a_hung_server_before_its_timeout(sim, how):
         os.kill(sim.served["core"], signal.SIGSTOP)
 
     run.send(signal.SIGINT)
-    wait_for(lambda: get(sim.port, "/health")[0] is None)
+    wait_for(lambda: not listens(sim.port))
     run.send(signal.SIGINT)
 
     assert run.wait() == 137

@@ -6,6 +6,8 @@ import signal
 import sys
 from dataclasses import replace
 
+import pytest
+
 from rigs.hardware import GIB, L4, ORIN_NANO, SPARK, model
 from rigs.installs import ROOT
 from rigs.models import LLAMA, write_model
@@ -36,6 +38,7 @@ def left_behind(sim):
     return [*filter(is_running, pids), *(sim.folder / "tmp").iterdir(), *sim.folder.glob("hf/*")]
 
 
+@pytest.mark.slow
 def test_each_failure_is_provoked_and_rescued_and_nothing_is_left(sim):
     sim.plug([L4, L4])
     sim.limit_shm("1g", may_mount=True)

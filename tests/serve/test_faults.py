@@ -51,7 +51,10 @@ def test_an_endless_line_of_invalid_utf_8_takes_no_memory_and_hides_no_cause(sim
     assert peak_kib * 1024 < 60 * MIB
 
 
-@pytest.mark.parametrize(("kind", "words"), [("crash", "no answer"), ("hang", "no answer in 20 s")])
+@pytest.mark.parametrize(
+    ("kind", "words"),
+    [("crash", "no answer"), pytest.param("hang", "no answer in 20 s", marks=pytest.mark.slow)],
+)
 def test_a_driver_that_crashes_or_hangs_is_a_warning(sim, kind, words):
     sim.plug([replace(L4, kind=kind)])
     sim.install()

@@ -167,13 +167,15 @@ def test_a_changed_type_or_name_is_noticed(change):
     assert differences([dict(list(good.items())[1:])], [CHANGE])
 
 
-def test_every_event_and_the_status(sim):
+def test_every_event_and_the_status(sim, clock):
     sim.install(model=LLAMA_8B)
     assert sim.serve("--up-attempts=0").wait() == 2
     assert sim.serve("--config=ignored").wait() == 78
     assert sim.serve("--up-keep=context").wait() == 75
     with sim.paused():
         first = sim.serve("--up-fresh")
+        wait_for(lambda: "weights format" in first.stdout)
+        clock.skip(10)
         wait_for(lambda: first.events("heartbeat"))
         waiting = sim.launch("org/other", "--port", str(free_port()))
         wait_for(lambda: waiting.events("waiting"))

@@ -80,17 +80,19 @@ def test_one_that_waits_says_for_whom_and_measures_afterwards(sim):
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP], ids=["dead", "frozen"])
-def test_a_dead_or_frozen_holder_blocks_nobody(sim, number):
+def test_a_dead_or_frozen_holder_blocks_nobody(sim, clock, number):
     first = loading(sim)
     second = serve(sim, "org/second", "--up-memory=8G")
     wait_for(lambda: second.events("waiting"))
 
     first.send(number)
+    clock.skip_until(lambda: second.events("attempt"))
 
     assert second.ready(60)["attempt"] == 1
     first.send(signal.SIGCONT)
 
 
+@pytest.mark.slow
 def test_a_holder_whose_engine_is_stuck_blocks_nobody_for_long(sim):
     loading(sim)
 
@@ -100,7 +102,7 @@ def test_a_holder_whose_engine_is_stuck_blocks_nobody_for_long(sim):
     assert "makes no progress" in second.events("waiting")[-1]["message"]
 
 
-def test_a_holder_that_is_only_downloading_blocks_nobody_and_shows_its_progress(sim):
+def test_a_holder_that_is_only_downloading_blocks_nobody_and_shows_its_progress(sim, clock):
     first = loading(sim)
     blobs = sim.folder / "hf/hub/models--org--first/blobs"
     blobs.mkdir(parents=True)
@@ -112,6 +114,7 @@ def test_a_holder_that_is_only_downloading_blocks_nobody_and_shows_its_progress(
 
     download_until(lambda: second.events("ready"))
     assert "only downloading" in second.events("waiting")[-1]["message"]
+    clock.skip(10)
     assert download_until(lambda: first.events("heartbeat"))[-1]["downloaded_bytes"] > 0
 
 

@@ -82,9 +82,12 @@ def test_a_port_that_cannot_be_had_is_one_error(sim, port):
     assert "--up-status-port" in run.events("error")[0]["message"]
 
 
-def test_a_silent_phase_gets_a_heartbeat(sim):
+def test_a_silent_phase_gets_a_heartbeat(sim, port, clock):
     sim.install(load_s=600)
-    run = sim.serve()
+    run = serve(sim, port)
+    wait_for(lambda: '"phase": "load"' in get(port, "/status")[1])
+
+    clock.skip(10)
 
     (beat,) = wait_for(lambda: run.events("heartbeat"))
 
