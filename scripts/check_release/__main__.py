@@ -5,8 +5,7 @@ import gc
 import sys
 from collections.abc import Sequence
 
-from .dating import check_dating
-from .features import check_features
+from .features import check_dating, check_features, check_switches
 from .flags import check_flags, check_variables
 from .frames import check_frames
 from .memory import check_batches, check_memory
@@ -14,7 +13,6 @@ from .messages import check_messages
 from .plugin import check_plugin
 from .queues import check_queues
 from .subject import Subject, show
-from .switches import check_switches
 from .wheel import CheckError, open_wheel
 
 EXIT_MOVED, EXIT_NOT_CHECKED = 1, 2

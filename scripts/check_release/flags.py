@@ -119,7 +119,7 @@ def _is_expected(subject: Subject, name: str) -> bool:
 
 
 def _check_prefixes(declared: dict[str, Flag]) -> Findings:
-    """The launcher takes a prefix for the flag that it begins, unless vLLM has one of that name."""
+    """Checks that the launcher takes no flag of vLLM's for a prefix of another."""
     for spelling, flag in declared.items():
         if found := grammar.resolve(spelling):
             name, negated = found
@@ -144,7 +144,7 @@ def _check_auto(subject: Subject, length: Flag | None) -> Findings:
 
 
 def _check_values(subject: Subject, declared: dict[str, Flag]) -> Findings:
-    """The launcher's own remedies say which values they would give this release."""
+    """Checks that vLLM takes the values that the launcher's remedies would give this release."""
     situation = subject.situation(allow="float16 fp8-kv text-only")
     figures = {"max_model_len": 8192, "estimated_max_len": 8000}
     failed = FailedAttempt(

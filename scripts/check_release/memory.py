@@ -88,11 +88,11 @@ def _check_traits(subject: Subject) -> Findings:
         ),
     ]
     for trait, assumed, found in rows:
-        yield unless(assumed == bool(found), f"it does {'not ' * assumed}{trait}")
+        yield unless(assumed == bool(found), f"it {'does not' if assumed else 'does'} {trait}")
 
 
 def check_batches(subject: Subject) -> Findings:
-    """The launcher lowers from the least default, and would raise a default that is lower."""
+    """Checks that no default is below the size that the launcher lowers from."""
     wheel, tokens, seqs = subject.wheel, "max_num_batched_tokens", "max_num_seqs"
     if subject.situation().uses_v0:
         rows = [

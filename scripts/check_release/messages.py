@@ -82,7 +82,10 @@ def check_messages(subject: Subject) -> Findings:
 
 
 def _read_and_match(subject: Subject) -> tuple[list[Message], dict[VllmMessage, list[_Match]]]:
-    """Parsing takes the time, so a file that logs nothing is parsed only if it may fill a gap."""
+    """The wheel's messages, and those that match each pattern.
+
+    Parsing takes the time, so a file that logs nothing is parsed only if it may fill a gap.
+    """
     wheel = subject.wheel
     logging = [path for path, text in wheel.files.items() if _LOGS.search(text)]
     messages = read_messages(wheel, logging)
@@ -136,7 +139,7 @@ def _match(messages: Sequence[Message]) -> dict[VllmMessage, list[_Match]]:
 
 
 def _counts_at(wording: VllmMessage, level: str) -> bool:
-    """The reader takes no trouble but a hint from a line of level WARNING or below."""
+    """Whether the reader heeds it at this level: at WARNING or below, no trouble but a hint."""
     if wording in _SIGNATURES:
         return _SIGNATURES[wording][1].weight is Weight.HINT or level not in _QUIET
     if markers.VLLM_MESSAGES[wording] in (Marker.FATAL, Marker.FINAL_ERROR):
@@ -183,7 +186,7 @@ def _is_traced(figure: str, message: Message, hit: Hit[VllmMessage]) -> bool:
 
 
 def _check_strays(name: str, meaning: Marker | Phase, found: list[_Match]) -> Findings:
-    """Matching ignores case and spaces, so a pattern may turn up inside another line."""
+    """Finds a pattern inside another line, where ignoring case and spaces may put it."""
     for message, hit in found:
         if message.level not in _QUIET:
             continue
@@ -245,7 +248,7 @@ def _words(wording: VllmMessage) -> list[str]:
 def _shorten(pattern: str) -> str:
     """A pattern up to its first figure."""
     head, group, _rest = pattern.partition("(?P<")
-    return head.removesuffix("(?:") + "..." * bool(group)
+    return head.removesuffix("(?:") + "..." if group else head
 
 
 def _quote(message: Message) -> str:

@@ -28,7 +28,7 @@ class Flag:
 
 
 def read_flags(wheel: Wheel) -> dict[str, Flag]:
-    """By every spelling."""
+    """The server's flags, by every spelling."""
     fields, aliases = _read_fields(wheel)
     flags = []
     # From 0.10 the server's own flags are made from the fields of a class.

@@ -80,7 +80,8 @@ def test_only_a_whole_model_counts_as_cached(tmp_path, changes, is_whole):
 
     assert is_whole_in_cache(line) == is_whole
     fixes = [problem.fix for problem in model_problems(line)]
-    assert fixes == [f"`hf download org/model {FIRST} --force-download`"] * (FIRST in changes)
+    download = f"`hf download org/model {FIRST} --force-download`"
+    assert fixes == ([download] if FIRST in changes else [])
 
 
 def problems(site, driver=None):

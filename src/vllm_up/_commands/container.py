@@ -86,7 +86,7 @@ def hand_over_to_container(
     words: Sequence[str], given: GivenOptions, env: Mapping[str, str], reporter: Reporter
 ) -> NoReturn:
     if not shutil.which(words[0], path=env.get("PATH")):
-        # That gives the one error.
+        # This fails, with the one error that the line deserves.
         replace_by(words, env)
     reporter = _hiding_secrets_of(words, env, reporter)
     rewritten = _rewritten_or_unchanged(words, given, env, may_run=True)
@@ -166,7 +166,10 @@ def _may_start_server(words: Sequence[str]) -> bool:
 def _options_inside(
     given: GivenOptions, env: Mapping[str, str], inside: Mapping[str, str]
 ) -> dict[str, str]:
-    """An option on this line beats the container's variable, and that one this shell's."""
+    """The launcher's options as variables for the container.
+
+    An option on this line beats the container's variable, and that one this shell's.
+    """
     return as_variables(given, {name: env[name] for name in env.keys() - inside.keys()})
 
 
@@ -201,7 +204,7 @@ def _rewritten_run(
 
 
 def _can_read_again(name: str) -> bool:
-    """A pipe can be read only once, and that is for Docker."""
+    """Whether we may read this file before Docker does. A pipe can be read only once."""
     return name == os.devnull or (os.access(name, os.R_OK) and Path(name).is_file())
 
 

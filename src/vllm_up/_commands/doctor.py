@@ -15,7 +15,6 @@ from vllm_up._errors import EngineMissingError, UsageError
 from vllm_up._machine.disk import Disk, read_disk
 from vllm_up._machine.host import DROP_CACHES
 from vllm_up._machine.model_files import model_problems
-from vllm_up._machine.packages import package_problems
 from vllm_up._machine.readings import Gpu, Problem
 from vllm_up._machine.vendors.nvidia import NVIDIA
 from vllm_up._memory.budget import read_budget
@@ -54,6 +53,9 @@ def command(context: Context, as_json: bool, model: str | None) -> None:
 
 
 def _show(request: Request, reporter: Reporter, *, as_json: bool) -> None:
+    # Not at the top: it is slow to import, and `--help` has no need of it.
+    from vllm_up._machine.packages import package_problems
+
     if sys.platform != "linux":
         raise UsageError("only Linux can be measured; run doctor on the machine that has vLLM")
     env, folder = request.env, config_folder(request)

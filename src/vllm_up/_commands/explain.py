@@ -52,6 +52,7 @@ def command(context: Context, as_json: bool, log: str) -> None:
 
 
 def explain(starts: Sequence[LogSummary], secrets: Collection[str] = ()) -> Explanation:
+    """Finds the failure that matters among a log's starts, and the advice for it."""
     found = [(summary, diagnose_saved(summary)) for summary in starts]
     attempts = tuple(failure.cause if failure else None for _summary, failure in found)
     # In a crash loop, the copy usually ends in the middle of the next start.
@@ -60,7 +61,7 @@ def explain(starts: Sequence[LogSummary], secrets: Collection[str] = ()) -> Expl
     told = [pair for pair in ended if not (pair[1] and Detail.TAIL_ONLY in pair[1].details)]
     summary, failure = (told if told and told[-1][1] else ended or found)[-1]
     if failure is None:
-        return Explanation(None, (), summary.figures, _no_failure(summary), attempts)
+        return Explanation(None, (), summary.figures, _describe_no_failure(summary), attempts)
     failure = failure.quoted(secrets)
     advice = advice_for(FailedAttempt(_situation(summary, failure), Plan(), failure))
     if summary.served and failure.cause != Cause.PORT_IN_USE:
@@ -73,7 +74,7 @@ def _came_up(summary: LogSummary) -> bool:
     return summary.phase in ("server", "listening")
 
 
-def _no_failure(summary: LogSummary) -> str:
+def _describe_no_failure(summary: LogSummary) -> str:
     if _came_up(summary):
         return "vLLM started"
     if summary.stopped:
@@ -109,7 +110,10 @@ def _situation(summary: LogSummary, failure: Failure) -> Situation:
 
 
 def _machine(summary: LogSummary, figures: Mapping[str, float]) -> Machine:
-    """No log names unified memory, but its size tells a Thor or a Spark, and ARM a Jetson."""
+    """A machine with unified memory if the log suggests one, or else an unknown one.
+
+    No log names unified memory, but its size tells a Thor or a Spark, and ARM a Jetson.
+    """
     total, free = (int(figures.get(name, 0) * GIB) for name in ("total_gib", "free_gib"))
     is_board = 115 * GIB < total < 124 * GIB or (summary.on_arm and 0 < total < 64 * GIB)
     if summary.on_cpu or not is_board or "utilization" not in figures:

@@ -81,7 +81,10 @@ def main(args: Sequence[str]) -> int:
 
 
 def _with_models_kept(env: Mapping[str, str], reporter: Reporter | None) -> dict[str, str]:
-    """For every command, so that `plan` or a download sees the cache that the server will."""
+    """`env`, with the models' cache on a volume.
+
+    It is for every command, so that `plan` or a download sees the cache that the server will.
+    """
     from vllm_up._commands.model_cache import drop_lost_caches
 
     try:
@@ -94,7 +97,7 @@ def _with_models_kept(env: Mapping[str, str], reporter: Reporter | None) -> dict
 
 
 def _log_format(given: GivenOptions, env: Mapping[str, str]) -> str:
-    """Known before the other options are checked, so that their mistakes are reported in it."""
+    """Reads this one option before the others, so that their mistakes are reported in it."""
     chosen = dict(given).get("--up-log-format", env.get("VLLMUP_LOG_FORMAT"))
     return (chosen or "").strip().lower()
 

@@ -1,4 +1,4 @@
-"""Where there is nothing to supervise, the launcher is replaced by the program."""
+"""`vllm-up [serve]`: supervises vLLM's server, or is replaced by any other program."""
 
 import os
 import signal
@@ -26,7 +26,9 @@ def serve_or_hand_over(
     if supervised or is_disabled(env) or asks_for_help(line.args) or sys.platform != "linux":
         program = line.program or find_program(env)
         command = (*program, *place_model(program, line.args, serve_takes_model_flag=True))
-        (replace_by if supervised else hand_over)(command, env)
+        if supervised:
+            replace_by(command, env)
+        hand_over(command, env)
     options = read_options(given, env)
     # Under `run`, this launcher does the capping now.
     if "VLLMUP_PLANNER" in env:
@@ -44,6 +46,7 @@ def serve_or_hand_over(
 def run_other(
     words: Sequence[str], given: GivenOptions, env: Mapping[str, str], reporter: Reporter
 ) -> NoReturn:
+    """Is replaced by a line that is not vLLM's server, with the launcher behind any wrapper."""
     from vllm_up._commands.wrapped import warn_if_unsupervised, with_launcher_inside
 
     if command := with_launcher_inside(words, given, env):
@@ -54,6 +57,7 @@ def run_other(
 
 
 def hand_over(command: Sequence[str], env: Mapping[str, str]) -> NoReturn:
+    """Says so in the status, and is replaced by `command`."""
     StatusFile(env).update(state="ready", phase=HANDED_OVER)
     replace_by(command, env)
 

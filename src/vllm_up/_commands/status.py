@@ -95,18 +95,19 @@ def _show(question: Question, env: Mapping[str, str], reporter: Reporter) -> int
 
 
 def _wait(question: Question, env: Mapping[str, str], timeout_s: float) -> None:
+    """Returns once the server is healthy or has ended, or no launcher has appeared in time."""
     began = time.monotonic()
     # What an earlier launcher left says nothing of one that is on its way.
     stale = {(status.pid, status.born) for status in read_statuses(env) if not status.alive}
 
-    def is_open() -> bool:
+    def is_undecided() -> bool:
         found = question.find(env)
         if not (fresh := [status for status in found if (status.pid, status.born) not in stale]):
             is_patient = timeout_s < math.inf and not found
             return is_patient or time.monotonic() - began < _APPEAR_S
         return fresh[0].state in ("starting", "ready") and not is_healthy(fresh[0])
 
-    wait_while(is_open, timeout_s, _POLL_S)
+    wait_while(is_undecided, timeout_s, _POLL_S)
 
 
 def _describe_server(status: Status) -> str:

@@ -1,6 +1,5 @@
 """A line that is not vLLM's server, and may yet start it: behind a wrapper, or in a script."""
 
-import contextlib
 import shutil
 from collections.abc import Mapping, Sequence
 from pathlib import Path, PurePath
@@ -34,7 +33,10 @@ _IF_THERE = (
 def with_launcher_inside(
     words: Sequence[str], given: GivenOptions, env: Mapping[str, str]
 ) -> tuple[str, ...] | None:
-    """The launcher goes behind the wrapper, where it sees the GPUs and limits that vLLM will."""
+    """The line with the launcher behind its wrapper, or None if it has no such wrapper.
+
+    There the launcher sees the GPUs and limits that vLLM will.
+    """
     at = find_server(words)
     names = [PurePath(word).name for word in words[:at]]
     if not at or names[0] not in WRAPPERS or "vllm-up" in names:
@@ -49,16 +51,21 @@ def with_launcher_inside(
 
 def shell_text(words: Sequence[str]) -> str:
     """The line, and the scripts that it runs."""
-    scripts = [shutil.which(words[0]) or words[0]]
-    scripts += [
-        word for word in words[1:] if PurePath(words[0]).name in _SHELLS and word[:1] != "-"
-    ][:1]
     texts = [" ".join(words)]
-    for number, script in enumerate(scripts):
-        with contextlib.suppress(OSError, ValueError):
-            text = read_head(Path(script), _MAX_SCRIPT_BYTES).decode(errors="replace")
-            texts += [text] if number or text.partition("\n")[0].rstrip().endswith("sh") else []
-    return "\n".join(texts)
+    program = _read_script(shutil.which(words[0]) or words[0])
+    if program.partition("\n")[0].rstrip().endswith("sh"):
+        texts.append(program)
+    arguments = [word for word in words[1:] if not word.startswith("-")]
+    if PurePath(words[0]).name in _SHELLS and arguments:
+        texts.append(_read_script(arguments[0]))
+    return "\n".join(filter(None, texts))
+
+
+def _read_script(name: str) -> str:
+    try:
+        return read_head(Path(name), _MAX_SCRIPT_BYTES).decode(errors="replace")
+    except (OSError, ValueError):
+        return ""
 
 
 def warn_if_unsupervised(words: Sequence[str], env: Mapping[str, str], reporter: Reporter) -> None:

@@ -90,6 +90,7 @@ def past_shim(command: Sequence[str], env: Mapping[str, str]) -> tuple[str, ...]
 
 
 def _candidates(command: Sequence[str], env: Mapping[str, str]) -> list[tuple[str, str]]:
+    """The Pythons to ask about vLLM, likeliest first, each with the head of its path."""
     program = shutil.which(command[0]) or command[0]
     if is_python(program):
         return [(program, "")]
@@ -139,6 +140,7 @@ def _interpreters(script: str) -> Iterator[tuple[str, str]]:
 
 
 def _inspect(python: str, path_head: str) -> Engine | None:
+    """The vLLM that this Python would import, if it has one."""
     try:
         found = ask([python, "-c", _QUESTION, path_head], timeout_s=INTERPRETER_TIMEOUT_S)
     except ProbeError:

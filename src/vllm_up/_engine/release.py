@@ -94,7 +94,10 @@ class Engine:
 def describe_engine(
     version: str | None, nccl: str | None, read_source: Callable[[str], str | None]
 ) -> Engine:
-    """`read_source` gives the text of a file in the vllm package, or None."""
+    """Dates an installation and reads what it can do.
+
+    `read_source` gives the text of a file in the vllm package, or None.
+    """
     stated = parse_release(version) or ()
     # vLLM's own numbers stay below 1; NVIDIA's images are numbered by date.
     if not (0, 2) <= stated < (20,):

@@ -18,7 +18,7 @@ class Releases:
 
     @functools.cached_property
     def spans(self) -> list[tuple[Release, Release]]:
-        """An open end is empty."""
+        """The first and the last release of each span. An open end is empty."""
         spans = []
         for span in re.sub(r"all|to |\+", "-", self.text).split(", "):
             ends = [tuple(map(int, end.split("."))) if end else () for end in span.split("-")]

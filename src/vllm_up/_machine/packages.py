@@ -35,16 +35,16 @@ def package_problems(engine: Engine, machine: Machine) -> list[Problem]:
     python = shlex.quote(engine.python or "python3")
     install = f"uv pip install --python {python}" if uses_uv else f"{python} -m pip install"
     found = [
-        *_unmet(vllm, installed, install, _markers(engine)),
+        *_unmet_requirements(vllm, installed, install, _markers(engine)),
         *_other_builds(vllm, installed, install, machine),
     ]
-    # The first word on a package is of the requirement that is nearest to vLLM.
+    # One problem for each package: the first, which is of the requirement nearest to vLLM.
     firsts = {(problem.name, problem.subject): problem for problem in reversed(found)}
     return [problem for problem in found if firsts[problem.name, problem.subject] is problem]
 
 
 def _markers(engine: Engine) -> dict[str, str]:
-    """vLLM's Python may be another than ours."""
+    """The version of vLLM's Python, which may be another than ours, for requirements' markers."""
     versions = (re.search(r"/python(3\.\d+)", folder) for folder in engine.path)
     version = next((found[1] for found in versions if found), None)
     return {"python_version": version, "python_full_version": f"{version}.99"} if version else {}
@@ -56,12 +56,12 @@ def _requirements(
     for text in package.requires or ():
         with contextlib.suppress(InvalidRequirement, ValueError):
             wanted = Requirement(text)
-            worlds = ({**markers, "extra": extra} for extra in ("", *extras))
-            if wanted.marker is None or any(map(wanted.marker.evaluate, worlds)):
+            environments = ({**markers, "extra": extra} for extra in ("", *extras))
+            if wanted.marker is None or any(map(wanted.marker.evaluate, environments)):
                 yield wanted
 
 
-def _unmet(
+def _unmet_requirements(
     vllm: Distribution, installed: Installed, install: str, markers: Mapping[str, str]
 ) -> Iterator[Problem]:
     queue, seen = [(vllm, set[str]())], {"vllm"}
@@ -127,6 +127,7 @@ def _other_builds(
 
 
 def _cuda_of(folder: Path) -> str | None:
+    """The major version of CUDA that vLLM's extension in this folder is linked to."""
     for path in sorted(folder.glob("_C*.so")):
         with contextlib.suppress(OSError):
             if found := re.search(rb"libcudart\.so\.(\d+)", read_head(path, _ELF_HEAD_BYTES)):

@@ -39,7 +39,7 @@ class _Server(socketserver.ThreadingTCPServer):
         super().process_request(request, client_address)
 
     def handle_error(self, request: Any, client_address: Any) -> None:
-        """A client that goes away is no news for the server's log."""
+        """Prints nothing: a client that goes away is no news for the server's log."""
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -61,7 +61,7 @@ class _Handler(BaseHTTPRequestHandler):
         self.do_GET()
 
     def log_message(self, *_: object) -> None:
-        """Probes come every few seconds."""
+        """Prints nothing: probes come every few seconds."""
 
 
 def serve_status(host: str, port: int, current: Callable[[], Status]) -> None:

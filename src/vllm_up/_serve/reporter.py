@@ -29,7 +29,7 @@ class Notice:
 
 
 def printable(text: str) -> str:
-    """Text from a log must not drive the terminal."""
+    """Replaces control characters by spaces, so that text from a log cannot drive a terminal."""
     return _CONTROL.sub(" ", text)
 
 
@@ -50,6 +50,7 @@ class Reporter:
     termination_log: bool = False
 
     def hiding(self, secrets: frozenset[str]) -> "Reporter":
+        """A reporter that masks these secrets too."""
         return replace(self, secrets=self.secrets | secrets)
 
     def show(self, answer: str | Mapping[str, Any], indent: int | None = None) -> None:

@@ -64,7 +64,7 @@ class Status:
 
     @property
     def alive(self) -> bool:
-        return _born(self.pid) == self.born
+        return _start_time(self.pid) == self.born
 
 
 def status_as_json(status: Status) -> dict[str, Any]:
@@ -104,7 +104,9 @@ class StatusFile:
         pid, self._tell = os.getpid(), tell
         first, spare = _folders(env)
         self._path = (first if os.access(first, os.W_OK) else spare) / f"{_prefix()}{pid}.json"
-        self.current = Status(pid=pid, born=_born(pid) or "", began=_BEGAN, phase_began=_BEGAN)
+        self.current = Status(
+            pid=pid, born=_start_time(pid) or "", began=_BEGAN, phase_began=_BEGAN
+        )
         self._mutex = threading.Lock()
         for path, status in _read_all(env):
             if not status.alive:
@@ -112,7 +114,7 @@ class StatusFile:
                     path.unlink()
 
     def update(self, **changes: Any) -> bool:
-        """False if the file could not be written."""
+        """Changes these fields and writes the file. False if it could not be written."""
         with self._mutex:
             old = self.current
             if changes.get("phase", old.phase) != old.phase:
@@ -130,7 +132,7 @@ class StatusFile:
 
 
 def read_statuses(env: Mapping[str, str], asked_pid: int | None = None) -> list[Status]:
-    """Those that matter most come first: the living, then servers, then the newest."""
+    """The launchers here: first the living, then servers, then the newest."""
     found = [
         replace(status, state="stopped")
         if status.state in ("starting", "ready") and not status.alive
@@ -149,7 +151,7 @@ def is_supervised(env: Mapping[str, str]) -> bool:
 
 
 def _folders(env: Mapping[str, str]) -> tuple[Path, ...]:
-    """On a read-only root, /dev/shm can still be written."""
+    """The folder for status files, and a spare one that can be written on a read-only root."""
     return Path(env.get("TMPDIR") or "/tmp"), Path("/dev/shm")
 
 
@@ -161,7 +163,7 @@ def _prefix() -> str:
         return "vllm-up.0."
 
 
-def _born(pid: int) -> str | None:
+def _start_time(pid: int) -> str | None:
     found = stat_fields(pid)
     return found[19].decode() if len(found) > 19 and found[0] != b"Z" else None
 
@@ -178,7 +180,10 @@ def _read_all(
 
 
 def _read(path: Path, env: Mapping[str, str], asked_pid: int | None) -> Status | None:
-    """Anyone can write here, so root heeds another user only on a process that root means."""
+    """The status in a file, unless that is damaged or not to be trusted.
+
+    Anyone can write here, so root heeds another user only on a process that root means.
+    """
     try:
         owner = path.lstat().st_uid
         is_trusted = owner in (0, os.geteuid())

@@ -27,10 +27,13 @@ class Notifier:
             start_thread("telling systemd", self._keep_telling)
 
     def tell(self, status: Status) -> None:
+        """Sends the status, unless it is what was sent last."""
         self._status = status
         lines = [f"STATUS={status.state}: {status.cause or status.phase}, attempt {status.attempt}"]
-        lines += ["READY=1"] * (status.state == "ready")
-        lines += ["STOPPING=1"] * (status.state == "stopped")
+        if status.state == "ready":
+            lines.append("READY=1")
+        elif status.state == "stopped":
+            lines.append("STOPPING=1")
         if (text := "\n".join(lines)) != self._said:
             self._said = text
             self._send(text)
@@ -42,6 +45,7 @@ class Notifier:
             time.sleep(min(_LONGEST_TICK_S, self._watchdog_s / 3 or _LONGEST_TICK_S))
 
     def _tell_alive(self) -> None:
+        """Extends a start that makes progress, and feeds the watchdog while nothing hangs."""
         is_starting = self._status.state == "starting"
         if is_starting and not self.is_stalled:
             self._send(f"EXTEND_TIMEOUT_USEC={_EXTENSION_S * 10**6}")

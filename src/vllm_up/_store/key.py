@@ -20,13 +20,13 @@ from vllm_up._situation import Situation
 from vllm_up._units import MIB
 
 # Flags that only say how the server is reached, named or logged.
-_IDLE_FLAG = re.compile(
+_IGNORED_FLAG = re.compile(
     r"port|host|uds|api-key|hf-token|ssl-[a-z-]+|served-model-name|root-path|allowed-[a-z]+"
     r"|uvicorn-log-level|(?:no-)?(?:enable|disable)-log-[a-z]+|config"
 )
 _VARIABLE = re.compile(r"(?:VLLM|NCCL|PYTORCH|TORCH|TRITON)_|MAX_JOBS$")
 # Those of secrets and addresses, and those that Kubernetes sets for a Service.
-_IDLE_VARIABLE = re.compile(r"KEY|TOKEN$|SECRET|PASSWORD|_PORT|_HOST|_SERVICE_|_LOGGING_")
+_IGNORED_VARIABLE = re.compile(r"KEY|TOKEN$|SECRET|PASSWORD|_PORT|_HOST|_SERVICE_|_LOGGING_")
 
 
 def launch_key(situation: Situation) -> str:
@@ -38,12 +38,12 @@ def launch_key(situation: Situation) -> str:
         "config": {
             name: value
             for name, value in config_settings(request.args).items()
-            if not _is_idle(name)
+            if not _is_ignored(name)
         },
         "env": {
             name: value
             for name, value in request.env.items()
-            if _VARIABLE.match(name) and not _IDLE_VARIABLE.search(name)
+            if _VARIABLE.match(name) and not _IGNORED_VARIABLE.search(name)
         },
         "vllm": situation.engine.version,
         "memory": [pool.total_bytes >> 28 for pool in pools(situation)],
@@ -64,17 +64,21 @@ def gpu_places(situation: Situation) -> list[str]:
 
 
 def gpus_digest(situation: Situation) -> str:
-    """The same after a reboot."""
+    """A name for the GPUs in use, which stays the same after a reboot."""
     return _digest(" ".join(_gpu_names(situation)))
 
 
 def build_digest(engine: Engine) -> str:
+    """A name for this installation of vLLM, with its torch, Python and processor."""
     parts = (engine.version, engine.torch, engine.python_version, engine.folder, os.uname().machine)
     return _digest(repr(parts))[:16]
 
 
 def model_digest(request: Request) -> str | None:
-    """A name on the Hub can come to stand for other files. The folder's name has their commit."""
+    """A name for the model's present files, since a name on the Hub can come to mean others.
+
+    In the cache, the folder's name is their commit.
+    """
     folder = config_folder(request)
     text = _config_text(str(folder)) if folder else ""
     return _digest(f"{folder.resolve().name} {text}") if folder and text else None
@@ -90,19 +94,21 @@ def _flags(args: Sequence[str], model: str | None) -> list[tuple[str, list[str]]
     if at is not None:
         args, loose = (*args[:at], *args[at + 1 :]), args[at]
     found = {name.replace("_", "-"): values for _at, name, values in split_flags(args)}
-    flags = [use for use in found.items() if not _is_idle(use[0]) and use != ("--model", [model])]
+    flags = [
+        use for use in found.items() if not _is_ignored(use[0]) and use != ("--model", [model])
+    ]
     if loose is not None and loose != model:
         flags.append(("", [loose]))
     if model is None:
-        # It may be among the words that follow an idle flag's own.
+        # It may be among the words that follow an ignored flag's own.
         flags += [
-            ("", values[1:]) for name, values in found.items() if _is_idle(name) and values[1:]
+            ("", values[1:]) for name, values in found.items() if _is_ignored(name) and values[1:]
         ]
     return flags
 
 
-def _is_idle(name: str) -> bool:
-    return _IDLE_FLAG.fullmatch(name.lstrip("-").replace("_", "-")) is not None
+def _is_ignored(name: str) -> bool:
+    return _IGNORED_FLAG.fullmatch(name.lstrip("-").replace("_", "-")) is not None
 
 
 def _config_text(model: str | None) -> str:

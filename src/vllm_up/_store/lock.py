@@ -57,7 +57,10 @@ class StartLock:
         self.last_used = 0.0
 
     def try_acquire(self) -> LockHolder | None:
-        """All the GPUs or none, so that two launchers cannot wait for each other."""
+        """Takes the lock and returns None, or else returns who holds it.
+
+        It takes all the GPUs or none, so that two launchers cannot wait for each other.
+        """
         with self._mutex:
             if self._held and all(map(_is_current, self._held, self._held.values())):
                 return None
@@ -147,6 +150,7 @@ def _open(path: Path) -> int:
 
 
 def _is_current(path: Path, fd: int) -> bool:
+    """Whether `fd` is still the file of that name, which a waiting launcher may have replaced."""
     try:
         return os.path.samestat(path.lstat(), os.fstat(fd))
     except FileNotFoundError:

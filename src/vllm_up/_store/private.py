@@ -11,7 +11,7 @@ from vllm_up._errors import StateError
 
 
 def make_private(folder: Path, groups: frozenset[int]) -> None:
-    """Raises StateError if it is there already, and not this user's alone."""
+    """Makes a folder for this user alone. Raises StateError if one is there that is not so."""
     folder.mkdir(mode=0o700, exist_ok=True)
     info = folder.lstat()
     if not stat.S_ISDIR(info.st_mode) or info.st_uid != os.geteuid():

@@ -48,6 +48,8 @@ def snapshot_as_json(snapshot: Snapshot) -> dict[str, Any]:
 
 
 def read_snapshot(name: str) -> Snapshot:
+    """The snapshot in a file. Raises UsageError, which says what is wrong with it."""
+
     def refusal(problem: str) -> UsageError:
         return UsageError(f"snapshot {name!r} {problem}")
 
@@ -97,7 +99,7 @@ def _check_figures(snapshot: Snapshot) -> None:
 
 
 def _object_in(data: bytes) -> Any:
-    """An image may print a banner before it, and a bug report puts a code fence around it."""
+    """Parses the JSON object in a file, which may stand after a banner or in a code fence."""
     text = data.decode(json.detect_encoding(data))
     start = re.search(r"^[ \t]*(\{)", text, re.MULTILINE)
     return json.JSONDecoder().raw_decode(text, start.start(1) if start else 0)[0]

@@ -18,7 +18,7 @@ _HEADER = struct.Struct("<5s35xQ10xHH2x")
 
 
 def find_unfinished(folder: Path, before: float) -> Iterator[Path]:
-    """Among those that were last written before this Unix time."""
+    """The empty or cut files under `folder` that were last written before this Unix time."""
     for parent, _folders, names in os.walk(folder):
         for path in (Path(parent, name) for name in names if name.endswith(_NEVER_EMPTY)):
             with contextlib.suppress(OSError):

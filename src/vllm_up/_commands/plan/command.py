@@ -10,9 +10,9 @@ import click
 
 from vllm_up._commands.container import container_env
 from vllm_up._commands.launcher import JSON_OPTION, Context
-from vllm_up._commands.plan.machines import offers_as_json, offers_as_text
+from vllm_up._commands.plan.machines import compare_machines, offers_as_json, offers_as_text
 from vllm_up._commands.plan.output import preview_as_json, preview_as_text
-from vllm_up._commands.plan.preview import Preview, compare_machines, preview_of
+from vllm_up._commands.plan.preview import Preview, with_forecast
 from vllm_up._containers.line import read_run_line
 from vllm_up._engine.features import NEWEST_RELEASE
 from vllm_up._engine.flags import describe_flag, refused_flags
@@ -44,7 +44,7 @@ from vllm_up._store.snapshot import Snapshot, read_snapshot
 
 class _TakesALine(click.Command):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        """click drops the first `--`, which vLLM's line has to keep."""
+        """Doubles the first `--`: click drops one, and vLLM's line has to keep it."""
         end = args.index("--") if "--" in args else len(args)
         return super().parse_args(ctx, [*args[:end], "--", *args[end:]])
 
@@ -107,9 +107,9 @@ def _show_preview(
         _show_all(request, reporter, as_json=as_json)
         return
     if snapshot is None:
-        situation = _here(line.program, request, reporter)
+        situation = _situation_here(line.program, request, reporter)
     else:
-        situation = _elsewhere(snapshot, line.program, request, reporter)
+        situation = _situation_elsewhere(snapshot, line.program, request, reporter)
     situation = on_permitted_gpus(situation)
     for warning in situation.machine.warnings:
         reporter.warn(warning)
@@ -120,7 +120,7 @@ def _show_preview(
     shown = Preview(situation, argv, plan, recalled, Forecast(Need()))
     try:
         checkpoint, notes = _checkpoint(request)
-        shown = preview_of(shown, checkpoint)
+        shown = with_forecast(shown, checkpoint)
         need = replace(shown.forecast.need, notes=(*shown.forecast.need.notes, *notes))
         shown = replace(shown, forecast=replace(shown.forecast, need=need))
     except UnknownError as error:
@@ -150,7 +150,7 @@ def _show_all(request: Request, reporter: Reporter, *, as_json: bool) -> None:
         checkpoint, notes = _checkpoint(request)
     except UnknownError as error:
         raise UsageError(f"the machines cannot be compared: {error}") from None
-    situation = _elsewhere(CARDS[0].name, (), request, reporter)
+    situation = _situation_elsewhere(CARDS[0].name, (), request, reporter)
     offers = list(compare_machines(situation, checkpoint))
     notes = (*offers[-1].forecast.need.notes, *notes)
     model = request.model or ""
@@ -160,13 +160,14 @@ def _show_all(request: Request, reporter: Reporter, *, as_json: bool) -> None:
 
 
 def _checkpoint(request: Request) -> tuple[Checkpoint, tuple[str, ...]]:
+    """The model, and a note if the size of its weights had to be estimated."""
     found = find_checkpoint(request)
     estimated = with_estimated_weights(found) if found.file_bytes is None else None
     return (estimated, (NOTE,)) if estimated else (found, ())
 
 
 def _read_machine(name: str) -> Snapshot:
-    """A file of that name wins. A GPU by its name is idle, and has the newest vLLM."""
+    """The snapshot of that name, or else an idle GPU of the catalogue with the newest vLLM."""
     if os.path.lexists(name) or not re.fullmatch(r"[\w -]{2,}", name):
         return read_snapshot(name)
     if (machine := find_machine(name)) is None:
@@ -178,7 +179,7 @@ def _read_machine(name: str) -> Snapshot:
     return Snapshot(machine, newest)
 
 
-def _here(program: Sequence[str], request: Request, reporter: Reporter) -> Situation:
+def _situation_here(program: Sequence[str], request: Request, reporter: Reporter) -> Situation:
     if sys.platform != "linux":
         reporter.warn("only Linux can be measured; plan for another machine with --machine FILE")
         return Situation(request, Machine(), Engine())
@@ -189,7 +190,7 @@ def _here(program: Sequence[str], request: Request, reporter: Reporter) -> Situa
         return observe(request, Engine())
 
 
-def _elsewhere(
+def _situation_elsewhere(
     name: str, program: Sequence[str], request: Request, reporter: Reporter
 ) -> Situation:
     snapshot = _read_machine(name)

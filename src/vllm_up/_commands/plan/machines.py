@@ -1,17 +1,47 @@
-"""What `plan --machine all` shows, as text or JSON."""
+"""`plan --machine all`: the forecast for each GPU of the catalogue, as text or JSON."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
-from vllm_up._commands.plan.preview import Offer
+from vllm_up._commands.plan.preview import MAX_GPUS, forecast_first_attempt
 from vllm_up._commands.table import table, wrapped
+from vllm_up._machine.catalogue import CARDS, Card
+from vllm_up._machine.checkpoint import Checkpoint
+from vllm_up._memory.forecast.forecast import Forecast
+from vllm_up._request.grammar import TENSOR_PARALLEL
+from vllm_up._situation import Situation
 from vllm_up._store.stored import pick
 
+# As machines are rented.
+_GPU_COUNTS = (1, 2, 4, 8)
 _HEAD = ("machine", "GiB each", "GPUs", "fits", "longest context", "requests at once")
 _LEGEND = (
     "GPUs is the --tensor-parallel-size to pass. Requests are of the line's context, or of the "
     "longest where that does not fit. All are estimates, and say nothing of speed or of kernels"
 )
+
+
+@dataclass(frozen=True)
+class Offer:
+    """The fewest GPUs of one kind that hold the line's context. If none do, the most context."""
+
+    card: Card
+    gpus: int
+    forecast: Forecast
+
+
+def compare_machines(situation: Situation, checkpoint: Checkpoint) -> Iterator[Offer]:
+    for card in CARDS:
+        offers = []
+        for ranks in (1,) if card.available_gib else _GPU_COUNTS:
+            spread = situation.with_flags({TENSOR_PARALLEL: ranks})
+            count = 1 if card.available_gib else min(spread.request.workers, MAX_GPUS)
+            found = forecast_first_attempt(replace(spread, machine=card.machine(count)), checkpoint)
+            offers.append(Offer(card, count, found))
+            if found.fits:
+                break
+        yield max(offers, key=lambda it: (bool(it.forecast.fits), it.forecast.max_context or 0))
 
 
 def offers_as_json(offers: Sequence[Offer], notes: Sequence[str]) -> dict[str, Any]:

@@ -34,7 +34,7 @@ def preview_as_json(preview: Preview) -> dict[str, Any]:
         "forecast": {
             **pick(found, "kv_bytes_per_gpu", "weights_bytes_per_gpu", "max_context", "fits"),
             "context": found.need.context,
-            "verdict": _verdict(preview),
+            "verdict": _describe_fit(preview),
             "gpus": [pick(load, "name", *_LOAD_FIELDS) for load in found.loads],
             "alternatives": [pick(way, "setting", "value", "effect") for way in ways],
             "notes": list(found.need.notes),
@@ -56,13 +56,13 @@ def preview_as_text(preview: Preview) -> str:
     ways = [f"{way.setting} {way.value} ({way.effect})" for way in preview.alternatives]
     longest = found.max_context
     own_limit = ", the model's own limit" if longest and longest == found.need.limit else ""
-    verdict: list[Row] = [
-        ("verdict", wrapped(_verdict(preview))),
+    conclusion: list[Row] = [
+        ("verdict", wrapped(_describe_fit(preview))),
         ("longest", [f"{_tokens(longest)} of context should fit{own_limit}"] if longest else []),
-        ("fits if", [f"{'or ' * bool(at)}{way}" for at, way in enumerate(ways)]),
+        ("fits if", [*ways[:1], *(f"or {way}" for way in ways[1:])]),
         ("note", wrapped(*found.need.notes)),
     ]
-    return "\n\n".join(filter(None, map(table, [attempt, *_figures(preview), verdict])))
+    return "\n\n".join(filter(None, map(table, [attempt, *_memory_rows(preview), conclusion])))
 
 
 def _earlier(earlier: Recalled) -> list[str]:
@@ -70,7 +70,7 @@ def _earlier(earlier: Recalled) -> list[str]:
     return wrapped(recalled(earlier).message, *fix)
 
 
-def _figures(preview: Preview) -> list[list[Row]]:
+def _memory_rows(preview: Preview) -> list[list[Row]]:
     found = preview.forecast
     if not (found.weights_bytes_per_gpu or found.kv_bytes_per_gpu):
         return []
@@ -98,7 +98,7 @@ def _parts(load: Load) -> list[int]:
 
 
 def _bar(load: Load) -> str:
-    """The brackets enclose the free memory. What does not fit stands outside them."""
+    """Draws a GPU's free memory in brackets, and what does not fit outside them."""
     *needs, spare, kept = _parts(load)
     sizes = [*needs, spare]
     scale = _BAR_CHARS / max(1, sum(sizes) + kept)
@@ -128,7 +128,8 @@ def _legend(load: Load, request: str) -> list[str]:
     return [f"{name:12}{_size(size):>11}  {remark}" for name, size, remark in rows]
 
 
-def _verdict(preview: Preview) -> str:
+def _describe_fit(preview: Preview) -> str:
+    """The `verdict` field: whether the line should start, and if not, why."""
     found, need = preview.forecast, preview.forecast.need
     if preview.refusals:
         return f"will not start: {'. '.join(preview.refusals)}"
@@ -151,7 +152,8 @@ def _verdict(preview: Preview) -> str:
         return f"does not fit with {_tokens(need.context)}{_cache_limit(found)}"
     if not found.max_context:
         return "does not fit: too little is left for the cache"
-    return f"does not fit with {_tokens(need.context)}{_cache_limit(found)}; {_then(preview)}"
+    then = _what_the_launcher_would_do(preview)
+    return f"does not fit with {_tokens(need.context)}{_cache_limit(found)}; {then}"
 
 
 def _with_other_fraction(preview: Preview) -> str:
@@ -165,13 +167,13 @@ def _with_other_fraction(preview: Preview) -> str:
 
 
 def _cache_limit(found: Forecast) -> str:
-    """The bar shows memory to spare where it is the size given for the cache that is short."""
+    """Names the cache's size where that is what is short, since the bar shows memory to spare."""
     if any(load.needed_bytes > load.usable_bytes for load in found.loads):
         return ""
     return f" in a cache of {show_bytes(min(load.cache_room_bytes or 0 for load in found.loads))}"
 
 
-def _then(preview: Preview) -> str:
+def _what_the_launcher_would_do(preview: Preview) -> str:
     situation = preview.situation
     if situation.request.keeps("context") or situation.one_of_several_nodes:
         return "the launcher may not shorten the context"

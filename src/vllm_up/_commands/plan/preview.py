@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from vllm_up._machine.catalogue import CARDS, Card
 from vllm_up._machine.checkpoint import Checkpoint
 from vllm_up._memory.forecast.forecast import Forecast, forecast, read_need
 from vllm_up._policy.failed import just_under
@@ -19,8 +18,9 @@ from vllm_up._request.grammar import (
 from vllm_up._situation import Plan, Situation
 from vllm_up._units import MIB
 
-_MOST_RANKS = 16
-_RENTED = (1, 2, 4, 8)
+_MAX_RANKS = 16
+# A line may ask for any number, and no more than these are forecast.
+MAX_GPUS = 256
 # A shorter context than this is not worth suggesting.
 _LEAST_CONTEXT = 256
 
@@ -49,7 +49,7 @@ class Preview:
     refusals: Sequence[str] = ()
 
 
-def preview_of(shown: Preview, checkpoint: Checkpoint) -> Preview:
+def with_forecast(shown: Preview, checkpoint: Checkpoint) -> Preview:
     """`shown`, with the forecast for its command."""
     situation, plan = shown.situation, shown.plan
     if shown.recalled:
@@ -66,28 +66,6 @@ def preview_of(shown: Preview, checkpoint: Checkpoint) -> Preview:
     )
 
 
-@dataclass(frozen=True)
-class Offer:
-    """The fewest GPUs of one kind that hold the line's context. If none do, the most context."""
-
-    card: Card
-    gpus: int
-    forecast: Forecast
-
-
-def compare_machines(situation: Situation, checkpoint: Checkpoint) -> Iterator[Offer]:
-    for card in CARDS:
-        offers = []
-        for ranks in (1,) if card.available_gib else _RENTED:
-            spread = situation.with_flags({TENSOR_PARALLEL: ranks})
-            count = 1 if card.available_gib else min(spread.request.workers, _MOST_RANKS**2)
-            found = _foresee(replace(spread, machine=card.machine(count)), checkpoint)
-            offers.append(Offer(card, count, found))
-            if found.fits:
-                break
-        yield max(offers, key=lambda it: (bool(it.forecast.fits), it.forecast.max_context or 0))
-
-
 def alternatives(
     situation: Situation, checkpoint: Checkpoint, found: Forecast
 ) -> list[Alternative]:
@@ -97,22 +75,29 @@ def alternatives(
     ways = []
     if load := found.oversized:
         size = (load.cache_room_bytes or 0) // MIB * MIB
-        if size and _foresee(situation.with_flags({KV_CACHE_BYTES: size}), checkpoint).fits:
+        if (
+            size
+            and forecast_first_attempt(
+                situation.with_flags({KV_CACHE_BYTES: size}), checkpoint
+            ).fits
+        ):
             ways.append(Alternative(KV_CACHE_BYTES, size, "fewer requests run at once"))
     elif (longest := found.max_context or 0) >= _LEAST_CONTEXT:
         length = longest if longest == found.need.limit else just_under(longest)
         ways.append(Alternative(MAX_MODEL_LEN, length, "longer requests are refused"))
-    if ranks := next(_spreads(situation, checkpoint, found), None):
+    if ranks := next(_tensor_parallel_sizes(situation, checkpoint, found), None):
         ways.append(ranks)
     if not situation.on_cpu:
-        quantized = _foresee(situation.with_flags({KV_CACHE_DTYPE: "fp8"}), checkpoint)
+        quantized = forecast_first_attempt(
+            situation.with_flags({KV_CACHE_DTYPE: "fp8"}), checkpoint
+        )
         effect = "an 8-bit cache, which changes answers slightly"
         if quantized.fits:
             ways.append(Alternative(KV_CACHE_DTYPE, "fp8", effect))
     return ways
 
 
-def _spreads(
+def _tensor_parallel_sizes(
     situation: Situation, checkpoint: Checkpoint, found: Forecast
 ) -> Iterator[Alternative]:
     """Numbers of ranks that fit, fewest first, on the GPUs that are here and more of their kind."""
@@ -120,18 +105,18 @@ def _spreads(
     if situation.on_cpu or situation.unified or not gpus or shape is None:
         return
     idle = replace(gpus[0], free_bytes=gpus[0].total_bytes, holders=None)
-    for ranks in filter(shape.splits_over, range(1, _MOST_RANKS + 1)):
+    for ranks in filter(shape.splits_over, range(1, _MAX_RANKS + 1)):
         spread = situation.with_flags({TENSOR_PARALLEL: ranks})
         workers = spread.request.workers
-        if workers > _MOST_RANKS**2:
+        if workers > MAX_GPUS:
             return
         more = (idle,) * (workers - len(gpus))
         larger = replace(spread, machine=replace(spread.machine, gpus=gpus + more))
-        if _foresee(larger, checkpoint).fits:
-            count = f"{workers} GPU{'s' * (workers > 1)}"
+        if forecast_first_attempt(larger, checkpoint).fits:
+            count = "1 GPU" if workers == 1 else f"{workers} GPUs"
             where = f"{count} like this one; the machine shows {len(gpus)}" if more else count
             yield Alternative(TENSOR_PARALLEL, ranks, f"on {where}")
 
 
-def _foresee(situation: Situation, checkpoint: Checkpoint) -> Forecast:
+def forecast_first_attempt(situation: Situation, checkpoint: Checkpoint) -> Forecast:
     return forecast(situation, first_plan(situation), read_need(situation, checkpoint))

@@ -30,7 +30,7 @@ class Fields:
         return Fields(next(found, {}))
 
     def optional(self, *names: str, most: int = MAX_WIDTH) -> int | None:
-        """A count. Configs use null and 0 alike for one that does not apply."""
+        """A count, or None for null and 0, which configs use alike where one does not apply."""
         for name in names:
             value = self.get(name)
             if value is None:
