@@ -1,5 +1,6 @@
 """From free bytes to the fractions that vLLM may be given."""
 
+import functools
 import math
 from dataclasses import dataclass, replace
 
@@ -83,6 +84,8 @@ class Pool:
 
 @dataclass(frozen=True)
 class Budget:
+    """Fractions for `--gpu-memory-utilization`. None of them is above one that the user gave."""
+
     tightest: Pool
     reserve_bytes: int
     allowance_bytes: float
@@ -90,10 +93,11 @@ class Budget:
     plain_fits: bool
     # Its own fraction, unless that is certain to fail or to take what has to stay free. Else 0.
     as_asked: float
-    # The first attempt's fraction, and the highest with every margin intact.
+    # The first attempt's fraction.
     start: float
+    # The highest that keeps the reserve and every margin.
     safe: float
-    # The highest once our own margins are given up. None is above a fraction the user gave.
+    # The highest once our own margins are given up.
     ceiling: float
     # The same with no room left for graphs: the last resort before giving up.
     bare_ceiling: float
@@ -132,77 +136,123 @@ def floor_bytes(situation: Situation) -> int:
 
 def _default_floor_bytes(situation: Situation) -> int:
     ram = situation.machine.ram
-    return (
-        min(_FLOOR_BYTES, int(ram.total_bytes * _FLOOR_SHARE)) if situation.unified and ram else 0
-    )
+    if not (situation.unified and ram):
+        return 0
+    return min(_FLOOR_BYTES, int(ram.total_bytes * _FLOOR_SHARE))
 
 
 def graph_bytes(situation: Situation) -> int:
     """Room for CUDA graphs, where they come on top of the fraction."""
     eager = situation.on_cpu or situation.request.switch(ENFORCE_EAGER)
+    if eager or not situation.regime.graphs_on_top:
+        return 0
     measured = situation.reading and situation.reading.graph_bytes * _GRAPH_SLACK
-    return int(measured or GRAPH_BYTES) if situation.regime.graphs_on_top and not eager else 0
+    return int(measured or GRAPH_BYTES)
 
 
 def read_budget(situation: Situation) -> Budget | None:
-    """None where no memory could be measured."""
-    if not (memory := _pools_as_seen(situation)):
+    """The fractions that vLLM may be given. None where no memory could be measured."""
+    if not (memory := _pools_to_share(situation)):
         return None
-    if situation.request.maps_held_weights:
-        # All that is in use may be those weights, and then none of it is a neighbour's.
-        memory = tuple(
-            replace(pool, free_bytes=pool.total_bytes, spare_bytes=pool.total_bytes)
-            for pool in memory
-        )
     reserve, kept = reserve_bytes(situation)
     if situation.cache_is_fixed and not situation.unified:
         # No fraction keeps memory from a cache of a given size. The guard still goes by one.
         reserve = kept = 0
     allowance = _allowance(situation, memory, reserve, graph_bytes(situation))
-    # This regime takes other processes' use out of the fraction itself. A cap would count it twice.
-    whole = situation.regime is Regime.SUBTRACTS and not situation.on_cpu
-
-    def share(pool: Pool, outside: float, reserved: int) -> float:
-        room = pool.total_bytes - reserved if whole else _room(pool, reserved)
-        return (room - outside) / pool.sharers / pool.total_bytes
-
-    def fraction(outside: float, reserved: int) -> float:
-        return round_down(min(share(pool, outside, reserved) for pool in memory))
+    # On unified memory, graphs without room would not fail: they would eat the host's reserve.
+    no_graphs = allowance if situation.unified else _allowance(situation, memory, reserve, graphs=0)
+    leaving = functools.partial(_fraction_leaving, situation, memory)
 
     asked = situation.asked_fraction
-    plain_fits = asked <= fraction(allowance.least, kept)
-    # A wish of the user's for free memory is kept by the estimates, for lack of anything better.
-    is_ours = situation.request.options.reserve_bytes is None
-    smallest = 0 if situation.regime is Regime.MEASURES else _IDLE_LEAST_BYTES
-    may_fit = plain_fits or (is_ours and asked <= fraction(smallest, reserve))
-    may_fit |= situation.may_check_after_all and not reserve
-    # Without a failure to learn from, the cap could cost context that nothing would give back.
-    has_no_retry = situation.asks_for_auto or situation.request.options.attempts == 1
-    has_no_retry &= not (situation.is_mended_at_the_cache and situation.unified)
+    plain_fits = asked <= leaving(allowance.least, kept)
+    may_fit = plain_fits or _may_fit_narrowly(situation, memory, reserve)
+
     most = situation.request.utilization or max(asked, _highest_raise(situation))
-    safe = min(most, fraction(allowance.usual, reserve))
-    ceiling = min(most, max(fraction(allowance.tight, kept), asked if plain_fits else 0))
-    # On unified memory, graphs without room would not fail: they would eat the host's reserve.
-    bare = allowance if situation.unified else _allowance(situation, memory, reserve, graphs=0)
-    bare_ceiling = max(ceiling, min(most, fraction(bare.tight, kept)))
-    start = min(asked, safe)
-    is_left = not situation.unified and (plain_fits or _sizes_itself(situation, reserve))
-    if is_left or (may_fit and has_no_retry):
+    safe = min(most, leaving(allowance.usual, reserve))
+    ceiling = min(most, max(leaving(allowance.tight, kept), asked if plain_fits else 0))
+    bare_ceiling = max(ceiling, min(most, leaving(no_graphs.tight, kept)))
+
+    needs_no_cap = not situation.unified and (plain_fits or _sizes_itself(situation, reserve))
+    if needs_no_cap or (may_fit and _has_no_retry(situation)):
         start = asked
-    elif start < MIN_FRACTION:
-        # With no room at all, vLLM's own check is the quickest and safest way to fail.
-        no_room = asked if situation.regime.checks else MIN_FRACTION
-        start = min(asked, ceiling) if ceiling >= MIN_FRACTION else no_room
-    tightest = min(memory, key=lambda pool: _room(pool, reserve) / pool.total_bytes)
+    else:
+        start = _capped_start(situation, safe, ceiling)
+
     budgeted = budgeted_fraction(situation)
-    fractions = (min(each, budgeted) for each in (start, safe, ceiling, bare_ceiling))
-    is_within = asked <= budgeted
-    as_asked = asked if may_fit and is_within else 0
-    plain_fits &= is_within
-    return Budget(tightest, reserve, allowance.usual, plain_fits, as_asked, *fractions)
+    return Budget(
+        tightest=min(memory, key=lambda pool: _room(pool, reserve) / pool.total_bytes),
+        reserve_bytes=reserve,
+        allowance_bytes=allowance.usual,
+        plain_fits=plain_fits and asked <= budgeted,
+        as_asked=asked if may_fit and asked <= budgeted else 0,
+        start=min(start, budgeted),
+        safe=min(safe, budgeted),
+        ceiling=min(ceiling, budgeted),
+        bare_ceiling=min(bare_ceiling, budgeted),
+    )
+
+
+def _fraction_leaving(
+    situation: Situation, memory: tuple[Pool, ...], outside_bytes: float, reserved_bytes: int
+) -> float:
+    """The highest fraction that leaves room for a reserve, and for what vLLM takes beside it."""
+
+    def share(pool: Pool) -> float:
+        room = _room(pool, reserved_bytes)
+        if _counts_neighbours(situation):
+            # A cap would count their use twice.
+            room = pool.total_bytes - reserved_bytes
+        return (room - outside_bytes) / pool.sharers / pool.total_bytes
+
+    return round_down(min(map(share, memory)))
+
+
+def _counts_neighbours(situation: Situation) -> bool:
+    """Whether vLLM takes other processes' use out of the fraction itself."""
+    return situation.regime is Regime.SUBTRACTS and not situation.on_cpu
+
+
+def _may_fit_narrowly(situation: Situation, memory: tuple[Pool, ...], reserve: int) -> bool:
+    """Whether the line could work as it is, although the estimates say that it will not."""
+    if situation.may_check_after_all and not reserve:
+        return True
+    # A wish of the user's for free memory is kept by the estimates, for lack of anything better.
+    if situation.request.options.reserve_bytes is not None:
+        return False
+    smallest = 0 if situation.regime is Regime.MEASURES else _IDLE_LEAST_BYTES
+    return situation.asked_fraction <= _fraction_leaving(situation, memory, smallest, reserve)
+
+
+def _has_no_retry(situation: Situation) -> bool:
+    """Whether a cap could cost context that no failure, and so no remedy, would give back."""
+    if situation.is_mended_at_the_cache and situation.unified:
+        return False
+    return situation.asks_for_auto or situation.request.options.attempts == 1
+
+
+def _capped_start(situation: Situation, safe: float, ceiling: float) -> float:
+    """The first attempt's fraction, where the line's own is not to be trusted."""
+    asked = situation.asked_fraction
+    if min(asked, safe) >= MIN_FRACTION:
+        return min(asked, safe)
+    if ceiling >= MIN_FRACTION:
+        return min(asked, ceiling)
+    # With no room at all, vLLM's own check is the quickest and safest way to fail.
+    return asked if situation.regime.checks else MIN_FRACTION
+
+
+def _pools_to_share(situation: Situation) -> tuple[Pool, ...]:
+    memory = _pools_as_seen(situation)
+    if not situation.request.maps_held_weights:
+        return memory
+    # All that is in use may be those weights, and then none of it is a neighbour's.
+    return tuple(
+        replace(pool, free_bytes=pool.total_bytes, spare_bytes=pool.total_bytes) for pool in memory
+    )
 
 
 def _highest_raise(situation: Situation) -> float:
+    """How far the launcher may raise a fraction that the user did not give."""
     if situation.reading is None:
         return _HIGHEST_RAISE
     # Memory that only the engine could measure may be the host's too, as on an APU.
@@ -210,7 +260,7 @@ def _highest_raise(situation: Situation) -> float:
 
 
 def _pools_as_seen(situation: Situation) -> tuple[Pool, ...]:
-    """By the engine's own reading of its fullest GPU, where there is one."""
+    """The pools, or in their place the engine's own reading of its fullest GPU."""
     memory, reading = pools(situation), situation.reading
     if reading is None:
         return memory
@@ -237,10 +287,9 @@ def budgeted_fraction(situation: Situation) -> float:
     if size is None or not memory:
         return 1.0
     graphs = min(2 * graph_bytes(situation), _BUDGET_GRAPH_SHARE * size)
-    counts_all = situation.regime is Regime.SUBTRACTS and not situation.on_cpu
     if situation.on_cpu:
         outside = _CPU.least + _IDLE_LEAST_BYTES
-    elif counts_all:
+    elif _counts_neighbours(situation):
         outside = graphs + _IDLE_LEAST_BYTES
     elif situation.unified:
         outside = min(_process_bytes(memory[0]) + graphs, _BUDGET_PROCESS_SHARE * size)
@@ -248,14 +297,14 @@ def budgeted_fraction(situation: Situation) -> float:
         outside = graphs + (_SEVERAL_GPUS if situation.request.workers > 1 else _ONE_GPU).tight
 
     def share(pool: Pool) -> float:
-        # That regime's fraction is for everything on the GPU.
-        others = pool.total_bytes - pool.free_bytes if counts_all else 0
+        others = pool.total_bytes - pool.free_bytes if _counts_neighbours(situation) else 0
         return (size - outside + others) / pool.sharers / pool.total_bytes
 
     return max(MIN_FRACTION, round_down(min(map(share, memory))))
 
 
 def pools(situation: Situation) -> tuple[Pool, ...]:
+    """The memory that was measured behind each worker."""
     if situation.on_cpu:
         measured = _cpu_pools(situation)
     else:
@@ -285,6 +334,7 @@ def _process_bytes(pool: Pool) -> int:
 
 
 def _room(pool: Pool, reserved: int) -> int:
+    """What can be taken of a pool while `reserved` bytes stay free."""
     return min(pool.free_bytes, pool.spare_bytes - reserved)
 
 
@@ -342,6 +392,7 @@ def _serving_allowance(situation: Situation, reading: EngineReading) -> Allowanc
 def _allowance(
     situation: Situation, memory: tuple[Pool, ...], reserve: int, graphs: int
 ) -> Allowance:
+    """What vLLM is expected to take outside its fraction, with `graphs` bytes for its graphs."""
     if situation.on_cpu:
         return _CPU
     if situation.regime is Regime.SUBTRACTS:
