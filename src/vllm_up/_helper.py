@@ -39,7 +39,9 @@ def own_command() -> tuple[str, ...]:
 def with_hooks(env: Mapping[str, str]) -> dict[str, str]:
     """The variables with which vLLM finds the launcher's plugins, after all of the user's."""
     path = env["PYTHONPATH"].split(":") if env.get("PYTHONPATH") else []
-    return {**env, "PYTHONPATH": ":".join(path + [HOOK_FOLDER] * (HOOK_FOLDER not in path))}
+    if HOOK_FOLDER not in path:
+        path.append(HOOK_FOLDER)
+    return {**env, "PYTHONPATH": ":".join(path)}
 
 
 def without_hooks(env: Mapping[str, str]) -> dict[str, str]:

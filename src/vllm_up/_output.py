@@ -30,7 +30,7 @@ class Output:
             self._write(f"{start}{text}\n".encode(errors="backslashreplace"))
 
     def post(self, text: str) -> None:
-        """The same on another thread: a stalled reader must not keep the caller from a signal."""
+        """Write lines on another thread, so that a stalled reader keeps no caller from a signal."""
         if self._last is None:
             start_thread("writing events", self._write_posted)
         stalled = self._last is not None and not self._last.is_set()
@@ -74,7 +74,7 @@ class Outputs:
 
 
 def _ensure_open(fd: int) -> None:
-    """A closed standard stream would lend its number to the next pipe that we open."""
+    """Opens /dev/null for a closed standard stream, whose number our next pipe would get."""
     try:
         os.fstat(fd)
     except OSError:

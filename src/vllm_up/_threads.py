@@ -8,7 +8,7 @@ from vllm_up._errors import StoppedError
 
 
 class _Faults:
-    """There is one for the process, as there is one stderr."""
+    """Where faults are reported, and which have been. The process has one, as it has one stderr."""
 
     def __init__(self) -> None:
         self.warn: Callable[[str], None] = lambda _message: None
@@ -51,7 +51,7 @@ def start_thread(feature: str, work: Callable[[], object]) -> threading.Thread:
 
 
 def describe_fault(error: Exception) -> str:
-    """Its type and place. Its message may quote a prompt or a key."""
+    """An error's type and place. Its message is left out, since it may quote a prompt or a key."""
     trace, place = error.__traceback__, ""
     while trace:
         file = trace.tb_frame.f_code.co_filename.rpartition("/")[2]

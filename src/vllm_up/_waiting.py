@@ -10,7 +10,7 @@ def wait_while(
     every_s: float,
     sleep: Callable[[float], None] = time.sleep,
 ) -> bool:
-    """Whether it still holds when the time is up."""
+    """Waits while something holds. Returns whether it still does when the time is up."""
     if not holds():
         return False
     # Only now: most launches never wait, and this import would delay them by a tenth.

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from vllm_up._containers.client import ask, ask_switches, last_words
-from vllm_up._containers.line import UncertainError, read_client, read_options
+from vllm_up._containers.line import UncertainError, read_client, read_options, skip, word_at
 from vllm_up._containers.rewrite import (
     FOLDER,
     LAUNCHER,
@@ -26,9 +26,9 @@ _TRIAL = f"{LAUNCHER} --version && command -v vllm && {{ cat /.singularity.d/run
 
 
 def find_verb(words: Sequence[str]) -> int | None:
-    """None if `words` are no such line."""
+    """Where `exec` or `run` stands in a line of Apptainer's. None for any other line."""
     _options, at = read_client(words, ("apptainer", "singularity"), _SWITCHES)
-    return at if at and tuple(words[at : at + 1]) in (("exec",), ("run",)) else None
+    return at if at and word_at(words, at) in ("exec", "run") else None
 
 
 def rewrite_apptainer(
@@ -40,11 +40,14 @@ def rewrite_apptainer(
     *,
     may_run: bool,
 ) -> Rewritten:
-    """Apptainer shares the host's /dev/shm, and GPUs are the line's own business."""
+    """The line with the launcher mounted, and nothing else.
+
+    Apptainer shares the host's /dev/shm, and GPUs are the line's own business.
+    """
     client, is_exec = words[:verb], words[verb] == "exec"
     listed = ask_switches(words[: verb + 1], env)
-    options, at = read_options(words, verb + 1, listed | _USUAL_SWITCHES)
-    at += tuple(words[at : at + 1]) == ("--",)
+    options, end = read_options(words, verb + 1, listed | _USUAL_SWITCHES)
+    at = skip(words, end, "--")
     if {"-h", "--help"} & dict(options).keys() or at >= len(words):
         return Rewritten(tuple(words))
     _require_new_mount(words[at], dict(options), env)
@@ -57,7 +60,6 @@ def rewrite_apptainer(
     variables = {"PREPEND_PATH": _in_front(options, env), **ours}.items()
     added = [f'--env="{n}={v}"' if "," in v else f"--env={n}={v}" for n, v in variables]
     # Of two values for a variable the later counts.
-    end = at - (words[at - 1] == "--")
     start = (*words[verb + 1 : end], f"--bind={folder}:{FOLDER}:ro", *added, *words[end : at + 1])
     if may_run:
         runscript = _try_launcher(

@@ -37,7 +37,7 @@ def dockerfile_mentions_vllm(service: Service) -> bool:
 
 
 def build_first(project: Project, service: Service, daemon: DockerDaemon) -> None:
-    """With what it depends on, since its image may be built from one of theirs."""
+    """Builds a service's image, and those that it depends on, from which it may be built."""
     names = [service.name]
     config = {} if project.has("--no-deps") else project.resolve((), "config", service.name) or {}
     for name in sorted(config.get("services", {}).keys() - {service.name}):

@@ -56,7 +56,7 @@ _UNCHECKED = (1).to_bytes(4, "little")
 
 
 def write_folder(folder: Path) -> None:
-    """`vllm-up`, and the `vllm` shim, which is the same file under that name."""
+    """Writes `vllm-up`, and the `vllm` shim, which is the same file under that name."""
     folder.mkdir(parents=True, exist_ok=True)
     launcher, shim = folder / "vllm-up", folder / "vllm"
     launcher.write_bytes(Path(ARCHIVE).read_bytes() if ARCHIVE else _archive(_files()))
@@ -68,7 +68,10 @@ def write_folder(folder: Path) -> None:
 
 
 def cached_folder(env: Mapping[str, str]) -> Path:
-    """It has to outlast us: a container may be detached, or restarted next week."""
+    """A folder in the user's cache that holds this launcher, written if need be.
+
+    It has to outlast us: a container may be detached, or restarted next week.
+    """
     content = [Path(ARCHIVE).read_bytes()] if ARCHIVE else _files().values()
     parent = user_cache(env) / "vllm-up"
     folder = parent / hashlib.sha256(b"\0".join(content)).hexdigest()[:16]

@@ -71,7 +71,7 @@ def _additions(
     *,
     may_run: bool,
 ) -> Additions | None:
-    """None for a service that does not start vLLM, or that has the launcher already."""
+    """What a service needs. None if it does not start vLLM, or has the launcher already."""
     line = service.line
     if has_launcher(line):
         return None
@@ -90,7 +90,10 @@ def _additions(
 def _image(
     project: Project, service: Service, daemon: Callable[[], DockerDaemon], *, may_run: bool
 ) -> Image | None:
-    """As the line will find it. One that nothing connects with vLLM is neither pulled nor built."""
+    """A service's image, as the line will find it.
+
+    One that nothing connects with vLLM is neither pulled nor built.
+    """
     is_linked = service.mentions_vllm or dockerfile_mentions_vllm(service)
     try:
         image = daemon().image(service.line, may_pull=may_run and is_linked)
@@ -111,7 +114,10 @@ def _image(
 
 
 def _as_override(project: Project, service: Service, additions: Additions) -> Config:
-    """The service's own command is never copied, since it may hold a key."""
+    """A service's part of the override.
+
+    The service's own command is never copied, since it may hold a key.
+    """
     added: Config = {
         "environment": {name: _escaped(value) for name, value in additions.env.items()},
         "volumes": [
@@ -135,7 +141,7 @@ def _as_override(project: Project, service: Service, additions: Additions) -> Co
 
 
 def _entrypoint_as_written(project: Project, service: Service, words: Sequence[str]) -> list[str]:
-    """With its `${VARIABLES}` still in it, so that none of their values is stored."""
+    """The entrypoint with its `${VARIABLES}` still in it, so that no value of theirs is stored."""
     if service.config.get("entrypoint") is None:
         return list(map(_escaped, words))
     raw = project.resolve((), "config", "--no-interpolate", *project.services) or {}

@@ -158,7 +158,7 @@ class DockerDaemon:
         raise UncertainError(f"the Docker daemon at {self._address} {why}; {fix}")
 
     def _inspect(self, line: RunLine) -> Mapping[str, Any] | None:
-        """None if the image is not here, or is here for another platform."""
+        """The image's description. None if it is not here, or is here for another platform."""
         if self._sdk is None:
             # Only the default format is the same in Podman: a list.
             done = self._docker("image", "inspect", line.image)
@@ -185,7 +185,7 @@ def _is_there(source: str) -> bool:
 
 
 def _podmans_devices() -> Mapping[str, Any]:
-    """As `docker info` would list them."""
+    """Podman's GPUs, as `docker info` would list them."""
     specs = (
         path for folder in ("/etc/cdi", "/var/run/cdi") for path in Path(folder).glob("nvidia*")
     )

@@ -137,7 +137,7 @@ class RunLine:
 
     @property
     def named_variables(self) -> set[str]:
-        """Those that `-e` names, with a value or without."""
+        """The variables that `-e` names, with a value or without."""
         return {entry.partition("=")[0] for entry in self.values("-e", "--env")}
 
     def as_words(self, *names: str) -> list[str]:
@@ -196,11 +196,21 @@ def _read_mount(name: str, value: str) -> Mount:
     return Mount(source, PurePath(target), _as_word(name, value))
 
 
+def word_at(words: Sequence[str], at: int) -> str:
+    """The word in this place, or nothing beyond the end."""
+    return words[at] if at < len(words) else ""
+
+
+def skip(words: Sequence[str], at: int, optional: str) -> int:
+    """The place after an optional word, if that stands at `at`."""
+    return at + 1 if word_at(words, at) == optional else at
+
+
 def find_run(words: Sequence[str]) -> int | None:
     """Where the options of a `run` or `create` of Docker's or Podman's begin."""
     _options, verb = read_client(words, ("docker", "podman"))
-    at = verb + (tuple(words[verb : verb + 1]) == ("container",))
-    return at + 1 if verb and tuple(words[at : at + 1]) in (("run",), ("create",)) else None
+    at = skip(words, verb, "container")
+    return at + 1 if verb and word_at(words, at) in ("run", "create") else None
 
 
 def has_unusual_option(words: Sequence[str], at: int) -> bool:
@@ -210,15 +220,18 @@ def has_unusual_option(words: Sequence[str], at: int) -> bool:
 
 
 def read_run_line(words: Sequence[str], switches: Collection[str] = ()) -> RunLine | None:
-    """None if `words` are no such line. A newer client may have more `switches` than we know."""
+    """Reads a `run` line, or gives None for any other.
+
+    A newer client may have more `switches` than we know.
+    """
     if (at := find_run(words)) is None:
         return None
     client_options, verb = read_client(words, ("docker", "podman"))
     options, end = read_options(words, at, _RUN_SWITCHES.union(switches))
     if ("--help", "") in options:
         return None
-    image = end + (tuple(words[end : end + 1]) == ("--",))
-    if image >= len(words) or not words[image].strip():
+    image = skip(words, end, "--")
+    if not word_at(words, image).strip():
         raise UsageError(
             "this `docker run` line names no image; is a backslash missing, or a space after one?"
         )
@@ -237,7 +250,7 @@ def read_client(
 ) -> tuple[tuple[Option, ...], int]:
     """The options of one of these programs, and where its command stands. 0 for any other."""
     at = client_start(words)
-    if at >= len(words) or PurePath(words[at]).name not in names:
+    if PurePath(word_at(words, at)).name not in names:
         return (), 0
     return read_options(words, at + 1, switches)
 
@@ -245,7 +258,7 @@ def read_client(
 def client_start(words: Sequence[str]) -> int:
     """Where the program stands, behind any `sudo` and `env`."""
     at = 0
-    while at < len(words) and PurePath(words[at]).name in ("sudo", "env"):
+    while PurePath(word_at(words, at)).name in ("sudo", "env"):
         at += 1
         while at < len(words) and (words[at].startswith("-") or "=" in words[at]):
             at += 2 if words[at] in _SUDO_VALUED else 1
@@ -269,6 +282,6 @@ def read_options(
         else:
             name, attached, value = word[:2], word[2:], word[2:].removeprefix("=")
         if not attached and name not in switches:
-            value, at = "".join(words[at : at + 1]), at + 1
+            value, at = word_at(words, at), at + 1
         found.append((name, value))
     return tuple(found), at

@@ -19,7 +19,7 @@ def caches_of_image(image_env: Mapping[str, str], users: Collection[str]) -> str
 
 
 def set_by_image(env: Mapping[str, str]) -> list[str]:
-    """Those of these variables that still have the image's value."""
+    """The variables for the place of models that still have the image's value."""
     values = env.get(IMAGE_CACHES, "").split(":")
     pairs = zip(_VARIABLES, values, strict=False)
     return [name for name, value in pairs if value and env.get(name) == value]

@@ -24,7 +24,7 @@ def write_override(
     project: Config,
     env: Mapping[str, str],
 ) -> Path:
-    """Beside the first of the project's `files`, or in our cache where that place is not ours.
+    """Writes the override beside the first of `files`, or in our cache if that place is not ours.
 
     In a build context it would change the image, and so have its container made anew.
     """
@@ -47,7 +47,10 @@ def write_override(
 
 
 def _write_and_hold(path: Path, text: str) -> bool:
-    """Compose inherits a lock on the file, so that another line in this folder leaves it alone."""
+    """Writes the file unless it is someone else's, and says whether it did.
+
+    Compose inherits a lock on the file, so that another line in this folder leaves it alone.
+    """
     flags = os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW | os.O_NONBLOCK
     with os.fdopen(os.open(path, flags, 0o666), "w", encoding="utf-8") as file:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -19,6 +19,8 @@ from vllm_up._containers.line import (
     client_start,
     read_client,
     read_options,
+    skip,
+    word_at,
 )
 
 Config = dict[str, Any]
@@ -89,11 +91,11 @@ class Project:
         return self.resolve(files, "config", *self.services)
 
     def whole(self, files: Sequence[str] = ()) -> Config | None:
-        """All of it: to compose, a service that we lost would be an orphan to remove."""
+        """The whole project: to compose, a service that we lost would be an orphan to remove."""
         return self.resolve(files, "--profile=*", "config") or self.resolve(files)
 
     def files_to_name(self, whole: Config | None) -> list[str]:
-        """Those from which compose gets `whole` by itself. One `--file` ends its search."""
+        """The files from which compose gets `whole` by itself. One `--file` ends its search."""
         if self.named_files:
             return []
         for files in self._guesses():
@@ -121,12 +123,12 @@ def _present(folder: Path, names: Sequence[str]) -> list[str]:
 
 
 def read_project(words: Sequence[str], env: Mapping[str, str]) -> Project | None:
-    """None unless this is a line of compose's that makes containers."""
+    """Reads a line of compose's that makes containers, or gives None for any other."""
     client_options, at = read_client(words, ("docker", "podman"))
     start = client_start(words)
-    if at and tuple(words[at : at + 1]) == ("compose",):
+    if at and word_at(words, at) == "compose":
         client = tuple(words[:at])
-    elif start < len(words) and (name := _ENGINES.get(PurePath(words[start]).name)):
+    elif name := _ENGINES.get(PurePath(word_at(words, start)).name):
         at, client = start, (*words[:start], name)
     else:
         return None
@@ -158,9 +160,10 @@ def _read_verb(
     while at < len(words):
         more, at = read_options(words, at, switches)
         options += more
-        at += tuple(words[at : at + 1]) == ("--",)
+        at = skip(words, at, "--")
         # `scale` takes SERVICE=COUNT.
-        services += [word.partition("=")[0] for word in words[at : at + 1]]
+        if at < len(words):
+            services.append(words[at].partition("=")[0])
         at += 1
         if words[0] == "run":
             break

@@ -1,6 +1,8 @@
 """Adds the launcher to a `docker run` line, with what only the outside can set. Pure."""
 
+import csv
 import hashlib
+import io
 import json
 import os
 import re
@@ -76,7 +78,7 @@ class Rewritten:
 
 
 def has_launcher(line: RunLine) -> bool:
-    """Whether the line mounts it already, as one from --up-print does."""
+    """Whether the line mounts the launcher already, as one from --up-print does."""
     return any(mount.target == PurePath(FOLDER) for mount in line.mounts)
 
 
@@ -93,7 +95,10 @@ def command_of(line: RunLine, image: Image) -> tuple[tuple[str, ...], tuple[str,
 def additions_for(
     line: RunLine, image: Image, host: Host, env: Mapping[str, str], ours: Mapping[str, str]
 ) -> Additions:
-    """`env` is what the line gives the container, and `ours` the launcher's options to pass on."""
+    """What puts the launcher into the line's container.
+
+    `env` is what the line gives the container, and `ours` the launcher's options to pass on.
+    """
     if hiding := [name for name, _value in line.options if name in _HIDE_PATH]:
         raise UncertainError(f"with {hiding[0]} the container's PATH cannot be known")
     if "PATH" in line.named_variables - env.keys():
@@ -156,9 +161,9 @@ def missing_gpu_options(line: RunLine, host: Host, env: Mapping[str, str]) -> tu
 
 
 def launchers_place(command: Sequence[str], entrypoint_words: int) -> int | None:
-    """Whatever leads up to the server, such as NGC's script, tini or `env`, stays in front.
+    """Where the launcher goes in a container's command. None leaves it to the shim.
 
-    Shell text is left to the shim.
+    Whatever leads up to the server, such as NGC's script, tini or `env`, stays in front.
     """
     at = find_server(command)
     before = command[: max(1, at or 0, entrypoint_words)]
@@ -169,7 +174,7 @@ def launchers_place(command: Sequence[str], entrypoint_words: int) -> int | None
 
 
 def is_login_shell(command: Sequence[str]) -> bool:
-    """One may reset PATH, and then reads /etc/profile.d."""
+    """Whether the command is a login shell, which may reset PATH and then reads /etc/profile.d."""
     return re.search(r"sh(?: -[\w-]+)* (?:-[a-z]*l[a-z]*|--login) ", " ".join(command)) is not None
 
 
@@ -178,10 +183,13 @@ def _is_mounted(path: str | PurePath, line: RunLine) -> bool:
 
 
 def _mount(host: Host, source: str, target: str) -> str:
-    # A field of --mount is CSV.
-    source = f"src={source}"
-    source = '"{}"'.format(source.replace('"', '""')) if re.search('[,"]', source) else source
-    return f"--mount=type=bind,{source},dst={target},readonly{',relabel=shared' * host.is_podman}"
+    """The option that mounts a path read-only. Its value is a row of CSV."""
+    fields = ["type=bind", f"src={source}", f"dst={target}", "readonly"]
+    if host.is_podman:
+        fields.append("relabel=shared")
+    row = io.StringIO()
+    csv.writer(row, lineterminator="").writerow(fields)
+    return f"--mount={row.getvalue()}"
 
 
 def _chooses_shm(line: RunLine) -> bool:
@@ -193,7 +201,10 @@ def _chooses_shm(line: RunLine) -> bool:
 
 
 def _loses_compiled_code(line: RunLine, image: Image, env: Mapping[str, str]) -> bool:
-    """Where the models are on a volume, the launcher inside uses that. A new volume is root's."""
+    """Whether the container needs a volume of ours to keep its compiled code.
+
+    Where the models are on a volume, the launcher inside uses that. A new volume is root's.
+    """
     is_root = (line.last("-u", "--user") or image.user).partition(":")[0] in ("", "0", "root")
     is_chosen = env.get("VLLMUP_CACHE_DIR") or line.last("--volume-driver")
     models = PurePath(

@@ -60,7 +60,7 @@ class Service:
         return "vllm" in json.dumps([*named, self.line.args, list(self.env)]).lower()
 
     def runs_vllm(self, image: Image) -> bool:
-        """By its command, or, where a script hides that, by what it or its image is called."""
+        """Whether it starts vLLM, by its command or, where a script hides that, by its names."""
         _entrypoint, command = command_of(self.line, image)
         by_name = self.name == "vllm" or "vllm" in self.config.get("image", "").rpartition("/")[2]
         return by_name or starts_server(" ".join(command))
@@ -79,7 +79,8 @@ def read_service(project: Project, config: Config, name: str) -> Service:
     options += [option for option in one_off.options if option[0] in _OF_RUN]
     env |= dict(entry.partition("=")[::2] for entry in one_off.values("-e", "--env"))
     chosen = one_off.last("--entrypoint")
-    if (entrypoint := service.get("entrypoint") if chosen is None else chosen.split()) is not None:
+    entrypoint = service.get("entrypoint") if chosen is None else chosen.split()
+    if entrypoint is not None:
         options.append(("--entrypoint", json.dumps(entrypoint) if entrypoint else ""))
     unknown = None
     if "PATH" in one_off.named_variables or one_off.values("--env-from-file"):
@@ -118,7 +119,7 @@ def _pull_policy(project: Project, service: Mapping[str, Any]) -> str:
 
 
 def _unescaped(value: Any) -> Any:
-    """Compose doubles each `$` in what it prints."""
+    """A value of the project with single `$` again. Compose doubles each in what it prints."""
     if isinstance(value, dict):
         return {key: _unescaped(item) for key, item in value.items()}
     if isinstance(value, list):

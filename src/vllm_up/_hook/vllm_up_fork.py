@@ -157,7 +157,7 @@ def ask(channel: socket.socket, job: Job, fds: Mapping[int, int]) -> Any:
 def _be_parent(
     channel: socket.socket, launcher: socket.socket, objection: Callable[[Job], str | None]
 ) -> Job:
-    """Returns only in a new process."""
+    """Forks a process for each job that comes. Returns only in such a process, with its job."""
     name = Path("/proc/self/comm").read_bytes().strip()
     _prctl(_PR_SET_NAME, b"vllm-up-parent")
     poll = select.poll()
@@ -200,7 +200,7 @@ def _fork_twice(*, new_session: bool) -> int:
 
 
 def _take_on(job: Job, before: Mapping[str, str]) -> None:
-    """What a new Python would have inherited from the process that asked."""
+    """Takes on what a new Python would have inherited from the process that asked."""
     lowest = max(job["fds"]) + 1
     moved = {to: fcntl.fcntl(fd, fcntl.F_DUPFD, lowest) for to, fd in job["fds"].items()}
     for fd in job["fds"].values():
@@ -234,7 +234,7 @@ class _Forks:
         subprocess.run = self.run
 
     def leave_parent(self, held: Sequence[int]) -> Job | None:
-        """Returns a job only in a process that the new parent has forked."""
+        """Leaves a parent behind. Returns a job only in a process that this parent has forked."""
         ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         if pid := _fork():
             theirs.close()
@@ -266,7 +266,7 @@ class _Forks:
         return self._start({"code": words[-2]}, fds) or self._spawn(path, args, passfds)
 
     def run(self, *args: Any, **how: Any) -> Any:
-        """vLLM inspects a model's class in a Python of its own, which writes a file."""
+        """Stands in for `subprocess.run`, and forks the Python in which vLLM inspects a model."""
         if args == ([sys.executable, *_INSPECTION],) and how.keys() == {"input", "capture_output"}:
             with tempfile.TemporaryFile() as question, Path(os.devnull).open("wb") as null:
                 os.pwrite(question.fileno(), how["input"], 0)
@@ -298,7 +298,10 @@ def _reap(pid: int) -> None:
 def _leave_parent_for_retries(
     launcher: socket.socket, imports: _Imports, given: Mapping[str, str]
 ) -> Job | None:
-    """It is outside the attempt, and holds none of its output, so it outlasts a failure."""
+    """Leaves a parent for the launcher to ask. Returns a job only in its forks.
+
+    It is outside the attempt, and holds none of its output, so it outlasts a failure.
+    """
     if _fork_twice(new_session=True):
         return None
     with Path(os.devnull).open("wb") as null:
@@ -328,7 +331,10 @@ def _run_job(job: Job) -> None:
 
 
 def main() -> None:
-    """The arguments are the launcher's socket, `cpu` or `gpu`, and what Python would be given."""
+    """Imports vLLM, leaves the parents, and runs the server.
+
+    The arguments are the launcher's socket, `cpu` or `gpu`, and what Python would be given.
+    """
     launcher, device, words = socket.socket(fileno=int(sys.argv[1])), sys.argv[2], sys.argv[3:]
     launcher.set_inheritable(False)
     given, began = dict(os.environ), time.monotonic()
@@ -336,10 +342,11 @@ def main() -> None:
     sys.argv = words[1:] if words[0] == "-m" else words
     if words[0] != "-m":
         _prctl(_PR_SET_NAME, os.fsencode(Path(words[0]).name))
-    os.environ.update(_CPU_VARIABLES if device == "cpu" else {})
+    if device == "cpu":
+        os.environ.update(_CPU_VARIABLES)
     imports = None
     with contextlib.suppress(Exception):
-        imports = _Imports(_COMMON + _FOR_CPU * (device == "cpu"))
+        imports = _Imports(_COMMON + _FOR_CPU if device == "cpu" else _COMMON)
     if imports is None:
         # It may be the order of ours that failed. If not, the error is shown as ever.
         os.execve(sys.executable, [sys.executable, *words], given)

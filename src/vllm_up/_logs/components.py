@@ -180,7 +180,7 @@ COMPONENT_NAMED = {component.name: component for component in COMPONENTS}
 
 
 def find_component(trace: str, errors: str) -> Component | None:
-    """By its frames where they tell, since an error may name what it only suggests."""
+    """The part that has failed: by its frames first, since an error may name what it suggests."""
     by_place = (each for each in COMPONENTS if each.place and re.search(each.place, trace, re.M))
     by_error = (each for each in COMPONENTS if each.error and re.search(each.error, errors))
     return next(by_place, None) or next(by_error, None)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 
 from vllm_up._logs import markers
 from vllm_up._logs.markers import Marker, Phase
-from vllm_up._logs.scan import Hit, Rule
+from vllm_up._logs.scan import Hit
 from vllm_up._logs.signature import Signature, Weight
 from vllm_up._logs.traceback import MAX_PLACES, Place, Raised, read_place
 from vllm_up._situation import Detail
@@ -25,11 +25,6 @@ _EXCEPTION = (
 # These come before their frames, and the innermost of those first.
 _CRASH = r"Fatal Python error:|Segfault"
 _HTTP = r"(?m)^(?:httpx|httpcore|urllib3|requests|huggingface_hub)\w*/"
-_FACTS = {
-    Marker.ON_CPU: "on_cpu",
-    Marker.ON_ARM: "on_arm",
-    Marker.CACHED_GRAPHS: "has_cached_graphs",
-}
 _PLATFORMS = {
     Marker.ON_XPU: Detail.XPU,
     Marker.ON_ROCM: Detail.ROCM,
@@ -116,7 +111,7 @@ class LogSummary:
 
     @property
     def crashed(self) -> bool:
-        """Native code said why it ended the process."""
+        """Whether native code said why it ended the process."""
         return bool(self.exception and re.match(rf"{_CRASH}|what\(\)", self.exception))
 
     @property
@@ -134,20 +129,6 @@ class LogSummary:
     @property
     def named(self) -> bool:
         return any(seen.weight is Weight.EXACT and not seen.outlived for seen in self.matches)
-
-
-def make_rules(signatures: Iterable[Signature], frames: Iterable[str]) -> tuple[Rule[Meaning], ...]:
-    """A frame with a slash or a dot is part of a path; any other is the name of a function."""
-    rules: list[Rule[Meaning]] = [*markers.RULES]
-    rules += [
-        Rule(pattern, signature) for signature in signatures for pattern in signature.patterns
-    ]
-    # `line 7, in _name`, and a notebook's or Rich's `worker.py:7, in Class.name`.
-    called = r"\d,? in (?:\w{1,60}\.)?_?"
-    rules += [
-        Rule(name, Frame(name), "" if re.search(r"[/.]", name) else called) for name in frames
-    ]
-    return tuple(rules)
 
 
 class LogReader:
@@ -177,24 +158,21 @@ class LogReader:
                 self._see_phase(meaning.name, hit)
             else:
                 self._see_progress(meaning, hit)
+                self._see_surroundings(meaning)
                 self._see_pace(meaning, hit)
                 if not hit.harmless:
                     self._see_error(meaning, hit)
 
-    def _note(self, **changes: object) -> None:
-        self.summary = replace(self.summary, **changes)  # type: ignore[arg-type]
-
     def _see_figures(self, figures: Mapping[str, float]) -> None:
-        if figures:
-            known = self.summary.figures
-            # Each rank gives its own, and the tightest sizes the cache.
-            tighter = known.get("available_gib", math.inf) < figures.get("available_gib", -math.inf)
-            # Once vLLM has chosen a length, it calls that its `max_model_len`.
-            if "fitted_len" in known and "max_model_len" in known:
-                figures = {**figures, "max_model_len": known["max_model_len"]}
-            if tighter:
-                return
-            self._note(figures={**known, **figures})
+        known = self.summary.figures
+        # Each rank gives its own, and the tightest sizes the cache.
+        is_roomier = figures.get("available_gib", -math.inf) > known.get("available_gib", math.inf)
+        if not figures or is_roomier:
+            return
+        # Once vLLM has chosen a length, it calls that its `max_model_len`.
+        if "fitted_len" in known and "max_model_len" in known:
+            figures = {**figures, "max_model_len": known["max_model_len"]}
+        self.summary = replace(self.summary, figures={**known, **figures})
 
     def _see_phase(self, phase: str, hit: Hit[Meaning]) -> None:
         summary = self.summary
@@ -209,17 +187,23 @@ class LogReader:
         if phase == summary.phase or (goes_back and (is_early or summary.served)):
             return
         connecting = hit.lines[0] if phase == "connect" else None
-        self._note(phase=phase, reached=summary.reached | {phase}, connecting=connecting, tuning=0)
+        self.summary = replace(
+            self.summary,
+            phase=phase,
+            reached=summary.reached | {phase},
+            connecting=connecting,
+            tuning=0,
+        )
         self._go_on(hit)
         if phase == "listening" and not summary.fatal:
-            self._note(matches=(), later_frames=frozenset())
+            self.summary = replace(self.summary, matches=(), later_frames=frozenset())
 
     def _see_version(self, hit: Hit[Meaning]) -> None:
         if found := re.search(_VERSION, hit.lines[-1]):
-            self._note(version=found[1])
+            self.summary = replace(self.summary, version=found[1])
 
     def _go_on(self, hit: Hit[Meaning]) -> None:
-        """Healthy starts print errors too, and this start has gone on since."""
+        """Marks the errors so far as outlived. Healthy starts print errors too."""
         summary = self.summary
         if summary.fatal:
             return
@@ -230,7 +214,8 @@ class LogReader:
                 outlived[seen.signature] = replace(seen, outlived=True)
             else:
                 others.append(seen)
-        self._note(
+        self.summary = replace(
+            self.summary,
             matches=(*outlived.values(), *others),
             raised=None,
             frames=frozenset(),
@@ -240,61 +225,77 @@ class LogReader:
         self._forget_frames(hit)
         self._caught = False
         if not self.summary.matches:
-            self._note(later_frames=frozenset())
+            self.summary = replace(self.summary, later_frames=frozenset())
 
     def _see_progress(self, marker: Marker, hit: Hit[Meaning]) -> None:
         summary = self.summary
         if marker in (Marker.BEGIN, Marker.PROGRESS):
             self._see_version(hit)
             self._go_on(hit)
-        elif marker in _FACTS:
-            self._note(**{_FACTS[marker]: True})
-        elif marker in _PLATFORMS:
-            self._note(platform=summary.platform | {_PLATFORMS[marker]})
         elif marker is Marker.CONNECTED:
-            self._note(connecting=None)
+            self.summary = replace(self.summary, connecting=None)
         elif marker is Marker.CAUGHT:
             self._caught = not hit.harmless
         elif marker is Marker.SHUTDOWN and summary.served and not summary.fatal:
-            self._note(stopped=True)
+            self.summary = replace(self.summary, stopped=True)
         elif marker is Marker.LAUNCHER_SAID and (
             cause := re.search(_CAUSE_NAME, "".join(hit.lines))
         ):
-            self._note(launcher_said=(cause[1], hit.lines[0]))
+            self.summary = replace(self.summary, launcher_said=(cause[1], hit.lines[0]))
         elif marker is Marker.SEGMENT and len(summary.segments) < _MAX_SEGMENTS:
-            self._note(segments=summary.segments.union(re.findall(_SEGMENT, hit.lines[0])))
+            self.summary = replace(
+                self.summary, segments=summary.segments.union(re.findall(_SEGMENT, hit.lines[0]))
+            )
+
+    def _see_surroundings(self, marker: Marker) -> None:
+        if marker is Marker.ON_CPU:
+            self.summary = replace(self.summary, on_cpu=True)
+        elif marker is Marker.ON_ARM:
+            self.summary = replace(self.summary, on_arm=True)
+        elif marker is Marker.CACHED_GRAPHS:
+            self.summary = replace(self.summary, has_cached_graphs=True)
+        elif marker in _PLATFORMS:
+            self.summary = replace(
+                self.summary, platform=self.summary.platform | {_PLATFORMS[marker]}
+            )
 
     def _see_pace(self, marker: Marker, hit: Hit[Meaning]) -> None:
         summary = self.summary
         if marker in _STALL_SIGNS:
             signs = summary.stall_signs + _STALL_SIGNS[marker]
-            self._note(stall_signs=signs, stall_line=hit.lines[0])
+            self.summary = replace(self.summary, stall_signs=signs, stall_line=hit.lines[0])
         elif marker is Marker.TOKENS:
             self._go_on(hit)
         elif marker in (Marker.TUNING, Marker.TUNED):
             steps = summary.tuning + 1 if marker is Marker.TUNING else 0
-            self._note(tuning=steps, stall_signs=0)
+            self.summary = replace(self.summary, tuning=steps, stall_signs=0)
 
     def _see_error(self, marker: Marker, hit: Hit[Meaning]) -> None:
         summary = self.summary
-        if marker in (Marker.TRACEBACK, Marker.FRAME):
-            (self._forget_frames if marker is Marker.TRACEBACK else self._see_place)(hit)
-            if not summary.traceback and not self._caught:
-                self._note(traceback=True)
-        elif marker is Marker.CHAINED:
-            self._chained |= hit.process == self._raiser
+        if marker is Marker.TRACEBACK:
+            self._forget_frames(hit)
+            self._see_traceback()
+        elif marker is Marker.FRAME:
+            self._see_place(hit)
+            self._see_traceback()
+        elif marker is Marker.CHAINED and hit.process == self._raiser:
+            self._chained = True
         elif marker is Marker.EXCEPTION:
             self._see_exception(hit)
         elif marker is Marker.INTERRUPTED and not summary.fatal:
-            self._note(stopped=True)
+            self.summary = replace(self.summary, stopped=True)
         elif marker in (Marker.FATAL, Marker.FINAL_ERROR):
             self._fatal_line, self._caught = hit.number, False
             # A wrapper is an exception too, and was taken for one a moment ago.
             if self._exception_line == hit.number:
                 before = self._before_exception
-                self._note(raised=before.raised, frames=before.frames)
+                self.summary = replace(self.summary, raised=before.raised, frames=before.frames)
                 self._exception_is_root = False
-            self._note(fatal=summary.fatal or hit.lines[0])
+            self.summary = replace(self.summary, fatal=summary.fatal or hit.lines[0])
+
+    def _see_traceback(self) -> None:
+        if not self.summary.traceback and not self._caught:
+            self.summary = replace(self.summary, traceback=True)
 
     def _see_exception(self, hit: Hit[Meaning]) -> None:
         whole = "".join(hit.lines)
@@ -315,26 +316,29 @@ class LogReader:
         elif re.search(_ECHO, new.line) and not re.search(_HTTP, new.trace):
             return
         elif old and (self._chained or old.is_wrapper or new.is_wrapper):
-            self._chained, self._chained_line, self._before_exception = (
-                False,
-                hit.number,
-                self.summary,
-            )
+            self._chained, self._chained_line = False, hit.number
+            self._before_exception = self.summary
             if (root := old.followed_by(new)).line == new.line:
                 self._exception_line = hit.number
-            self._note(raised=root, frames=self.summary.frames | self._frames_of(hit))
+            self.summary = replace(
+                self.summary, raised=root, frames=self.summary.frames | self._frames_of(hit)
+            )
         elif not self._exception_is_root:
             # The first exception after a fatal line is its cause. Otherwise the last is likeliest.
             self._before_exception, self._exception_line = self.summary, hit.number
             self._exception_is_root = bool(self.summary.fatal)
             self._raiser, self._chained = hit.process, False
-            self._note(raised=new, ending=whole, frames=self._frames_of(hit))
+            self.summary = replace(
+                self.summary, raised=new, ending=whole, frames=self._frames_of(hit)
+            )
 
     def _see_place(self, hit: Hit[Meaning]) -> None:
         raised = self.summary.raised
         if raised and re.match(_CRASH, raised.line) and ", in" not in hit.lines[0]:
             outer = read_place(f"{hit.before}.py", hit.whole, None)
-            self._note(raised=replace(raised, places=(outer, *raised.places)[-MAX_PLACES:]))
+            self.summary = replace(
+                self.summary, raised=replace(raised, places=(outer, *raised.places)[-MAX_PLACES:])
+            )
             return
         if hit.process not in self._places and len(self._places) >= _MAX_PROCESSES:
             self._places.clear()
@@ -348,7 +352,7 @@ class LogReader:
             kept.pop(b"", None)
 
     def _frames_of(self, hit: Hit[Meaning]) -> frozenset[str]:
-        """A line that was wrapped has lost the name of its process."""
+        """The frames of a hit's process, or of all where wrapping has cut its name off."""
         names = (hit.process, b"") if hit.process else self._frames
         return frozenset().union(*(self._frames.get(name, ()) for name in names))
 
@@ -356,12 +360,14 @@ class LogReader:
         if hit.harmless or self._caught:
             return
         if not self.summary.exception:
-            self._note(frames=self.summary.frames | {frame.name})
+            self.summary = replace(self.summary, frames=self.summary.frames | {frame.name})
         if hit.process not in self._frames and len(self._frames) >= _MAX_PROCESSES:
             self._frames.clear()
         self._frames.setdefault(hit.process, set()).add(frame.name)
         if self.summary.matches or self.summary.exception:
-            self._note(later_frames=self.summary.later_frames | {frame.name})
+            self.summary = replace(
+                self.summary, later_frames=self.summary.later_frames | {frame.name}
+            )
 
     def _see_signature(self, signature: Signature, hit: Hit[Meaning]) -> None:
         summary = self.summary
@@ -381,7 +387,7 @@ class LogReader:
         weight = Weight.HINT if second_hand else signature.weight
         seen = Match(signature, weight, hit.lines, hit.figures, frames, summary.phase, hit.process)
         fatal = summary.fatal or (hit.lines[0] if signature.fatal and not second_hand else None)
-        self._note(matches=(*summary.matches, seen), fatal=fatal)
+        self.summary = replace(self.summary, matches=(*summary.matches, seen), fatal=fatal)
 
 
 def read_on(summary: LogSummary, hits: Iterable[Hit[Meaning]]) -> LogSummary:

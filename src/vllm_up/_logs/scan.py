@@ -208,9 +208,8 @@ class _Page:
             first -= 1
         while last - index < _MAX_QUOTED_LINES and self._runs_on(last):
             last += 1
-        gaps = [b"" if last > first and self._cuts_words else b" "] * (last - first)
-        parts = itertools.zip_longest(self._body[first : last + 1], gaps, fillvalue=b"")
-        return _quote(b"".join(map(b"".join, parts)))
+        gap = b"" if last > first and self._cuts_words else b" "
+        return _quote(gap.join(self._body[first : last + 1]))
 
     @functools.cached_property
     def _width(self) -> int:
@@ -218,7 +217,7 @@ class _Page:
 
     @functools.cached_property
     def _cuts_words(self) -> bool:
-        """Lines that were wrapped at spaces are seldom of the full width."""
+        """Whether the lines were wrapped inside words. Those wrapped at spaces are seldom full."""
         sizes = [len(line) for line in self._raw if len(line) > self._width - _USUAL_WORD]
         return 2 * sizes.count(self._width) > len(sizes)
 
@@ -298,7 +297,7 @@ def _squeeze_pattern(pattern: str) -> bytes:
 
 @functools.cache
 def _compile(pattern: str) -> re.Pattern[bytes]:
-    """Few patterns are ever needed, and compiling them all would delay every launch."""
+    """Compiles a pattern at its first use. Compiling them all would delay every launch."""
     return re.compile(_squeeze_pattern(pattern))
 
 

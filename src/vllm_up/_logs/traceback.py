@@ -30,7 +30,7 @@ class Place:
 
 
 def read_place(before: str, line: str, caller: Place | None) -> Place:
-    """`before` is squeezed text that ends with the path of the frame on `line`."""
+    """The frame on `line`. `before` is squeezed text that ends with its path."""
     function = "".join(re.findall(r"\.py\W{0,3}(?:, line |:)\d+,? in ?([\w<>.]+)", line)[:1])
     *outside, path = re.split(_LIBRARY_START, before)
     if not outside or "," in path:

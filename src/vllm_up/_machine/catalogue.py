@@ -81,7 +81,7 @@ _MAX_COUNT = 64
 
 
 def find_machine(text: str) -> Machine | None:
-    """`h100`, `2xL4` and `RTX 4090` are all understood."""
+    """The machine of this name: `h100`, `2xL4` and `RTX 4090` are all understood."""
     found = re.fullmatch(r"(?:([1-9]\d?)x)?(?:nvidia|amd|jetson)?(.+)", _squeezed(text))
     if not found:
         return None

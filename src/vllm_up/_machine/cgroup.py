@@ -65,7 +65,10 @@ def kills_whole_group(root: Path) -> bool:
 
 
 def _levels(root: Path, layout: _Layout) -> tuple[PurePosixPath, ...]:
-    """Without a cgroup namespace the path is the host's, and only the top exists in a container."""
+    """This process's cgroup, and those above it.
+
+    Without a cgroup namespace the path is the host's, and only the top exists in a container.
+    """
     member = re.search(layout.membership, read_text(root / "proc/self/cgroup"), re.MULTILINE)
     own = PurePosixPath(member[1].lstrip("/") if member else "")
     return (own, *own.parents)

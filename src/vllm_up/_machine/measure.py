@@ -18,7 +18,7 @@ def measure(
     build: str = "",
     root: Path = Path("/"),
 ) -> Machine:
-    """`build` is vLLM's version, which may say whose GPUs it is for."""
+    """Reads the machine. `build` is vLLM's version, which may say whose GPUs it is for."""
     visible = _read_gpus(env, device_ids, build, root) if gpus else Visible()
     ram = host.read_ram(root)
     warnings = visible.warnings
@@ -41,13 +41,16 @@ def measure(
 
 
 def _read_gpus(env: Mapping[str, str], device_ids: str | None, build: str, root: Path) -> Visible:
+    """The GPUs of the build's vendor, or else of the first vendor that has any."""
+    only = built_for(build)
     visible = Visible()
-    for vendor in [only] if (only := built_for(build)) else VENDORS:
-        if (found := vendor.read(env, device_ids, root)) or only:
-            none = f"no {vendor.name.upper()} GPU is visible, so no memory is measured"
-            visible = (
-                found if found and (found.gpus or found.warnings) else Visible((), None, (none,))
-            )
-        if visible.gpus:
-            break
+    for vendor in [only] if only else VENDORS:
+        found = vendor.read(env, device_ids, root)
+        if found and found.gpus:
+            return found
+        if found and found.warnings:
+            visible = found
+        elif found or only:
+            warning = f"no {vendor.name.upper()} GPU is visible, so no memory is measured"
+            visible = Visible(warnings=(warning,))
     return visible

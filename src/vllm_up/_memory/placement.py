@@ -25,10 +25,8 @@ class OtherGpus:
 
 def emptier_gpus(situation: Situation) -> OtherGpus | None:
     request, gpus, taken = situation.request, situation.machine.gpus, situation.gpus
-    is_placed = request.names_ray or request.has("--device-ids") or not request.is_server
-    is_placed |= situation.one_of_several_nodes or "HIP_VISIBLE_DEVICES" in request.env
-    is_placed |= request.maps_held_weights
-    if is_placed or not taken or any(gpu.free_bytes is None or not gpu.total_bytes for gpu in gpus):
+    is_measured = all(gpu.free_bytes is not None and gpu.total_bytes for gpu in gpus)
+    if _is_placed(situation) or not taken or not is_measured:
         return None
     free, total = [gpu.free_bytes or 0 for gpu in gpus], min(gpu.total_bytes or 0 for gpu in taken)
     # Several ranks have to be on GPUs of one kind.
@@ -38,10 +36,7 @@ def emptier_gpus(situation: Situation) -> OtherGpus | None:
     if len(chosen) < len(taken) or min(then, total) - now < _WORTHWHILE_SHARE * total:
         return None
     listed = request.env.get(VARIABLE)
-    names = (
-        [name.strip() for name in listed.split(",")] if listed else list(map(str, range(len(gpus))))
-    )
-    value = ",".join(names[at] for at in chosen)
+    value = ",".join(listed.split(",")[at].strip() if listed else str(at) for at in chosen)
     which = f"GPUs {value} each have" if len(chosen) > 1 else f"GPU {value} has"
     change = Change(
         VARIABLE, listed, value, f"{which} {show_bytes(then)} free, against {show_bytes(now)}"
@@ -53,6 +48,19 @@ def emptier_gpus(situation: Situation) -> OtherGpus | None:
         moved=change,
     )
     return OtherGpus(there, change)
+
+
+def _is_placed(situation: Situation) -> bool:
+    """Whether something else than CUDA_VISIBLE_DEVICES decides which GPUs vLLM takes."""
+    request = situation.request
+    return (
+        request.names_ray
+        or request.has("--device-ids")
+        or "HIP_VISIBLE_DEVICES" in request.env
+        or request.maps_held_weights
+        or not request.is_server
+        or situation.one_of_several_nodes
+    )
 
 
 def on_permitted_gpus(situation: Situation) -> Situation:

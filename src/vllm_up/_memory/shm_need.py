@@ -28,12 +28,18 @@ _POOL_MIB: tuple[tuple[Release, float], ...] = (
 
 
 def surely_uses_shm(situation: Situation, ranks: int) -> bool:
-    """A lazy NCCL may need nothing at all where the GPUs reach each other directly."""
+    """Whether NCCL is certain to need /dev/shm.
+
+    A lazy NCCL may need nothing at all where the GPUs reach each other directly.
+    """
     return ranks > 1 and (connects_eagerly(situation) or situation.machine.peer_access is False)
 
 
 def may_avoid_shm(situation: Situation) -> bool:
-    """From 2.24 NCCL keeps its buffers in CUDA's host memory, if the driver and seccomp let it."""
+    """Whether NCCL might do without /dev/shm.
+
+    From 2.24 NCCL keeps its buffers in CUDA's host memory, if the driver and seccomp let it.
+    """
     nccl, chosen = nccl_release(situation), situation.request.env.get("NCCL_CUMEM_HOST_ENABLE")
     is_on = nccl >= (2, 24) if chosen is None else chosen != "0" and nccl >= (2, 23)
     return is_on and not connects_eagerly(situation)
@@ -45,10 +51,12 @@ def nccl_release(situation: Situation) -> Release:
 
 
 def connects_eagerly(situation: Situation) -> bool:
-    """NCCL then makes its rings, trees and pools at start, whatever it goes on to use."""
-    cumem_off = situation.engine.has(features.DISABLES_NCCL_CUMEM)
-    cumem_off |= situation.request.env.get("NCCL_CUMEM_ENABLE") == "0"
-    return nccl_release(situation) < (2, 22) or cumem_off
+    """Whether NCCL makes its rings, trees and pools at start, whatever it goes on to use."""
+    return (
+        nccl_release(situation) < (2, 22)
+        or situation.engine.has(features.DISABLES_NCCL_CUMEM)
+        or situation.request.env.get("NCCL_CUMEM_ENABLE") == "0"
+    )
 
 
 def pool_bytes(situation: Situation, ranks: int) -> float:

@@ -16,7 +16,7 @@ _ORPHANS_S = 1.0
 
 
 def find_orphans(supervisor: Supervisor, others: set[int]) -> tuple[set[int], set[int]]:
-    """Those that are meant to go on, and the engine cores and workers that have lost their program.
+    """The orphans that are meant to go on, and the engine cores and workers without a program.
 
     `others` were our children before the program.
     """
@@ -42,7 +42,7 @@ def pass_stop_on(
     *,
     went_to_all: bool,
 ) -> None:
-    """A script has died of a stop, perhaps without telling its children. Let its servers drain.
+    """Lets a script's servers drain after it has died of a stop, perhaps without telling them.
 
     Nothing but a launcher is sure to obey, so only PID 1, whose exit kills all, waits for others.
     """
@@ -53,12 +53,7 @@ def pass_stop_on(
     seen: set[int] = set()
     told = members() if went_to_all and is_term else set()
     until = 0.0
-    while living := {
-        pid
-        for pid in members()
-        if tree.stat_fields(pid)[2:3] == [b"%d" % group]
-        and (is_pid_1 or went_to_all or not _is_detached(pid))
-    }:
+    while living := _in_group(members(), group, with_detached=is_pid_1 or went_to_all):
         if orphans := (living & tree.children(os.getpid())) - seen:
             seen |= orphans
             until = time.monotonic() + _ORPHANS_S
@@ -75,9 +70,15 @@ def pass_stop_on(
             tree.send(pid, signal.SIGTERM)
         told |= due
         for again in supervisor.signals.wait(_TICK_S):
-            for pid in living & told if again in STOP_SIGNALS else ():
-                tree.send(pid, again)
+            if again in STOP_SIGNALS:
+                for pid in living & told:
+                    tree.send(pid, again)
         supervisor.reap()
+
+
+def _in_group(pids: set[int], group: int, *, with_detached: bool) -> set[int]:
+    found = {pid for pid in pids if tree.stat_fields(pid)[2:3] == [b"%d" % group]}
+    return {pid for pid in found if with_detached or not _is_detached(pid)}
 
 
 def _is_detached(pid: int) -> bool:

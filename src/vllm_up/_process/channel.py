@@ -28,7 +28,10 @@ class Channel:
         return {**with_hooks(env), VARIABLE: self._name}
 
     def reports(self, members: Callable[[], set[int]]) -> Iterator[Reported]:
-        """Those that have come from the attempt's processes. Each is hung up on after its turn."""
+        """The reports that have come from the attempt's processes.
+
+        Each sender is hung up on after its turn.
+        """
         for _ in range(socket.SOMAXCONN):
             try:
                 self._asker = self._listener.accept()[0]
@@ -44,7 +47,7 @@ class Channel:
                 self._asker.send(json.dumps(values).encode())
 
     def close(self) -> None:
-        """An engine that vLLM starts while it serves must not wait for an answer."""
+        """Stops listening, so that an engine that starts during serving waits for no answer."""
         self._listener.close()
 
 

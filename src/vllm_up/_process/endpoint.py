@@ -1,11 +1,14 @@
-"""The address that vLLM listens on: whether it is free, whose it is, and whether it answers."""
+"""The address that vLLM listens on: whether it is free, whose it is, and what it answers."""
 
 import errno
+import json
 import os
+import re
 import socket
 import struct
 from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 from vllm_up._errors import LauncherError
 from vllm_up._machine.host import read_text
@@ -13,20 +16,26 @@ from vllm_up._process.tree import open_files, pids, read_proc
 from vllm_up._request.endpoint import Endpoint
 
 _TIMEOUT_S = 3.0
+_MODELS_TIMEOUT_S = 2.0
 # Within the 10 s that the image's health check has.
 _HEALTH_TIMEOUT_S = 8.0
 _TCP_ESTABLISHED, _TCP_LISTEN = "01", "0A"
+# "0: 0100007F:1F40 00000000:0000 0A 00000000:00000000 00:00000000 00000000 0 0 51234 ..."
+_TCP_ROW = r"(?m)^ *\d+: \w+:(\w+) (\w+):(\w+) (\w+) (\w+):\w+(?: +\S+){4} +(\d+)"
 _MAX_BODY_BYTES = 4 << 20
 
 
 def is_taken(endpoint: Endpoint) -> bool:
-    """Some releases would share a taken port without a word; the rest fail after loading."""
+    """Whether something holds the address.
+
+    Some releases would share a taken port without a word; the rest fail after loading.
+    """
     return os.path.lexists(endpoint.uds) if endpoint.uds else _port_is_taken(endpoint)
 
 
 def describe_holder(endpoint: Endpoint) -> str:
-    """By its program's name alone: its arguments may hold a key."""
-    names = {name for _state, name in _sockets_on(endpoint.port)} if endpoint.port else set()
+    """Names the process that holds the address, without its arguments, which may hold a key."""
+    names = {each.name for each in _sockets_on(endpoint.port)} if endpoint.port else set()
     for pid in pids() if names else ():
         if names & (open_files(pid) or set()):
             return f"process {pid} ({read_proc(pid, 'comm').decode(errors='replace').strip()})"
@@ -59,7 +68,7 @@ def is_held_by(endpoint: Endpoint, members: Collection[int]) -> bool | None:
                 return peer_pid(sock) in members
         except OSError:
             return False
-    listeners = {name for state, name in _sockets_on(endpoint.port) if state == _TCP_LISTEN}
+    listeners = {each.name for each in _sockets_on(endpoint.port) if each.state == _TCP_LISTEN}
     held = [open_files(pid) for pid in members]
     if any(files and files & listeners for files in held):
         return True
@@ -80,11 +89,26 @@ def answers(endpoint: Endpoint, timeout_s: float = _HEALTH_TIMEOUT_S) -> bool:
         return False
 
 
+def offered_tokens(endpoint: Endpoint | None, api_key: str | None) -> int | None:
+    """The context in `/v1/models`, or None where the server does not tell."""
+    if endpoint is None or endpoint.protocol == "opaque":
+        return None
+    try:
+        _status, body = get(endpoint, "/v1/models", _MODELS_TIMEOUT_S, api_key)
+        return int(json.loads(body)["data"][0]["max_model_len"])
+    except (OSError, ValueError, LookupError, TypeError):
+        return None
+
+
+def key_header(key: str | None) -> dict[str, str]:
+    return {"Authorization": f"Bearer {key}"} if key else {}
+
+
 def get(
     endpoint: Endpoint, path: str, timeout_s: float, key: str | None = None
 ) -> tuple[int, bytes]:
-    """The status and the body. Raises TimeoutError, or another OSError for any other trouble."""
-    return exchange(endpoint, path, timeout_s, {"Authorization": f"Bearer {key}"} if key else {})
+    """The status and body of a path. Raises TimeoutError, or another OSError for other trouble."""
+    return exchange(endpoint, path, timeout_s, key_header(key))
 
 
 def exchange(
@@ -150,7 +174,7 @@ def _port_is_taken(endpoint: Endpoint) -> bool:
         return True
     # What is left is the closed connections of an earlier server, which /proc lists, or a vLLM
     # that is still loading: it has bound the port, does not listen yet, and is not listed.
-    unlisted = os.access("/proc/net/tcp", os.R_OK) and not any(_sockets_on(endpoint.port))
+    unlisted = os.access("/proc/net/tcp", os.R_OK) and not _sockets_on(endpoint.port)
     return unlisted and _bind_is_refused(endpoint, reuse=False)
 
 
@@ -169,30 +193,33 @@ def _bind_is_refused(endpoint: Endpoint, *, reuse: bool) -> bool:
 
 def peers_on(port: int) -> set[str]:
     """The hosts with which this one has an open connection that has this port at either end."""
-    end = f":{port:04X}"
-    rows = (row for row in _tcp_rows() if row[3] == _TCP_ESTABLISHED)
-    return {
-        row[2].partition(":")[0] for row in rows if row[1].endswith(end) or row[2].endswith(end)
-    }
+    connected = (each for each in _tcp_sockets() if each.state == _TCP_ESTABLISHED)
+    return {each.peer_host for each in connected if port in (each.port, each.peer_port)}
 
 
 def has_unsent_output(port: int) -> bool:
     """Whether a client of this port has yet to take what its server has written."""
-    rows = _rows_on(port)
-    return any(row[3] == _TCP_ESTABLISHED and int(row[4].partition(":")[0], 16) for row in rows)
+    return any(each.state == _TCP_ESTABLISHED and each.unsent_bytes for each in _sockets_on(port))
 
 
-def _sockets_on(port: int) -> Iterator[tuple[str, str]]:
-    """The state and /proc name of each TCP socket with this local port."""
-    return ((row[3], f"socket:[{row[9]}]") for row in _rows_on(port))
+class _TcpSocket(NamedTuple):
+    port: int
+    peer_host: str
+    peer_port: int
+    state: str
+    unsent_bytes: int
+    # As it stands among a process's open files.
+    name: str
 
 
-def _rows_on(port: int) -> Iterator[list[str]]:
-    return (row for row in _tcp_rows() if row[1].endswith(f":{port:04X}"))
+def _sockets_on(port: int) -> list[_TcpSocket]:
+    return [each for each in _tcp_sockets() if each.port == port]
 
 
-def _tcp_rows() -> Iterator[list[str]]:
+def _tcp_sockets() -> Iterator[_TcpSocket]:
     for table in ("tcp", "tcp6"):
-        # "0: 0100007F:1F40 00000000:0000 0A 00000000:00000000 00:00000000 00000000 0 0 51234 ..."
-        rows = map(str.split, read_text(Path("/proc/net", table)).splitlines()[1:])
-        yield from (row for row in rows if len(row) > 9)
+        rows = re.findall(_TCP_ROW, read_text(Path("/proc/net", table)))
+        for port, peer, peer_port, state, unsent, inode in rows:
+            yield _TcpSocket(
+                int(port, 16), peer, int(peer_port, 16), state, int(unsent, 16), f"socket:[{inode}]"
+            )

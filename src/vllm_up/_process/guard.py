@@ -51,7 +51,7 @@ class Trend:
 
 
 class Guard:
-    """It has a thread of its own, so that nothing the main loop waits for can delay it."""
+    """Watches memory on a thread of its own, so that nothing in the main loop can delay it."""
 
     def __init__(
         self,
@@ -71,7 +71,7 @@ class Guard:
         start_thread(_FEATURE, self._watch)
 
     def expect(self, limits: GuardLimits) -> None:
-        """The plan has changed, and with it how far memory is meant to fall."""
+        """Takes the limits of a changed plan, which say how far memory is meant to fall."""
         with self._mutex:
             self._limits, self._trend = limits, Trend(limits)
 

@@ -12,7 +12,10 @@ _TIMEOUT_S = 5.0
 
 
 def main() -> None:
-    """Each line of input is the session to guard, or 0 for none. Its end is the launcher's."""
+    """Waits for the launcher's end, and then ends the session that it named last.
+
+    Each line of input is the session to guard, or 0 for none. Its end is the launcher's.
+    """
     session = 0
     for line in sys.stdin.buffer:
         session = int(line)

@@ -22,7 +22,10 @@ Segment = tuple[str, int, int]
 
 
 class Leftovers:
-    """Under `--ipc=host` a new segment may be a neighbour's: ours are those we saw ours hold."""
+    """The segments and the socket file of one attempt.
+
+    Under `--ipc=host` a new segment may be a neighbour's: ours are those we saw ours hold.
+    """
 
     def __init__(self, endpoint: Endpoint | None, *, late: bool = False) -> None:
         """Unless it is `late`, the attempt has not begun, and no segment so far can be its own."""
@@ -42,26 +45,28 @@ class Leftovers:
         self._ours |= {segment for segment in unclaimed if segment[1:] in held}
 
     def remove(self, named: Collection[str] = ()) -> None:
-        """`named` are those that the engine's own errors name: it may never have mapped them."""
+        """Removes the attempt's segments, and its socket file.
+
+        `named` are those that the engine's own errors name: it may never have mapped them.
+        """
         new = _segments() - self._before
         paths = [_SHM / seen[0] for seen in new if seen in self._ours or seen[0] in named]
         # vLLM never removes its socket file, and then cannot bind it again.
         endpoint = self._endpoint
         with contextlib.suppress(OSError):
-            if (
-                endpoint
-                and endpoint.uds
-                and Path(endpoint.uds).is_socket()
-                and not accepts(endpoint)
-            ):
-                paths.append(Path(endpoint.uds))
+            path = Path(endpoint.uds) if endpoint and endpoint.uds else None
+            if endpoint and path and path.is_socket() and not accepts(endpoint):
+                paths.append(path)
         for path in paths:
             with contextlib.suppress(OSError):
                 path.unlink()
 
 
 def _held_by(pid: int) -> Iterator[tuple[int, int]]:
-    """Devices and inodes. On a private tmpfs the same inode is another file."""
+    """The device and inode of each segment that a process holds.
+
+    On a private tmpfs the same inode is another file.
+    """
     with contextlib.suppress(OSError):
         for major, minor, inode in _MAPPING.findall(Path(f"/proc/{pid}/maps").read_bytes()):
             yield os.makedev(int(major, 16), int(minor, 16)), int(inode)

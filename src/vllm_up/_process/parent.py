@@ -93,11 +93,13 @@ class Parent:
                 self._channel.setblocking(False)
                 note = json.loads(self._channel.recv(_MAX_NOTE_BYTES))
                 self.imports_s = note.get("imports_s", self.imports_s)
-                self.forked += [note["pid"]] if "pid" in note else []
-                self.declined += [note["declined"]] if "declined" in note else []
+                if "pid" in note:
+                    self.forked.append(note["pid"])
+                if "declined" in note:
+                    self.declined.append(note["declined"])
 
     def close(self) -> None:
-        """Every parent ends at this."""
+        """Hangs up, at which every parent ends."""
         self.listen()
         if self._channel:
             self._channel.close()

@@ -36,7 +36,10 @@ def mounter(size_bytes: int) -> Callable[[], bool]:
 
 
 def is_replaceable() -> bool:
-    """Not where that would hide someone's files, such as a model or the sockets of CUDA's MPS."""
+    """Whether a private /dev/shm can be mounted, and would hide nobody's files.
+
+    Those may be a model, or the sockets of CUDA's MPS.
+    """
     try:
         with os.scandir("/dev/shm") as entries:
             unused = all(

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 
 from vllm_up._process import tree
-from vllm_up._process.stall import COMPILERS, read_work
+from vllm_up._process.stall import COMPILERS, Work, read_work
 from vllm_up._units import MIB
 
 # A process that builds kernels or loads weights moves more. Requests that queue up move less.
@@ -23,18 +23,21 @@ class Processes:
         self._server_pid, self._members = server_pid, members
         self._all: set[int] = set()
         self._servers = {server_pid}
-        self._work: dict[int, tuple[int, int]] = {}
+        self._work: dict[int, Work] = {}
         self._measured_at = -math.inf
 
     def find(self) -> None:
-        """A search of all processes is too dear for each round of an idle server."""
+        """Lists the processes anew. That is too dear for each round of an idle server."""
         members = self._members()
         self._all = members - tree.trackers(members)
         titled = {pid for pid in self._all if b"::APIServer" in tree.read_proc(pid)}
         self._servers = titled | {self._server_pid}
 
     def stopped(self) -> frozenset[int] | None:
-        """None where all are, or one is in a debugger: whoever did that will let them go on."""
+        """The processes that a signal has stopped.
+
+        None where all are, or one is in a debugger: whoever did that will let them go on.
+        """
         states = {pid: fields[0] for pid in self._all if (fields := tree.stat_fields(pid))}
         if set(states.values()) == {b"T"} or b"t" in states.values():
             return None
@@ -52,7 +55,10 @@ class Processes:
         self._work = {}
 
     def are_at_work(self, *, counts_engine_cpu: bool, counts_server_cpu: bool) -> bool:
-        """Since the last call. An API server's work counts only where it is the silent one."""
+        """Whether any has worked since the last call.
+
+        An API server's work counts only where it is the silent one.
+        """
         engine = (self._all - self._servers) or self._servers
         shares = dict.fromkeys(engine, _ENGINE_SHARE if counts_engine_cpu else math.inf)
         if counts_server_cpu:
@@ -65,8 +71,8 @@ class Processes:
         if before and (self._work.keys() & engine) - before.keys():
             return True
         return any(
-            moved - before[pid][0] > _WORK_BYTES_PER_S * passed_s
-            or ticks - before[pid][1] > shares[pid] * _TICKS_PER_S * passed_s
+            moved - before[pid].moved_bytes > _WORK_BYTES_PER_S * passed_s
+            or ticks - before[pid].ticks > shares[pid] * _TICKS_PER_S * passed_s
             for pid, (moved, ticks) in self._work.items()
             if pid in before
         )

@@ -80,7 +80,7 @@ class Progress:
             asked.question.drop()
 
     def look(self, stopped: frozenset[int] = frozenset()) -> Sign:
-        """One round. `stopped` are those of vLLM's processes that a signal has stopped."""
+        """Looks at the engine once. `stopped` are vLLM's processes that a signal has stopped."""
         # A node that is idle does not notice by itself that another has gone.
         if self._nodes and self._nodes - peers_on(self._watch.master_port or 0):
             return Sign.NODE_LOST
@@ -137,7 +137,10 @@ class Progress:
         return tuple(found)
 
     def _is_due(self, doubt: _Doubt) -> bool:
-        """An engine that is idle, or whose gauges are stuck, is woken once in a timeout."""
+        """Whether it is time for a question.
+
+        An engine that is idle, or whose gauges are stuck, is woken once in a timeout.
+        """
         if doubt and doubt != self._settled:
             return True
         has_rested = self._clock() - self._settled_at >= self._watch.timeout_s
@@ -172,7 +175,10 @@ class Progress:
         return Sign.NO_STEPS if question.is_request else Sign.PROBE_TIMEOUT
 
     def _is_paused(self) -> bool:
-        """Up to 0.15 any client may pause a server, which then holds new requests back itself."""
+        """Whether the server is paused.
+
+        Up to 0.15 any client may pause a server, which then holds new requests back itself.
+        """
         status, body = self._get("/is_paused")
         return status == 200 and b"true" in body
 
@@ -192,7 +198,7 @@ def _have_moved(before: Engines, now: Engines) -> bool:
 
 
 def _by_engine(metrics: bytes) -> Engines:
-    """With data parallelism, one engine may hang while the others go on."""
+    """Each engine's samples. With data parallelism, one may hang while the others go on."""
     engines: Engines = {}
     for name, labels, value in _SAMPLE.findall(metrics):
         engine = found[1] if (found := _ENGINE.search(labels)) else b""

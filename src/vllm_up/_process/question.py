@@ -9,7 +9,7 @@ import socket
 import threading
 from collections.abc import Iterator, Mapping
 
-from vllm_up._process.endpoint import exchange
+from vllm_up._process.endpoint import exchange, key_header
 from vllm_up._situation.watch import Watch
 from vllm_up._threads import start_thread
 
@@ -34,7 +34,7 @@ class Answer(enum.Enum):
 
 
 class Question:
-    """It stays open on a thread of its own, for as long as the engine may take."""
+    """A call to the engine, which stays open on a thread of its own until the engine answers."""
 
     def __init__(self, watch: Watch, key: str | None, *, in_doubt: bool, rank: str | None) -> None:
         """Only `in_doubt` does it become a request, for the engine of that data-parallel `rank`."""
@@ -42,7 +42,7 @@ class Question:
         # It has become a request, which may queue behind others, or its dummy step has raised.
         self.is_request = self.has_failed = False
         self._watch, self._in_doubt = watch, in_doubt
-        self._headers = {"Authorization": f"Bearer {key}"} if key else {}
+        self._headers = key_header(key)
         if rank:
             self._headers["X-data-parallel-rank"] = rank
         self._lock, self._is_dropped = threading.Lock(), False
@@ -91,7 +91,7 @@ class Question:
         return answer
 
     def _ask_health(self) -> Answer:
-        """A busy engine answers between two steps, and an idle one runs a dummy step."""
+        """Asks /health_generate: a busy engine answers between steps, an idle one runs a dummy."""
         status, body = self._call(f"/health_generate?timeout_s={self._watch.timeout_s:.1f}")
         reason = found[1] if (found := _REASON.search(body)) else b""
         if status == 200 or reason == b"sleeping":

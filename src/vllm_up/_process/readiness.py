@@ -45,7 +45,7 @@ class Readiness:
                 return
 
     def _probe(self) -> bool:
-        """Returns whether anything listens at all."""
+        """Asks the server once. Returns whether anything listens at all."""
         endpoint = self._endpoint
         if endpoint is None or not accepts(endpoint):
             return False
@@ -53,8 +53,10 @@ class Readiness:
         is_ours = True
         with contained(_FEATURE):
             is_ours = is_held_by(endpoint, self._members()) is not False
-        self.listening |= is_ours
-        if is_ours and answers(endpoint, _ANSWER_TIMEOUT_S):
+        if not is_ours:
+            return True
+        self.listening = True
+        if answers(endpoint, _ANSWER_TIMEOUT_S):
             self.answered = True
             self._wake()
         return True

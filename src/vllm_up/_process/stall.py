@@ -4,6 +4,7 @@ import os
 import re
 import time
 from collections.abc import Callable
+from typing import NamedTuple
 
 from vllm_up._process.tree import read_proc, stat_fields
 from vllm_up._units import MIB
@@ -19,8 +20,17 @@ _PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
 _TRAFFIC = re.compile(rb"^(?:rchar|wchar|read_bytes): (\d+)", re.MULTILINE)
 
 
+class Work(NamedTuple):
+    # What a process has read, written and holds in RAM, and its CPU time.
+    moved_bytes: int
+    ticks: int
+
+
 class Activity:
-    """Ranks at work move data or start processes. Hung ones spin, so CPU time is only a hint."""
+    """Measures how long an attempt's processes have done no work.
+
+    Ranks at work move data or start processes. Hung ones spin, so CPU time is only a hint.
+    """
 
     def __init__(
         self,
@@ -31,17 +41,19 @@ class Activity:
     ) -> None:
         self._members, self._was_held_up, self._counts_cpu = members, was_held_up, counts_cpu
         self._looked_at, self._idle_s = 0.0, 0.0
-        self._work: dict[int, tuple[int, int]] = {}
+        self._work: dict[int, Work] = {}
 
     def idle_s(self) -> float:
-        """Time in which the engine or the launcher was suspended does not count."""
+        """The time since the last sign of work.
+
+        Time in which the engine or the launcher was suspended does not count.
+        """
         if (gap_s := time.monotonic() - self._looked_at) < _LOOK_EVERY_S:
             return self._idle_s
         work = read_work(self._members())
-        moved, ticks = (
-            sum(max(0, now[at] - self._work.get(pid, now)[at]) for pid, now in work.items())
-            for at in (0, 1)
-        )
+        pairs = [(self._work.get(pid, now), now) for pid, now in work.items()]
+        moved = sum(max(0, now.moved_bytes - before.moved_bytes) for before, now in pairs)
+        ticks = sum(max(0, now.ticks - before.ticks) for before, now in pairs)
         computes = self._counts_cpu and ticks > _WORK_TICKS
         is_at_work = work.keys() - self._work.keys() or moved > _WORK_BYTES or computes
         # An engine whose output nobody takes cannot get anywhere.
@@ -53,11 +65,10 @@ class Activity:
         return self._idle_s
 
 
-def read_work(pids: set[int]) -> dict[int, tuple[int, int]]:
-    """What each process has read, written and holds in RAM, and its CPU time."""
+def read_work(pids: set[int]) -> dict[int, Work]:
     return {pid: _work(pid, fields) for pid in pids if len(fields := stat_fields(pid)) > 21}
 
 
-def _work(pid: int, fields: list[bytes]) -> tuple[int, int]:
+def _work(pid: int, fields: list[bytes]) -> Work:
     traffic = sum(map(int, _TRAFFIC.findall(read_proc(pid, "io"))))
-    return int(fields[21]) * _PAGE_BYTES + traffic, int(fields[11]) + int(fields[12])
+    return Work(int(fields[21]) * _PAGE_BYTES + traffic, int(fields[11]) + int(fields[12]))

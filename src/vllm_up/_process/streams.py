@@ -23,7 +23,7 @@ _SLOW_WRITE_S = 0.2
 
 
 class _Channel:
-    """One stream. Its own thread copies it, so a stalled reader of ours never holds up a signal."""
+    """Copies one stream, on a thread of its own, so that a stalled reader holds up no signal."""
 
     def __init__(self, output: Output, see: Watcher) -> None:
         self._output, self._see = output, see
@@ -102,7 +102,7 @@ class _Channel:
 
 
 def _connection(output: Output) -> tuple[int, int]:
-    """A terminal for a terminal, since vLLM colours nothing else. Otherwise a pipe."""
+    """The two ends of a terminal for a terminal, since vLLM colours nothing else, or of a pipe."""
     if os.isatty(output.fd):
         with contextlib.suppress(OSError):
             master, slave = os.openpty()

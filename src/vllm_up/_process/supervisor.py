@@ -24,7 +24,10 @@ _BACKGROUND_WAIT_S = 0.5
 
 
 def trim_heap() -> None:
-    """Reading a long start-up log leaves over 10 MiB of holes, which glibc would keep for good."""
+    """Gives free heap back to the kernel.
+
+    Reading a long start-up log leaves over 10 MiB of holes, which glibc would keep for good.
+    """
     with contextlib.suppress(OSError, AttributeError):
         ctypes.CDLL(None).malloc_trim(0)
 
@@ -139,7 +142,7 @@ class Supervisor:
         signal.signal(signal.SIGPIPE, signal.SIG_DFL)
 
     def tell_keeper(self, session: int) -> None:
-        """The session that it is to end if the launcher dies, or 0 for none."""
+        """Names the session that the keeper is to end if the launcher dies, or 0 for none."""
         if self._keeper and self._keeper.stdin:
             with contextlib.suppress(OSError):
                 os.write(self._keeper.stdin.fileno(), b"%d\n" % session)

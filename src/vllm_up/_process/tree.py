@@ -53,7 +53,7 @@ def members(session: int, outputs: frozenset[str] = frozenset()) -> set[int]:
 
 
 def children(parent: int) -> set[int]:
-    """Those that live."""
+    """The living children of a process."""
     found = ((pid, stat_fields(pid)[:2]) for pid in pids())
     return {pid for pid, fields in found if fields[1:] == [b"%d" % parent] and fields[0] != b"Z"}
 
@@ -85,7 +85,7 @@ def trackers(among: set[int]) -> set[int]:
 
 
 def kill_but_trackers(among: set[int], timeout_s: float) -> None:
-    """Python's resource tracker removes the segments of its process tree once that has died."""
+    """Kills all but Python's resource trackers, and waits while those remove their segments."""
     if not (spared := trackers(among)):
         return
     for pid in among - spared:
@@ -106,13 +106,13 @@ def runs_launcher(among: set[int]) -> bool:
 
 
 def has_signal(pid: int, field: bytes, number: int) -> bool:
-    """Whether it is in a set of /proc/PID/status, such as `SigIgn`."""
+    """Whether a signal is in a set of /proc/PID/status, such as `SigIgn`."""
     mask = read_proc(pid, "status").partition(b"\n%s:" % field)[2].split()[:1]
     return bool(mask and int(mask[0], 16) >> (number - 1) & 1)
 
 
 def proc_is_ours() -> bool:
-    """False where /proc is missing or belongs to another PID namespace: its ids are not ours."""
+    """Whether /proc is there and is of our PID namespace. If not, its ids are not ours."""
     try:
         return os.readlink("/proc/self") == str(os.getpid())
     except OSError:

@@ -24,7 +24,7 @@ _STOPPED_PATIENCE_S = 5.0
 
 
 class Watchdog:
-    """It works in rounds, on a thread of its own."""
+    """Looks at the engine in rounds, on a thread of its own, until it finds a hang."""
 
     def __init__(
         self,
@@ -53,7 +53,7 @@ class Watchdog:
             start_thread(FEATURE, lambda: self._keep_watch(Processes(server_pid, self._members)))
 
     def note_stop(self) -> None:
-        """The server is told to stop. Told again, it is ended as soon as a hang is suspected."""
+        """Notes a stop. After a second one, the server is ended as soon as a hang is suspected."""
         self._is_urged = self._stop_began < math.inf
         self._stop_began = min(self._stop_began, time.monotonic())
         self._progress.drop_question()
@@ -113,7 +113,7 @@ class Watchdog:
         return Sign.NONE if is_at_work or self._was_held_up(since) else sign
 
     def _look_at_drain(self, processes: Processes, *, has_stopped_part: bool) -> Sign:
-        """A draining server takes no question. The stop is the call that it has to answer."""
+        """Looks at a server that drains. It takes no question: the stop is what it must answer."""
         self._progress.drop_question()
         before, self._read_bytes = self._read_bytes, processes.read_by_servers()
         has_begun = time.monotonic() - self._stop_began > _BEGINS_TO_STOP_S + _DRAIN_ROUND_S

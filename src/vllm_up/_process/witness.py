@@ -34,7 +34,10 @@ class Witness:
         return bool(self._process and tree.has_signal(self._process.pid, b"ShdPnd", number))
 
     def saw_terminal_close(self) -> bool:
-        """Its hang-up goes to a session's leader alone, and to the group once that has ended."""
+        """Whether our terminal has closed.
+
+        Its hang-up goes to a session's leader alone, and to the group once that has ended.
+        """
         return self._had_terminal and not _has_terminal()
 
     def close(self) -> None:

@@ -97,7 +97,10 @@ def _where(text: str, place: "yaml.Mark | None") -> str:
 
 
 def _expanded_size(node: "yaml.Node", sizes: "dict[yaml.Node, int]") -> int:
-    """A few lines of aliases can stand for more than fits in memory, or for themselves."""
+    """The size of a document with its aliases written out.
+
+    A few lines of aliases can stand for more than fits in memory, or for themselves.
+    """
     if node not in sizes:
         if isinstance(node.value, str):
             sizes[node] = 1 + len(node.value)
@@ -119,7 +122,7 @@ def _as_words(settings: dict[object, object]) -> Iterator[tuple[str, ...]]:
 
 
 def _is_argument(word: str) -> bool:
-    """YAML's escapes can spell what no path or address may hold."""
+    """Whether a word can be an argument. YAML's escapes can spell what none may hold."""
     try:
         return b"\0" not in word.encode()
     except UnicodeEncodeError:

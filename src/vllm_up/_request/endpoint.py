@@ -22,7 +22,7 @@ class Endpoint:
 
 
 def read_endpoint(request: Request) -> Endpoint | None:
-    """None where vLLM will serve on no address that we can know."""
+    """Where vLLM will serve. None if that is on no address that we can know."""
     if request.is_headless or not request.is_server:
         return None
     protocol = "https" if request.text("--ssl-certfile") else "http"

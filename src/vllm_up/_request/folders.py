@@ -34,7 +34,7 @@ def hub_cache(env: Mapping[str, str]) -> Path:
 
 
 def cache_folder(request: Request) -> Path | None:
-    """The one that the user named."""
+    """The folder for compiled code, if the user named one."""
     given = request.options.cache_dir
     return _expanded(given, request.env).absolute() if given and given != "off" else None
 
@@ -89,7 +89,7 @@ def _repository(cache: Path, request: Request) -> Path:
 
 
 def _expanded(text: str, env: Mapping[str, str]) -> Path:
-    """With `~` and `$VAR` replaced, as huggingface_hub does where no shell has."""
+    """A path with `~` and `$VAR` replaced, as huggingface_hub does where no shell has."""
     return _with_home(string.Template(text).safe_substitute(env), env)
 
 

@@ -164,7 +164,8 @@ def split_flags(args: Sequence[str]) -> Iterator[tuple[int, str, list[str]]]:
     starts = [at for at, word in enumerate(args) if re.match(r"--?[A-Za-z]", word)]
     for start, end in itertools.pairwise([*starts, len(args)]):
         spelling, equals, attached = args[start].partition("=")
-        yield start, spelling, [attached] * bool(equals) + list(args[start + 1 : end])
+        words = list(args[start + 1 : end])
+        yield start, spelling, [attached, *words] if equals else words
 
 
 def scan(args: Sequence[str]) -> Iterator[Use]:
@@ -174,13 +175,20 @@ def scan(args: Sequence[str]) -> Iterator[Use]:
             continue
         flag, negated = found
         # Old releases take `True` or `False` for this switch.
-        negated |= flag == CHUNKED_PREFILL and "".join(words[:1]).lower() == "false"
+        if flag == CHUNKED_PREFILL and words and words[0].lower() == "false":
+            negated = True
         values, end = words[:1], start + 1
         if args[start] == spelling:
-            most = 0 if flag in _SWITCHES else None if flag == "--api-key" else 1
-            values = list(itertools.takewhile(_is_value, words[:most]))
+            values = _values_after(flag, words)
             end += len(values)
         yield Use(flag, tuple(values), not negated, start, end, spelling.partition(".")[2])
+
+
+def _values_after(flag: str, words: Sequence[str]) -> list[str]:
+    """Those of the words after a flag that are its own."""
+    if flag in _SWITCHES:
+        return []
+    return list(itertools.takewhile(_is_value, words if flag == "--api-key" else words[:1]))
 
 
 def find_model(args: Sequence[str]) -> int | None:
@@ -227,7 +235,7 @@ def resolve(spelling: str) -> tuple[str, bool] | None:
 
 
 def parse_count(text: str) -> int:
-    """vLLM's sizes: `32k` is 32000, `32K` is 32768, and only lower case takes decimals."""
+    """Reads a size as vLLM does: `32k` is 32000, `32K` is 32768. Only lower case takes decimals."""
     match = re.fullmatch(r"(\d{1,20}(?:\.\d+)?)([kmgtKMGT])", text.strip())
     if not match:
         return int(text)

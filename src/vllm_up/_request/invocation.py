@@ -61,7 +61,10 @@ def find_server(words: Sequence[str]) -> int | None:
 
 
 def split_variables(words: Sequence[str]) -> tuple[dict[str, str], tuple[str, ...]]:
-    """Those that stand before a command, as for a shell. A model's folder may be named so too."""
+    """Takes off the variables that stand before a command, as for a shell.
+
+    A model's folder may be named like one, and stays.
+    """
     at = 0
     while at < len(words) and re.match(r"[A-Za-z_]\w*=", words[at], re.ASCII):
         if os.path.lexists(words[at]):

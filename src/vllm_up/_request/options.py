@@ -75,15 +75,17 @@ class Option:
         return "VLLMUP_" + self.flag.removeprefix("--up-").replace("-", "_").upper()
 
 
-def _option(usage: str, parse: Callable[[str], Any], *texts: str, default: Any = None) -> Any:
-    """`texts` are what a value must be, and the help."""
+def _option(
+    usage: str, parse: Callable[[str], Any], expects: str, help: str, default: Any = None
+) -> Any:
+    """A field of `Options` that the command line sets. `expects` says what a value must be."""
     flag, _, metavar = usage.partition(" ")
-    return field(default=default, metadata={"row": (flag, metavar, parse, *texts)})
+    return field(default=default, metadata={"row": (flag, metavar, parse, expects, help)})
 
 
 @dataclass(frozen=True)
 class Options:
-    """One that was not given is None, unless it has a default here."""
+    """The launcher's options. One that was not given is None, unless it has a default here."""
 
     keep: frozenset[str] = _option(
         "--up-keep LEVER,...",
@@ -239,7 +241,7 @@ def read_options(given: GivenOptions, env: Mapping[str, str]) -> Options:
         # Compose and Helm templates leave a variable empty to mean "not set".
         text = env.get(option.variable, "").strip()
         # Kubernetes sets NAME_PORT to a URI for each Service, and one may be named vllmup-status.
-        injected = option.field == "status_port" and "://" in text
+        injected = option.flag == "--up-status-port" and "://" in text
         if option.field not in values and text and not injected:
             values[option.field] = _parse(option, option.variable, env[option.variable])
     if values.get("memory_bytes") and "utilization" in values.get("keep", ()):

@@ -18,7 +18,10 @@ DEFAULT_PORT = 8000
 
 @dataclass(frozen=True)
 class Request:
-    """Each reading is None where the user gave nothing, or a value that vLLM will refuse."""
+    """What the user asked for.
+
+    Each reading is None where the user gave nothing, or a value that vLLM will refuse.
+    """
 
     options: Options
     env: Mapping[str, str] = field(repr=False)
@@ -62,12 +65,12 @@ class Request:
 
     @property
     def is_omni(self) -> bool:
-        """vLLM-Omni runs several engines, and gives each a fraction of its own."""
+        """Whether it is vLLM-Omni, which runs several engines, each with a fraction of its own."""
         return "--omni" in self.args
 
     @property
     def maps_held_weights(self) -> bool:
-        """`vllm preload` holds the weights already, and they count inside the fraction."""
+        """Whether `vllm preload` holds the weights already. They count inside the fraction."""
         return (self.text("--load-format") or "").lower() == "ipc_cache"
 
     @property
@@ -93,20 +96,30 @@ class Request:
         return port if port is not None and 0 < port < 1 << 16 else None
 
     @property
+    def tensor_ranks(self) -> int:
+        return self.count(grammar.TENSOR_PARALLEL) or 1
+
+    @property
+    def replicas(self) -> int:
+        return self.count("--data-parallel-size") or 1
+
+    @property
+    def nodes(self) -> int:
+        return self.count("--nnodes") or 1
+
+    @property
     def workers(self) -> int:
         """How many ranks, and so GPUs, this line starts on this machine."""
-        replicas = self.count("--data-parallel-size") or 1
-        ranks = self.ranks_per_replica * (self.count("--data-parallel-size-local") or replicas)
+        replicas_here = self.count("--data-parallel-size-local") or self.replicas
         if self.has("--data-parallel-rank"):
-            ranks = self.ranks_per_replica
-        return max(1, ranks // (self.count("--nnodes") or 1))
+            replicas_here = 1
+        return max(1, self.ranks_per_replica * replicas_here // self.nodes)
 
     @property
     def ranks_per_replica(self) -> int:
-        ranks = 1
-        for kind in ("tensor", "pipeline", "prefill-context"):
-            ranks *= self.count(f"--{kind}-parallel-size") or 1
-        return ranks
+        stages = self.count("--pipeline-parallel-size") or 1
+        context_ranks = self.count("--prefill-context-parallel-size") or 1
+        return self.tensor_ranks * stages * context_ranks
 
     @property
     def executor(self) -> str | None:
@@ -123,13 +136,12 @@ class Request:
 
     @property
     def names_other_nodes(self) -> bool:
-        replicas = self.count("--data-parallel-size") or 1
         local = self._parsed("--data-parallel-size-local", int)
         return (
-            (self.count("--nnodes") or 1) > 1
+            self.nodes > 1
             or self.is_headless
             or self.has("--data-parallel-rank")
-            or (local is not None and local < replicas)
+            or (local is not None and local < self.replicas)
             or self.executor == "external_launcher"
         )
 

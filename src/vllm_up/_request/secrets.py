@@ -91,7 +91,7 @@ def secrets_in_flags(args: Sequence[str]) -> frozenset[str]:
 
 
 def secrets_in_words(words: Sequence[str]) -> frozenset[str]:
-    """Those in a command, in the variables that it sets, and in shell text among its words."""
+    """The secrets in a command, in the variables that it sets, and in its shell text."""
     assigned = (word.removeprefix("--env=").partition("=") for word in words)
     found = find_secrets(scan(words), {name: value for name, _, value in assigned})
     found |= secrets_in_flags(words)
@@ -102,7 +102,8 @@ def secrets_in_words(words: Sequence[str]) -> frozenset[str]:
         # What comes before an open quote still counts.
         with contextlib.suppress(ValueError):
             inner.extend("--end" if set(word) <= set(";&|()<>") else word for word in lexer)
-        found |= secrets_in_words(inner) if len(inner) > 1 else frozenset()
+        if len(inner) > 1:
+            found |= secrets_in_words(inner)
     return found
 
 

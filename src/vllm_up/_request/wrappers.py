@@ -56,22 +56,26 @@ def starts_server(text: str) -> bool:
 
 
 def why_shim_is_passed(text: str) -> str | None:
-    """The `vllm` shim on PATH catches only a bare `vllm`, and only while it stands first."""
+    """Why shell text would start the server past the shim, if it would.
+
+    The `vllm` shim on PATH catches only a bare `vllm`, and only while it stands first.
+    """
     if (found := _find(text)) is None:
         return None
     if found["module"]:
         return "it is started by `python -m`"
     if found["path"]:
         return "it is started by its path"
-    return (
-        "PATH is changed before it"
-        if _CHANGES_PATH.search(found.string, 0, found.start())
-        else None
-    )
+    if _CHANGES_PATH.search(found.string, 0, found.start()):
+        return "PATH is changed before it"
+    return None
 
 
 def why_shim_would_break(text: str) -> str | None:
-    """A temporary shim is good only for being run, on this machine and by this script."""
+    """Why a shim would break this script, if it would.
+
+    A temporary shim is good only for being run, on this machine and by this script.
+    """
     for command in re.split(r"[\n;&|(`]", _with_lookups_marked(text)):
         words = [word.strip("'\")") for word in command.split() if word not in _KEYWORDS]
         names = [word.rpartition("/")[2] for word in words if "=" not in word]
@@ -88,7 +92,7 @@ def why_shim_would_break(text: str) -> str | None:
 
 
 def _with_lookups_marked(text: str) -> str:
-    """Without comments, and with `_FOUND` for `$(which vllm)` and the variables that hold it."""
+    """The text without comments, and with `_FOUND` for `$(which vllm)` and variables set to it."""
     text = _LOOKUP.sub(_FOUND, _COMMENT.sub("", text.replace("\\\n", " ")))
     holders = set(re.findall(rf"\b(\w+)=\S{{0,100}}{_FOUND}", text))
     return re.sub(r"\$\{?(\w+)\}?", lambda use: _FOUND if use[1] in holders else use[0], text)

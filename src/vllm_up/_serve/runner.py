@@ -31,8 +31,7 @@ from vllm_up._policy.lost import gained_bytes, missing_bytes
 from vllm_up._policy.state import Launch, Stage
 from vllm_up._policy.warnings import budget_warnings
 from vllm_up._process.attempt import Attempt
-from vllm_up._process.endpoint import describe_holder, is_taken, taken_error
-from vllm_up._process.models import offered_tokens
+from vllm_up._process.endpoint import describe_holder, is_taken, offered_tokens, taken_error
 from vllm_up._process.supervisor import Supervisor, trim_heap
 from vllm_up._request.endpoint import Endpoint, read_endpoint
 from vllm_up._request.folders import model_folder

@@ -60,7 +60,7 @@ class Situation:
     moved: Change | None = None
 
     def with_flags(self, flags: Mapping[str, Value]) -> "Situation":
-        """As if the line had these too."""
+        """The situation as if the line had these flags too."""
         uses = (*self.request.uses, *grammar.scan(flag_words(flags)))
         return replace(self, request=replace(self.request, uses=uses))
 
@@ -106,7 +106,10 @@ class Situation:
 
     @property
     def one_of_several_nodes(self) -> bool:
-        """More ranks than GPUs can only be meant for a cluster, whether the line says so or not."""
+        """Whether this machine is a part of a cluster.
+
+        More ranks than GPUs can only be meant for a cluster, whether the line says so or not.
+        """
         request, gpus = self.request, len(self.machine.gpus)
         may_use_ray = request.names_ray or (gpus > 0 and request.executor is None)
         return request.names_other_nodes or (may_use_ray and request.workers > gpus)
@@ -135,7 +138,7 @@ class Situation:
 
     @property
     def reads_mem_free(self) -> bool:
-        """Old checks read CUDA's figure, which on unified memory is MemFree."""
+        """Whether vLLM checks against MemFree, which is what CUDA reports on unified memory."""
         engine = self.engine
         by_cuda = not (engine.has(features.PAGE_CACHE_IS_FREE) or engine.reads_mem_available)
         return self.unified and self.regime.checks and by_cuda
@@ -146,7 +149,7 @@ class Situation:
 
     @property
     def ignores_fraction(self) -> bool:
-        """An old CPU backend sizes its cache by a variable alone."""
+        """Whether it is an old CPU backend, which sizes its cache by a variable alone."""
         return self.on_cpu and not self.engine.has(features.CPU_USES_FRACTION)
 
     @property
@@ -155,7 +158,7 @@ class Situation:
 
     @property
     def cache_is_fixed(self) -> bool:
-        """The user gave the cache's size, so the fraction no longer decides it."""
+        """Whether the user gave the cache's size, so that the fraction no longer decides it."""
         return (
             self.request.has(grammar.KV_CACHE_BYTES)
             or self.request.has("--num-gpu-blocks-override")
@@ -170,7 +173,10 @@ class Situation:
 
     @property
     def is_capped_first(self) -> bool:
-        """Elsewhere a line runs as typed until it fails, since failing hurts no one."""
+        """Whether the first attempt gets a cap on its memory.
+
+        Elsewhere a line runs as typed until it fails, since failing hurts no one.
+        """
         options = self.request.options
         has_wish = bool(options.memory_bytes or options.reserve_bytes)
         has_one_chance = options.attempts == 1 and not self.may_be_mended
@@ -189,8 +195,8 @@ class Situation:
 
     @property
     def follows_a_head(self) -> bool:
-        """This node runs only workers, for an engine on another."""
-        return self.request.is_headless and (self.request.count("--nnodes") or 1) > 1
+        """Whether this node runs only workers, for an engine on another."""
+        return self.request.is_headless and self.request.nodes > 1
 
     @property
     def hides_readiness(self) -> bool:
@@ -198,15 +204,19 @@ class Situation:
 
     @property
     def seems_ready_early(self) -> bool:
-        """It has to count as ready before its start is certain to be over."""
+        """Whether it has to count as ready before its start is certain to be over."""
         return self.follows_a_head or self.hides_readiness
 
     @property
     def ready_phases(self) -> tuple[str, ...]:
-        """Where there is no address to ask. Workers never say that they are done."""
+        """The phases of the log that count as ready, where there is no address to ask.
+
+        Workers never say that they are done.
+        """
         if not self.follows_a_head:
             return ("server", "listening")
-        return (*["profile"] * self.cache_is_fixed, "cache", "graphs", "warm-up", "server")
+        phases = ("cache", "graphs", "warm-up", "server")
+        return ("profile", *phases) if self.cache_is_fixed else phases
 
     @property
     def stall_timeout_s(self) -> float:
@@ -216,7 +226,10 @@ class Situation:
 
     @property
     def tuning_timeout_s(self) -> float:
-        """An autotuner that may only be slow is ended where the next attempt can do without it."""
+        """How long the autotuner may stand still.
+
+        One that may only be slow is ended where the next attempt can do without it.
+        """
         request = self.request
         is_ours = self.engine.has_flag(grammar.AUTOTUNE) and not request.has(grammar.AUTOTUNE)
         may_retry = request.options.attempts > 1 and not self.one_of_several_nodes
@@ -226,11 +239,13 @@ class Situation:
 
     @property
     def wants_forking(self) -> bool:
-        """`auto` needs room to repeat a start the ordinary way, and to try a remedy after that."""
+        """Whether vLLM's processes are to be forked.
+
+        `auto` needs room to repeat a start the ordinary way, and to try a remedy after that.
+        """
         options = self.request.options
-        may_repeat = options.attempts > 2 and not (
-            self.one_of_several_nodes or self.request.is_omni
-        )
+        is_alone = not (self.one_of_several_nodes or self.request.is_omni)
+        may_repeat = options.attempts > 2 and is_alone
         return options.fast == "on" or (options.fast == "auto" and self.on_cpu and may_repeat)
 
     @property
@@ -244,19 +259,26 @@ class Situation:
 
     @property
     def is_mended_at_the_cache(self) -> bool:
-        """Beyond the check of free memory. Several engines could each come to another length."""
+        """Whether the plugin may size the cache again, and not only pass the check of free memory.
+
+        Several engines could each come to another length.
+        """
         request = self.request
-        is_alone = (request.count("--data-parallel-size") or 1) == 1 and not request.names_ray
+        is_alone = request.replicas == 1 and not request.names_ray
         return self.may_be_mended and is_alone and not self.one_of_several_nodes
 
     @property
     def may_check_after_all(self) -> bool:
-        """vLLM turns its extensible cache off for some embedding models and KV connectors."""
+        """Whether a vLLM that measures its memory may check it first, as older ones do.
+
+        vLLM turns its extensible cache off for some embedding models and KV connectors.
+        """
         request = self.request
+        if self.seen_check or self.on_cpu or self.cache_is_fixed:
+            return False
         pools = request.text("--runner") == "pooling" or request.has("--convert")
-        is_open = self.engine.has(features.EXTENSIBLE_CACHE) and not self.seen_check
-        is_open &= not self.on_cpu and not self.cache_is_fixed
-        return is_open and (pools or request.has(grammar.KV_TRANSFER))
+        may_turn_off = pools or request.has(grammar.KV_TRANSFER)
+        return may_turn_off and self.engine.has(features.EXTENSIBLE_CACHE)
 
     @property
     def asks_for_auto(self) -> bool:

@@ -67,7 +67,7 @@ def read_watch(situation: Situation) -> Watch | None:
     endpoint = read_endpoint(request)
     endpoint = None if endpoint and endpoint.protocol == "opaque" else endpoint
     timeout_s = request.options.hang_timeout_s or _default_timeout_s(situation)
-    has_nodes = (request.count("--nnodes") or 1) > 1
+    has_nodes = request.nodes > 1
     if not (endpoint or has_nodes) or timeout_s == math.inf:
         return None
     no_gauges = None
@@ -112,7 +112,10 @@ def _first_given(request: Request, settings: Sequence[str]) -> str | None:
 
 
 def _default_timeout_s(situation: Situation) -> float:
-    """A user who has given vLLM's steps more time knows that they need it."""
+    """How long the engine may stand still, unless an option says so.
+
+    A user who has given vLLM's steps more time knows that they need it.
+    """
     with contextlib.suppress(ValueError):
         given = int(situation.request.env.get("VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS", ""))
         return max(DEFAULT_HANG_TIMEOUT_S, min(given, 1 << 31))

@@ -15,7 +15,7 @@ _MOST_TOKENS, _MOST_SEQS = 8192, 512
 
 
 def free_bytes() -> int:
-    """As vLLM reads it, with what torch holds and does not use."""
+    """Free memory as vLLM reads it, with what torch holds and does not use."""
     torch = sys.modules["torch"]
     device = torch.device("cuda", torch.cuda.current_device())
     snapshot = sys.modules["vllm.v1.worker.gpu_worker"].MemorySnapshot(device=device)
@@ -42,7 +42,7 @@ def peak_bytes() -> int:
 
 
 def report(wrapper: Any) -> None:
-    """The engine core calls this on each worker."""
+    """Measures batches, and tells the launcher. The engine core calls this on each worker."""
     with channel.stepping_aside("measuring batches"):
         channel.tell(measure(wrapper.worker))
 
@@ -78,7 +78,7 @@ def _request(worker: Any) -> dict[str, float]:
 
 
 def _peak_gib(worker: Any, tokens: int, seqs: int) -> float | None:
-    """None if memory runs out."""
+    """The peak of a trial run with this batch, or None if memory runs out."""
     torch = sys.modules["torch"]
     gc.collect()
     torch.cuda.empty_cache()

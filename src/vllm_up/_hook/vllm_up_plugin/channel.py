@@ -48,7 +48,7 @@ def ask(
 
 @contextlib.contextmanager
 def stepping_aside(feature: str) -> Iterator[None]:
-    """vLLM does not catch what a plugin raises, so a fault here costs only this feature."""
+    """Ends a block at its fault, with a warning. vLLM does not catch what a plugin raises."""
     try:
         yield
     except Exception as error:  # noqa: BLE001

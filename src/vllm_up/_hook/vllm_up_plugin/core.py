@@ -76,7 +76,7 @@ class _Sizing:
                 continue
             # Left to choose, vLLM does not fail, and would pay with context for a cap of ours.
             fitted = self._model.max_model_len
-            was_shortened |= fitted < length
+            was_shortened = was_shortened or fitted < length
             if was_shortened:
                 channel.tell({"fitted_len": fitted})
             figures = {"max_model_len": length, "estimated_max_len": fitted}

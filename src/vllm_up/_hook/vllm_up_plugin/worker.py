@@ -77,7 +77,10 @@ def profile(original: Any, worker: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _measure_after(error: BaseException, worker: Any) -> None:
-    """Only a lone worker can: other ranks would wait in a collective for one that has failed."""
+    """Measures batches after a trial run that ran out of memory, if the launcher asks.
+
+    Only a lone worker can: other ranks would wait in a collective for one that has failed.
+    """
     parallel = worker.vllm_config.parallel_config
     if parallel.world_size * parallel.data_parallel_size > 1 or "out of memory" not in str(error):
         return
@@ -106,7 +109,7 @@ def _overrun_bytes(worker: Any, available: int, allocated_before: int) -> int:
 def measure_blocks(original: Any, kv_cache: Any, *args: Any, **kwargs: Any) -> Any:
     global _measure_blocks
 
-    def measure(**changes: Any) -> int:
+    def measure(**changes: int) -> int:
         blocks: int = original(kv_cache, *args, **{**kwargs, **changes})
         with stepping_aside("the engine's figures"):
             peak = max(kv_cache.reserved_headroom_bytes, kv_cache.torch_reserve_growth_bytes)
@@ -152,6 +155,6 @@ def _reading(snapshot: Any, cache_config: Any) -> dict[str, float]:
 
 
 def _fraction(cache_config: Any) -> float:
-    """From 0.34 the default is not in the field itself."""
+    """The fraction in force. From 0.34 the default is not in the field itself."""
     fraction = getattr(cache_config, "resolved_gpu_memory_utilization", None)
     return float(fraction or cache_config.gpu_memory_utilization)

@@ -33,9 +33,9 @@ def _read(env: Mapping[str, str], device_ids: str | None, root: Path) -> Visible
         return None
     # vLLM takes an empty list for none given.
     inner = env.get("HIP_VISIBLE_DEVICES") or env.get("CUDA_VISIBLE_DEVICES") or None
-    seen = tuple(
-        _listed(_listed(_listed(gpus, env.get("ROCR_VISIBLE_DEVICES")), inner), device_ids)
-    )
+    seen = tuple(gpus)
+    for listed in (env.get("ROCR_VISIBLE_DEVICES"), inner, device_ids):
+        seen = tuple(_listed(seen, listed))
     if any(gpu.free_bytes is None for gpu in seen):
         return Visible(
             seen, None, ("sysfs does not tell the free memory of an APU or a partition",)
@@ -58,17 +58,18 @@ def _nodes(root: Path) -> Iterator[tuple[int, Path | None]]:
 
 def _gpu(root: Path, minor: int, node: Path | None) -> Gpu:
     name = read_text(root / f"sys/class/drm/renderD{minor}/device/product_name").strip()
-    serial = _properties(node).get("unique_id") if node else None
+    properties = _properties(node) if node else {}
+    serial = properties.get("unique_id")
     gpu = Gpu(name or "AMD GPU", uuid=f"GPU-{serial:016x}" if serial else None, vendor="amd")
     total, used = _size(root, minor, "vram_total"), _size(root, minor, "vram_used")
     if not total or used is None:
         return gpu
     own = _properties(node / "mem_banks/0").get("size_in_bytes") if node else None
     shared = _size(root, minor, "gtt_total") or 0
-    is_apu = total <= _APU_VRAM_BYTES and shared >= max(_APU_GTT_BYTES, 4 * total)
-    properties = _properties(node) if node else {}
-    is_apu |= properties.get("gfx_target_version") in _APUS or bool(
-        properties.get("cpu_cores_count")
+    is_apu = (
+        (total <= _APU_VRAM_BYTES and shared >= max(_APU_GTT_BYTES, 4 * total))
+        or properties.get("gfx_target_version") in _APUS
+        or properties.get("cpu_cores_count")
     )
     if is_apu or (own and own < total * _SAME_SIZE_SHARE):
         return gpu
@@ -76,7 +77,7 @@ def _gpu(root: Path, minor: int, node: Path | None) -> Gpu:
 
 
 def _listed(gpus: Sequence[Gpu], listed: str | None) -> Sequence[Gpu]:
-    """The list ends at its first invalid entry."""
+    """The GPUs that a list of visible devices names. It ends at its first invalid entry."""
     if listed is None:
         return gpus
     known = {str(index): gpu for index, gpu in enumerate(gpus)}

@@ -84,7 +84,7 @@ def _first_slice(device: Device) -> Device:
 
 
 def _listed(cards: list[Device], listed: str | None) -> list[Device]:
-    """The rules of CUDA_VISIBLE_DEVICES: the list ends at its first invalid entry."""
+    """The devices that CUDA_VISIBLE_DEVICES names. The list ends at its first invalid entry."""
     # A card that NVML counts but may not open is not one that CUDA counts.
     cards = [card for card in cards if card]
     if listed is None:
@@ -151,7 +151,7 @@ def _peer_access(seen: list[Device], cards: list[Device]) -> bool | None:
 
 
 def _docker_options(gpus: Sequence[Gpu], info: Mapping[str, Any]) -> tuple[str, ...]:
-    """Each way needs its part of NVIDIA's container toolkit."""
+    """What gives a container its GPUs. Each way needs its part of NVIDIA's container toolkit."""
     has_runtime = "nvidia" in (info.get("Runtimes") or ())
     if info.get("DefaultRuntime") == "nvidia":
         return ()

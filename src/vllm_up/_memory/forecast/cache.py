@@ -8,7 +8,7 @@ own rule. The sources are `v1/core/kv_cache_utils.py` and, later, `kv_cache_plan
 import bisect
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from vllm_up._engine import features
 from vllm_up._machine.checkpoint import UnknownError
@@ -54,8 +54,9 @@ class Cache:
             return group.most
         if group.kind is Kind.FULL:
             return _ceil(tokens, group.block_tokens * self.context_ranks)
+        blocks = _ceil(min(tokens, group.most), group.block_tokens)
         # A sliding window seldom begins where a block does.
-        return _ceil(min(tokens, group.most), group.block_tokens) + (group.kind is Kind.SLIDING)
+        return blocks + 1 if group.kind is Kind.SLIDING else blocks
 
 
 def lay_out(shape: Shape, settings: Settings) -> Cache:
@@ -86,7 +87,7 @@ def lay_out(shape: Shape, settings: Settings) -> Cache:
 
 
 def _one_group(shape: Shape, settings: Settings) -> Cache:
-    """Layers that all keep the same tokens share a block table, and need no common page size."""
+    """The cache of layers that all keep the same tokens, and so need no common page size."""
     group = _group(shape, settings, *_policy(shape.layers[0], settings), settings.block_tokens)
     block_bytes = tuple(
         settings.block_tokens
@@ -103,10 +104,11 @@ def _policy(layer: Layer, settings: Settings) -> tuple[Kind, int]:
 
 
 def _group(shape: Shape, settings: Settings, kind: Kind, window: int, block_tokens: int) -> Group:
-    group = Group(kind, block_tokens)
     if kind is Kind.STATE and shape.recurrent:
-        return replace(group, most=_state_blocks(shape.recurrent, settings))
-    return replace(group, most=window - (kind is Kind.SLIDING) + settings.in_flight_tokens)
+        return Group(kind, block_tokens, _state_blocks(shape.recurrent, settings))
+    # A sliding window includes the token that is being computed.
+    past_tokens = window - 1 if kind is Kind.SLIDING else window
+    return Group(kind, block_tokens, past_tokens + settings.in_flight_tokens)
 
 
 def _token_bytes(layer: Layer, settings: Settings) -> int:
@@ -128,7 +130,7 @@ def _group_size(counts: Sequence[int], settings: Settings) -> int:
 
 
 def _hybrid_block_tokens(shape: Shape, state: Recurrent, settings: Settings, widest: int) -> int:
-    """Blocks grow until a page of attention is as large as one layer's state."""
+    """The tokens of a block, grown until a page of attention is as large as one layer's state."""
     ranks = settings.tensor_ranks
     number_bytes = bytes_of(settings.state_dtype) if settings.state_dtype else settings.model_bytes
     dtype = settings.memory_dtype or state.dtype.removeprefix("auto")
@@ -154,7 +156,7 @@ def _state_blocks(state: Recurrent, settings: Settings) -> int:
 
 
 def _keeps_checkpoint(settings: Settings) -> bool:
-    """Beside the last state and the running one, a state from the middle of a prefill."""
+    """Whether a state from the middle of a prefill is kept, beside the last and the running one."""
     can = settings.has(features.PREFILL_CHECKPOINTS) and not settings.on_cpu
     return can and settings.caches_prefixes
 

@@ -36,7 +36,7 @@ def _mosaic(fields: Fields) -> dict[str, Any]:
 
 
 def _minicpm3(fields: Fields) -> dict[str, Any]:
-    """vLLM expands this model's latents, and caches whole keys and values."""
+    """The sizes of whole keys and values, into which vLLM expands this model's latents."""
     return {
         "head_dim": fields.count("qk_nope_head_dim") + fields.count("qk_rope_head_dim"),
         "num_key_value_heads": fields.get("num_attention_heads"),
@@ -45,7 +45,7 @@ def _minicpm3(fields: Fields) -> dict[str, Any]:
 
 
 def _longcat(fields: Fields) -> dict[str, Any]:
-    """Each of its layers attends twice."""
+    """Twice the layers, since each of them attends twice."""
     return {"num_hidden_layers": 2 * fields.count("num_layers", most=MAX_LAYERS)}
 
 
@@ -100,7 +100,7 @@ def _mimo(fields: Fields) -> dict[str, Any]:
 
 
 def _nemotron_nas(fields: Fields) -> dict[str, Any]:
-    """A search has removed the attention of some layers, and thinned that of others."""
+    """Each layer's own heads: a search has removed or thinned the attention of some."""
     blocks, depth = fields.get("block_configs"), _depth(fields)
     if not isinstance(blocks, list) or len(blocks) != depth:
         raise UnknownError("block_configs in config.json does not cover every layer")

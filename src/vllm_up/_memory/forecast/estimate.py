@@ -30,9 +30,8 @@ def with_estimated_weights(checkpoint: Checkpoint) -> Checkpoint | None:
     try:
         text = text_part(config)
         hidden = text.count(*HIDDEN_SIZE)
-        tables = (
-            vocabulary(text) * hidden * (1 if is_tied(config, text) or checkpoint.is_encoder else 2)
-        )
+        copies = 1 if is_tied(config, text) or checkpoint.is_encoder else 2
+        tables = vocabulary(text) * hidden * copies
         body = _layers(text, hidden, is_gated=not checkpoint.is_encoder) * _number_bytes(config)
     except UnknownError:
         return None
@@ -51,13 +50,12 @@ def _layers(text: Fields, hidden: int, *, is_gated: bool) -> int:
         wide = inner or (text.count("intermediate_size") if matrices == 3 else 4 * hidden)
         return depth * (_attention(text, hidden) + matrices * hidden * wide)
     expert = text.count("moe_intermediate_size", "intermediate_size")
-    shared = text.optional("shared_expert_intermediate_size") or expert * (
-        text.optional("n_shared_experts") or 0
-    )
+    shared = text.optional("shared_expert_intermediate_size")
+    if not shared:
+        shared = expert * (text.optional("n_shared_experts") or 0)
     dense = min(depth, text.optional("first_k_dense_replace") or 0)
-    sparse = (depth - dense) // (
-        text.optional("interleave_moe_layer_step", "decoder_sparse_step") or 1
-    )
+    step = text.optional("interleave_moe_layer_step", "decoder_sparse_step") or 1
+    sparse = (depth - dense) // step
     widths = sparse * (experts * expert + shared) + (depth - sparse) * (inner or 0)
     return depth * _attention(text, hidden) + matrices * hidden * widths
 
@@ -80,11 +78,11 @@ def _number_bytes(config: Fields) -> float:
     groups = how.part("config_groups")
     first = groups.part(*groups.values).part("weights")
     named = f"{how.text('quant_method')} {how.text('quant_algo')}".lower()
-    by_name = 4 if "fp4" in named or how.get("load_in_4bit") else 8 if "fp8" in named else None
-    if not (
-        bits := how.optional("bits", "w_bit", most=32)
-        or first.optional("num_bits", most=32)
-        or by_name
-    ):
+    bits = how.optional("bits", "w_bit", most=32) or first.optional("num_bits", most=32)
+    if not bits and ("fp4" in named or how.get("load_in_4bit")):
+        bits = 4
+    if not bits and "fp8" in named:
+        bits = 8
+    if not bits:
         raise UnknownError("its quantization does not say how many bits a number has")
     return bits / 8 * (_SCALES if bits < 8 else 1)

@@ -14,7 +14,7 @@ from vllm_up._memory.forecast.length import read_lengths
 from vllm_up._memory.forecast.settings import overridden, pipeline_stages, read_settings
 from vllm_up._memory.forecast.shape import Shape, read_shape
 from vllm_up._memory.forecast.weights import stage_weights
-from vllm_up._request.grammar import MAX_MODEL_LEN, TENSOR_PARALLEL, UTILIZATION
+from vllm_up._request.grammar import MAX_MODEL_LEN, UTILIZATION
 from vllm_up._situation import Plan, Situation
 
 T = TypeVar("T")
@@ -69,7 +69,7 @@ class Load:
 
     @property
     def needed_bytes(self) -> int:
-        """A lower bound, where a part is unknown."""
+        """Weights, cache and overhead together. Where a part is unknown, it is a lower bound."""
         return (self.weights_bytes or 0) + (self.kv_bytes or 0) + (self.overhead_bytes or 0)
 
     @property
@@ -156,9 +156,17 @@ def read_need(situation: Situation, checkpoint: Checkpoint) -> Need:
     weights = attempt(weigh)
     overhead = attempt(lambda: room.overhead_bytes(situation, config, text, context or 0))
     graphs = attempt(lambda: room.graph_bytes(situation, text))
-    told = tuple(dict.fromkeys(notes))
-    need = Need(context, limit, shape, cache, weights, overhead, told, not checkpoint.is_encoder)
-    return replace(need, graph_bytes=graphs or 0)
+    return Need(
+        context,
+        limit,
+        shape,
+        cache,
+        weights,
+        overhead,
+        notes=tuple(dict.fromkeys(notes)),
+        keeps_cache=not checkpoint.is_encoder,
+        graph_bytes=graphs or 0,
+    )
 
 
 def _lengths(situation: Situation, config: Fields, text: Fields) -> tuple[int, int | None]:
@@ -183,7 +191,7 @@ def _lengths(situation: Situation, config: Fields, text: Fields) -> tuple[int, i
 def forecast(
     situation: Situation, plan: Plan, need: Need, fraction: float | None = None
 ) -> Forecast:
-    """At `fraction`, or else at the highest that the launcher would go to."""
+    """How the need fits at `fraction`, or else at the highest that the launcher would go to."""
     obstacle = _obstacle(situation, need)
     if (budget := read_budget(room.as_the_plugin_will_see(situation, need.graph_bytes))) is None:
         return Forecast(need, obstacle=obstacle)
@@ -224,7 +232,7 @@ def _load(
     usable = room.usable_bytes(situation, pool, fraction)
     weights = need.weights[stage] if need.weights else None
     block_bytes = need.cache.block_bytes[stage] if need.cache else 0
-    fixed = need.cache and room.fixed_cache_bytes(situation, plan, pool, block_bytes)
+    fixed = room.fixed_cache_bytes(situation, plan, pool, block_bytes) if need.cache else None
     cache_room, longest = fixed or None, None
     if need.cache and need.context and weights is not None and need.overhead_bytes is not None:
         cache_room = max(0, usable - weights - need.overhead_bytes)
@@ -232,6 +240,7 @@ def _load(
         longest = need.cache.longest(stage, cache_room, need.limit or need.context)
     elif not need.keeps_cache and weights is not None and need.overhead_bytes is not None:
         longest = (need.limit or need.context) if weights + need.overhead_bytes <= usable else 0
+    is_oversized = fixed and fixed > (cache_room or 0) and not situation.on_cpu
     return Load(
         name=pool.name,
         total_bytes=pool.total_bytes,
@@ -243,15 +252,13 @@ def _load(
         overhead_bytes=need.overhead_bytes,
         cache_room_bytes=cache_room,
         max_context=longest,
-        oversized_bytes=fixed
-        if fixed and fixed > (cache_room or 0) and not situation.on_cpu
-        else None,
+        oversized_bytes=fixed if is_oversized else None,
     )
 
 
 def _obstacle(situation: Situation, need: Need) -> str | None:
     request, gpus = situation.request, len(situation.machine.gpus)
-    ranks = request.count(TENSOR_PARALLEL) or 1
+    ranks = request.tensor_ranks
     if need.shape and not need.shape.splits_over(ranks):
         return f"the model's heads cannot be divided among {ranks} ranks"
     elsewhere = situation.on_cpu or request.names_other_nodes or request.names_ray

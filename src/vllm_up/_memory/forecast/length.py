@@ -38,13 +38,12 @@ def read_lengths(fields: Fields, model_type: str, engine: Engine, *, windowless:
         raise UnknownError("config.json does not give the model's context; pass --max-model-len")
     if windowless:
         limit = min(limit, sliding_window(fields) or limit)
-    factor, long_rope = 1.0, False
-    for rope in () if "gemma3" in model_type else _ropes(fields):
+    ropes = [] if "gemma3" in model_type else _ropes(fields)
+    factor = 1.0
+    for rope in ropes:
         kind = rope.text("rope_type", "type")
-        long_rope |= kind in ("su", "longrope")
-        if kind in _SCALED_ALREADY or (
-            kind in _YARN and engine.has(features.YARN_LENGTH_IS_SCALED)
-        ):
+        is_scaled_yarn = kind in _YARN and engine.has(features.YARN_LENGTH_IS_SCALED)
+        if kind in _SCALED_ALREADY or is_scaled_yarn:
             continue
         factor = rope.get("factor") or factor
         if kind == "yarn":
@@ -55,8 +54,10 @@ def read_lengths(fields: Fields, model_type: str, engine: Engine, *, windowless:
     if not 0 < limit <= MAX_TOKENS:
         raise UnknownError("config.json gives no usable context")
     # vLLM keeps a LongRoPE model at its original length unless it is asked for more.
-    short = long_rope and engine.has(features.LONG_ROPE_STAYS_SHORT)
-    original = short and fields.optional("original_max_position_embeddings", most=MAX_TOKENS)
+    is_long_rope = any(rope.text("rope_type", "type") in ("su", "longrope") for rope in ropes)
+    original = None
+    if is_long_rope and engine.has(features.LONG_ROPE_STAYS_SHORT):
+        original = fields.optional("original_max_position_embeddings", most=MAX_TOKENS)
     return Lengths(min(original or limit, limit), limit)
 
 

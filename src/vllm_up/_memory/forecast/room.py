@@ -52,12 +52,10 @@ def overhead_bytes(situation: Situation, config: Fields, text: Fields, context: 
 
 
 def _latent_workspace_bytes(situation: Situation, text: Fields) -> int:
-    """Latent attention unpacks a part of a long context into whole keys and values."""
+    """The room in which latent attention unpacks a part of a long context into keys and values."""
     if not (latent := text.optional("kv_lora_rank")):
         return 0
-    heads = (text.optional("num_attention_heads") or 0) // (
-        situation.request.count(grammar.TENSOR_PARALLEL) or 1
-    )
+    heads = (text.optional("num_attention_heads") or 0) // situation.request.tensor_ranks
     head = (text.optional("qk_nope_head_dim") or 0) + (text.optional("v_head_dim") or 0)
     return 2 * _UNPACKED_TOKENS * (heads * head + latent)
 
@@ -70,7 +68,7 @@ def graph_bytes(situation: Situation, text: Fields) -> int:
 
 
 def as_the_plugin_will_see(situation: Situation, graphs: int) -> Situation:
-    """With the reading that the engine is expected to give, by which the plugin then goes."""
+    """The situation with the reading that the engine is expected to give the plugin."""
     memory = pools(situation)
     if not (memory and situation.is_mended_at_the_cache) or situation.on_cpu or situation.unified:
         return situation
@@ -82,7 +80,7 @@ def as_the_plugin_will_see(situation: Situation, graphs: int) -> Situation:
 
 
 def _outside_bytes(situation: Situation) -> int:
-    return _CONTEXT_BYTES + _NCCL_BYTES * (situation.request.workers > 1)
+    return _CONTEXT_BYTES + _NCCL_BYTES if situation.request.workers > 1 else _CONTEXT_BYTES
 
 
 def usable_bytes(situation: Situation, pool: Pool, fraction: float) -> int:

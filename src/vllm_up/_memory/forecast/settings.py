@@ -53,7 +53,7 @@ class Settings:
 
 
 def json_flag(request: Request, flag: str) -> dict[str, Any]:
-    """A flag that takes a JSON object, whole or key by key."""
+    """The value of a flag that takes a JSON object, whole or key by key."""
     whole: dict[str, Any] = {}
     by_key: dict[str, Any] = {}
     for use in (use for use in request.uses if use.flag == flag):
@@ -104,7 +104,7 @@ def require_no_draft(request: Request) -> None:
 
 
 def model_bytes(request: Request) -> int:
-    """With `auto` vLLM runs even a float32 checkpoint in 16 bits."""
+    """The size of a number in the model. With `auto`, even a float32 checkpoint runs in 16 bits."""
     dtype = request.text(grammar.DTYPE) or "auto"
     return 2 if dtype == "auto" else bytes_of(dtype)
 
@@ -132,19 +132,22 @@ def batch_limits(situation: Situation, config: Fields, context: int) -> tuple[in
     if chunked is False or (situation.uses_v0 and not chunked and is_short):
         tokens = max(tokens, context)
     sees_video = text_part(config).get("use_bidirectional_attention") == "vision"
-    sees_video &= not request.switch(grammar.TEXT_ONLY)
-    if sees_video and situation.engine.has(features.BATCH_HOLDS_A_VIDEO):
+    takes_video = sees_video and not request.switch(grammar.TEXT_ONLY)
+    if takes_video and situation.engine.has(features.BATCH_HOLDS_A_VIDEO):
         tokens = max(tokens, _GEMMA4_VIDEO_TOKENS)
     tokens = request.count(grammar.BATCHED_TOKENS) or tokens
     return tokens, request.count(grammar.MAX_NUM_SEQS) or min(sequences, tokens)
 
 
 def pipeline_stages(request: Request, depth: int) -> tuple[range, ...]:
-    """As vLLM's `get_pp_indices`: the last stage has the output head, so gets no spare layer."""
+    """The layers of each pipeline stage, as in vLLM's `get_pp_indices`."""
     count = request.count("--pipeline-parallel-size") or 1
     if count > depth:
         raise UnknownError(f"{depth} layers cannot fill {count} pipeline stages")
-    sizes = [depth // count + (0 < count - 1 - stage <= depth % count) for stage in range(count)]
+    sizes = [depth // count] * count
+    # The last stage has the output head, so the spare layers go to those before it.
+    for spare in range(depth % count):
+        sizes[count - 2 - spare] += 1
     if count > 1 and (given := request.env.get("VLLM_PP_LAYER_PARTITION")):
         parts = [part.strip() for part in given.split(",")]
         sizes = [int(part) for part in parts if part.isdecimal() and len(part) < 5]
@@ -160,12 +163,13 @@ def read_settings(situation: Situation, config: Fields, shape: Shape, context: i
     cache_dtype = _cache_dtype(situation, config)
     packs = shape.has(Kind.INDEXER) and _packs_latents(situation, cache_dtype)
     stages = pipeline_stages(request, shape.depth)
-    overlaps = not situation.on_cpu and request.switch("--async-scheduling") is not False
-    batches = len(stages) + overlaps if has(features.HOLDS_BATCHES_IN_FLIGHT) else 1
+    batches = 1
+    if has(features.HOLDS_BATCHES_IN_FLIGHT):
+        overlaps = not situation.on_cpu and request.switch("--async-scheduling") is not False
+        batches = len(stages) + 1 if overlaps else len(stages)
     # Only hybrids are sized by it.
     if (caches_prefixes := request.switch("--enable-prefix-caching")) is None:
         caches_prefixes = has(features.HYBRIDS_CACHE_PREFIXES)
-    block_tokens = 128 if situation.on_cpu else 64 if shape.has(Kind.LATENT) else 16
 
     def given(flag: str) -> str:
         return (request.text(flag) or "").removeprefix("auto")
@@ -173,13 +177,13 @@ def read_settings(situation: Situation, config: Fields, shape: Shape, context: i
     return Settings(
         has=has,
         on_cpu=situation.on_cpu,
-        tensor_ranks=request.count(grammar.TENSOR_PARALLEL) or 1,
+        tensor_ranks=request.tensor_ranks,
         context_ranks=request.count("--decode-context-parallel-size") or 1,
         stages=stages,
         model_bytes=model_bytes(request),
         cache_bytes=model_bytes(request) if cache_dtype == "auto" else bytes_of(cache_dtype),
         packs_latents=packs,
-        block_tokens=request.count("--block-size") or block_tokens,
+        block_tokens=request.count("--block-size") or _default_block_tokens(situation, shape),
         in_flight_tokens=batches * batch_limits(situation, config, context)[0],
         frees_windows=_frees_windows(situation, shape),
         caches_prefixes=caches_prefixes,
@@ -187,6 +191,12 @@ def read_settings(situation: Situation, config: Fields, shape: Shape, context: i
         memory_dtype=given("--mamba-ssm-cache-dtype"),
         state_mode=given("--mamba-cache-mode"),
     )
+
+
+def _default_block_tokens(situation: Situation, shape: Shape) -> int:
+    if situation.on_cpu:
+        return 128
+    return 64 if shape.has(Kind.LATENT) else 16
 
 
 def _require_known_layout(situation: Situation, shape: Shape) -> None:
@@ -207,7 +217,7 @@ def _require_known_layout(situation: Situation, shape: Shape) -> None:
 
 
 def _cache_dtype(situation: Situation, config: Fields) -> str:
-    """With `auto`, a checkpoint that has scales for its cache gets a quantized one."""
+    """The type of the cache. With `auto`, a checkpoint with scales for it gets a quantized one."""
     given = situation.request.text(grammar.KV_CACHE_DTYPE)
     if given not in (None, "auto"):
         return given or ""
@@ -224,14 +234,14 @@ def _cache_dtype(situation: Situation, config: Fields) -> str:
 
 
 def _packs_latents(situation: Situation, cache_dtype: str) -> bool:
-    """Which layout `fp8` means depends on the attention backend, and so on the GPU."""
+    """Whether latents have DeepSeek's own 8-bit layout. That depends on the backend and the GPU."""
     has = situation.engine.has
     major = next((gpu.capability[0] for gpu in situation.gpus if gpu.capability), None)
     if cache_dtype == "fp8_ds_mla":
         return True
     if not cache_dtype.startswith("fp8"):
         return cache_dtype == "auto" and major == 12 and has(features.PACKS_LATENTS_ON_SM120)
-    if backend := situation.request.text("--attention-backend"):
+    if backend := situation.request.text(grammar.ATTENTION):
         return backend.upper() != "FLASHINFER_MLA_SPARSE"
     return not (major == 10 and has(features.PLAIN_LATENTS_ON_SM100))
 
@@ -250,10 +260,7 @@ def _frees_windows(situation: Situation, shape: Shape) -> bool:
         if allowed == "0" or not has(features.FREES_CHUNKS):
             return False
     disabled = request.switch("--disable-hybrid-kv-cache-manager")
-    if (
-        disabled is None
-        and request.has(grammar.KV_TRANSFER)
-        and kinds & {Kind.SLIDING, Kind.CHUNKED}
-    ):
+    has_windows = Kind.SLIDING in kinds or Kind.CHUNKED in kinds
+    if disabled is None and has_windows and request.has(grammar.KV_TRANSFER):
         raise UnknownError("the cache of a model with windows depends on the KV connector")
     return has(features.HYBRID_CACHE) and not disabled

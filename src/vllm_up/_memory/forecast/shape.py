@@ -226,7 +226,7 @@ def _indexed(fields: Fields, depth: int) -> list[int]:
 
 
 def _recurrent(language: Language) -> Recurrent:
-    """The shapes are those of vLLM's `model_executor/layers/mamba/mamba_utils.py`."""
+    """One layer's state, by vLLM's `model_executor/layers/mamba/mamba_utils.py`."""
     fields, kind = language.fields, language.family.state
     if kind is State.GATED_DELTA:
         key_size = fields.count("linear_key_head_dim")
@@ -258,8 +258,9 @@ def _recurrent(language: Language) -> Recurrent:
         inner = fields.count("mamba_num_heads") * fields.count("mamba_head_dim")
         dtype = fields.text("mamba_ssm_cache_dtype") or "float32"
     else:
-        inner = fields.optional("mamba_d_ssm") or 0
-        inner, dtype = inner or fields.count("mamba_expand") * fields.count("hidden_size"), ""
+        given = fields.optional("mamba_d_ssm")
+        inner = given or fields.count("mamba_expand") * fields.count("hidden_size")
+        dtype = ""
     size = fields.count("mamba_d_state", "ssm_state_size")
     past = fields.count("mamba_d_conv", "conv_kernel") - 1
     groups = fields.count("mamba_n_groups", "n_groups")

@@ -38,7 +38,7 @@ def stage_weights(
     if checkpoint.file_bytes is None:
         raise UnknownError(f"{checkpoint.source} does not show all of the weights' files")
     require_no_draft(request)
-    if (request.count("--data-parallel-size") or 1) > 1 and any(map(text.get, EXPERTS)):
+    if request.replicas > 1 and any(map(text.get, EXPERTS)):
         raise UnknownError("the launcher cannot tell how data parallelism divides the experts")
     table = vocabulary(text) * (text.optional(*HIDDEN_SIZE) or 0) * model_bytes(request)
     tied = is_tied(config, text)
@@ -52,7 +52,7 @@ def stage_weights(
     ends = [0.0] * len(stages)
     ends[0] += table
     ends[-1] += 0 if tied and len(stages) == 1 else table
-    ranks = request.count(grammar.TENSOR_PARALLEL) or 1
+    ranks = request.tensor_ranks
     in_ram = situation.on_cpu or situation.unified
     offloaded = 0 if in_ram else (request.number(grammar.CPU_OFFLOAD) or 0) * GIB
     return tuple(
