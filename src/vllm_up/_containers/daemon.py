@@ -66,7 +66,7 @@ class DockerDaemon:
     _sdk: Any
 
     def __init__(self, line: RunLine, env: Mapping[str, str]) -> None:
-        """Only the client's part of `line` counts here."""
+        """Reaches the daemon that the line's client would. The rest of `line` does not count."""
         self._line, self._env = line, env
         # Distributions install Podman as `docker` too. It has no daemon, and names its own faults.
         self.is_podman = "podman" in self._docker("--version").stdout.lower()

@@ -154,7 +154,7 @@ def read_project(words: Sequence[str], env: Mapping[str, str]) -> Project | None
 def _read_verb(
     words: Sequence[str], switches: frozenset[str]
 ) -> tuple[tuple[Option, ...], tuple[str, ...], tuple[str, ...]]:
-    """Its options, the services that it names, and the command after that of `run`."""
+    """A verb's options, the services that it names, and the command after that of `run`."""
     options: list[Option] = []
     services, at = [], 1
     while at < len(words):

@@ -182,7 +182,7 @@ def _be_parent(
 
 
 def _fork_twice(*, new_session: bool) -> int:
-    """As `os.fork`, but the nearest subreaper has adopted the new process by the return."""
+    """Forks as `os.fork` does, but the nearest subreaper has adopted the child by the return."""
     reader, writer = os.pipe()
     if not (middle := _fork()):
         if _fork():

@@ -10,7 +10,7 @@ from vllm_up._situation import Cause, Detail
 
 @dataclass(frozen=True)
 class Origin:
-    """Every pattern that it has must be found. A frame is written `path:function`."""
+    """Patterns that together tell a cause. All must be found. A frame is `path:function`."""
 
     cause: Cause
     detail: Detail | None = None

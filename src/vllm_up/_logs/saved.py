@@ -9,6 +9,8 @@ import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
+import webencodings
+
 from vllm_up._errors import UsageError
 from vllm_up._logs.json_records import Record, as_bytes, logger_text, parse_json, plain_records
 from vllm_up._logs.lines import without_requests
@@ -46,9 +48,6 @@ def read_log(name: str, rules: Sequence[Rule[Meaning]]) -> list[LogSummary]:
 
 def read_starts(chunks: Iterable[bytes], rules: Sequence[Rule[Meaning]]) -> list[LogSummary]:
     """The last starts in a log, oldest first."""
-    # Imported here, so that a launch does not wait for it.
-    import webencodings
-
     texts, _encoding = webencodings.iter_decode(chunks, "utf-8")
     scanner = Scanner(rules, unwrap=_unwrap)
     return split_starts(hit for piece in _pieces(texts) for hit in scanner.feed(piece))

@@ -119,7 +119,7 @@ def exchange(
     body: bytes | None = None,
     connected: Callable[[socket.socket], None] = lambda _socket: None,
 ) -> tuple[int, bytes]:
-    """As `get`, but a `body` is posted, and `connected` is shown the socket."""
+    """Sends one request, a POST if it has a `body`. `connected` is shown the socket first."""
     import http.client
 
     method = "GET" if body is None else "POST"

@@ -28,7 +28,7 @@ class Leftovers:
     """
 
     def __init__(self, endpoint: Endpoint | None, *, late: bool = False) -> None:
-        """Unless it is `late`, the attempt has not begun, and no segment so far can be its own."""
+        """Notes the segments that are there before the attempt, unless it is `late`."""
         self._endpoint = endpoint
         self._before = set() if late else _segments()
         self._ours: set[Segment] = set()

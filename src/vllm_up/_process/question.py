@@ -37,7 +37,7 @@ class Question:
     """A call to the engine, which stays open on a thread of its own until the engine answers."""
 
     def __init__(self, watch: Watch, key: str | None, *, in_doubt: bool, rank: str | None) -> None:
-        """Only `in_doubt` does it become a request, for the engine of that data-parallel `rank`."""
+        """Asks. Only `in_doubt` may it become a request, to the engine of data-parallel `rank`."""
         self.answer: Answer | None = None
         # It has become a request, which may queue behind others, or its dummy step has raised.
         self.is_request = self.has_failed = False

@@ -23,7 +23,10 @@ _POLL_S = 2.0
 
 
 def leave_relay(streams: Mapping[int, int], folder: str | None) -> None:
-    """`streams` maps each descriptor that may be read to the one of ours that it leads to."""
+    """Starts the relay.
+
+    `streams` maps each descriptor that may be read to the one of ours that it leads to.
+    """
     # Each descriptor that the relay holds without need would keep a reader from its end.
     relay = subprocess.Popen(
         module_command(__name__),
@@ -40,7 +43,7 @@ def leave_relay(streams: Mapping[int, int], folder: str | None) -> None:
 
 
 def _outlast_stops() -> None:
-    """systemd signals a whole unit at once, and a server logs while it drains."""
+    """Ignores stops: systemd signals a whole unit at once, and a server logs while it drains."""
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)
 

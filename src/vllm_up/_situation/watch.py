@@ -48,7 +48,7 @@ class Watch:
 
     @property
     def drain_port(self) -> int | None:
-        """Its port, if a healthy drain waits only for the engine's steps and the clients there."""
+        """The server's port, if a healthy drain waits only for the engine and the clients there."""
         if self.endpoint is None or self.endpoint.uds or self.may_block or self.is_stage:
             return None
         return self.endpoint.port
