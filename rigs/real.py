@@ -9,7 +9,7 @@ import huggingface_hub
 
 from rigs.docker import BASE, PREFIX
 from rigs.installs import ROOT
-from rigs.process import Running, fetch, free_port
+from rigs.process import Running, fetch, free_port, unavailable
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VLLM = ROOT / f".venv-vllm/cpu{os.environ.get('TEST_VLLM_RELEASE', '')}/bin"
@@ -37,6 +37,11 @@ VOLUMES = [
 ]
 HUB = {name: value for name, value in os.environ.items() if name.startswith("HF_HUB_")}
 HUB |= {"SSL_CERT_FILE": "/etc/ca.crt", "REQUESTS_CA_BUNDLE": "/etc/ca.crt"}
+
+
+def require_vllm():
+    if not (VLLM / "vllm").exists():
+        unavailable("real vLLM is not installed; scripts/test installs it")
 
 
 @functools.cache

@@ -9,12 +9,8 @@ import pytest
 from rigs.hardware import L4
 from rigs.process import wait_for
 from rigs.scripted import engine, first
+from rigs.simulation import SERVE
 
-SERVE = """
-from vllm.arguments import parse
-from vllm.server import serve
-serve(parse(sys.argv[2:], serve=True))
-"""
 # Longer than a loading engine is given after SIGTERM.
 DRAIN_S = 4.5
 OOM = "ERROR 01-02 03:04:05 [a.py:1] torch.OutOfMemoryError: CUDA out of memory."

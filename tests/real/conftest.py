@@ -1,13 +1,11 @@
 import pytest
 
-from rigs.process import unavailable
-from rigs.real import VLLM, Bench
+from rigs.real import Bench, require_vllm
 
 
 @pytest.fixture(scope="module")
 def shared_bench(tmp_path_factory):
-    if not (VLLM / "vllm").exists():
-        unavailable("real vLLM is not installed; scripts/test installs it")
+    require_vllm()
     return Bench(tmp_path_factory.mktemp("real"))
 
 

@@ -4,18 +4,18 @@ import pytest
 
 from rigs.docker import PREFIX, run_options
 from rigs.hardware import GIB, MIB
-from rigs.process import free_port, unavailable, wait_for
+from rigs.process import free_port, wait_for
 from rigs.real import (
     ENV,
     FLAGS,
     HUB,
     START_TIMEOUT_S,
-    VLLM,
     VOLUMES,
     answer,
     context,
     derive_real_base,
     from_hub,
+    require_vllm,
     revision,
 )
 from scripts.soak import Soak
@@ -25,8 +25,7 @@ pytestmark = [pytest.mark.real, pytest.mark.install, pytest.mark.docker]
 
 @pytest.fixture(scope="module")
 def base(daemon):
-    if not (VLLM / "vllm").exists():
-        unavailable("real vLLM is not installed; scripts/test installs it")
+    require_vllm()
     return derive_real_base(daemon)
 
 

@@ -10,8 +10,8 @@ import pytest
 from rigs.hardware import MIB
 from rigs.installs import ROOT
 from rigs.models import printed_json
-from rigs.process import Running, children_of, fetch, free_port, titled, unavailable
-from rigs.real import ENV, FLAGS, START_TIMEOUT_S, VLLM, download, from_hub
+from rigs.process import Running, children_of, fetch, free_port, titled
+from rigs.real import ENV, FLAGS, START_TIMEOUT_S, VLLM, download, from_hub, require_vllm
 
 pytestmark = pytest.mark.real
 
@@ -20,8 +20,7 @@ CACHE_BYTES = 250 * MIB
 
 
 def test_plan_gives_the_command_and_the_figures_of_the_start_that_follows(tmp_path, launcher):
-    if not (VLLM / "vllm").exists():
-        unavailable("real vLLM is not installed; scripts/test installs it")
+    require_vllm()
     env = {**os.environ, **ENV, "PATH": f"{VLLM}:{os.environ['PATH']}"}
     # On the CPU, "Model loading took" is the change in the whole machine's RAM. So the worker is
     # asked what its parameters take.
