@@ -1,24 +1,57 @@
 """Plain vLLM against the launcher, on the same machine after the same history."""
 
 import random
-from dataclasses import dataclass, replace
+import signal
+from dataclasses import dataclass, field, replace
 
 from rigs.hardware import A100, A6000, GIB, H100, KIB, L4, MIB, ORIN_NANO, SPARK, T4, THOR, model
-from rigs.paper import MOMENTS, Neighbour, Paper
+from rigs.paper import MOMENTS, Fate, Neighbour, Paper
 
 VERSIONS = "0.4.3 0.6.6 0.8.5 0.9.1 0.10.2 0.11.0 0.14.0 0.19.0 0.27.0 0.30.0 0.34.0 0.35.0"
 RESERVE_SHARE = 0.1
-# Each is there for one earlier launch, and then gone.
-_FAULTS = (
-    {"compiler": "broken"},
-    {"compiler": "damaged"},
-    {"crash_unless_eager": True},
-    {"error": "503 Server Error: Service Unavailable"},
-    {"late_neighbour": 99 * GIB},
-    {"neighbours_leaving": 1},
-    {"neighbours_leaving": 99},
-    {"p2p": "refused"},
-    {"p2p": "hangs"},
+_SIZES = ("max_model_len", "graphs", "cache", "seqs", "tokens")
+_GRAPH_FAULT = Fate({"does": "fault_in_any_graph"})
+_OVERLOAD = Fate({"scratch_bytes": 999 * GIB})
+
+
+@dataclass(frozen=True)
+class Episode:
+    """What goes wrong in one earlier launch. It is over when that launch ends."""
+
+    facts: dict = field(default_factory=dict)
+    fates: tuple = ()
+    killed: int | None = None
+    # The kept code is stale, or a neighbour comes during the start and goes with its end.
+    is_stale: bool = False
+    has_visitor: bool = False
+    # Nothing shows the launcher that it is over, so its loss may last for the week that is allowed.
+    ends_unseen: bool = False
+
+
+_EPISODES = (
+    Episode({"compiler": "broken"}),
+    Episode({"compiler": "damaged"}),
+    Episode({"crash_unless_eager": True}),
+    Episode({"error": "503 Server Error: Service Unavailable"}),
+    Episode({"late_neighbour": 99 * GIB}),
+    Episode({"neighbours_leaving": 1}),
+    Episode({"neighbours_leaving": 99}),
+    Episode({"broken": ("attention",)}),
+    Episode({"broken": ("sampler", "full_graphs")}),
+    Episode({"p2p": "vague"}),
+    Episode({"child": "fails_in_a_fork"}),
+    Episode(is_stale=True),
+    Episode(killed=signal.SIGKILL),
+    Episode(killed=signal.SIGTERM),
+    Episode(fates=(Fate(signal=signal.SIGKILL),)),
+    Episode(fates=(Fate(signal=signal.SIGTERM, beside_oom_kill=True),)),
+    Episode(fates=(Fate(hangs=True),)),
+    Episode(fates=(replace(_OVERLOAD, neighbour_gib=5),)),
+    Episode({"p2p": "refused"}, ends_unseen=True),
+    Episode({"p2p": "hangs"}, ends_unseen=True),
+    Episode(fates=(_OVERLOAD,), ends_unseen=True),
+    Episode(fates=(_GRAPH_FAULT,) * 3, ends_unseen=True),
+    Episode(has_visitor=True, ends_unseen=True),
 )
 
 
@@ -27,11 +60,20 @@ class Comparison:
     story: str
     plain: dict
     launch: object
+    # The cache that a cap may cost which has to come first, in tokens.
+    allowed_tokens: float = 0
+
+    @property
+    def losses(self):
+        if not (served := self.launch.served):
+            return ["the server"]
+        served = {**served, "cache": served["cache"] + self.allowed_tokens}
+        smaller = [name for name in _SIZES if served[name] < self.plain[name]]
+        return smaller + [name for name in self.plain["kernels"] if name not in served["kernels"]]
 
     @property
     def is_worse(self):
-        served = self.launch.served
-        return not served or any(served[k] < self.plain[k] for k in ("max_model_len", "graphs"))
+        return bool(self.losses)
 
 
 def compare(seed):
@@ -42,15 +84,28 @@ def compare(seed):
         present = _neighbour(draw, room_gib)
         if plain := _near_the_limit(draw, paper, words, present):
             break
-    line = " ".join([*words, *draw.choice([[]] * 6 + [["--up-attempts", n] for n in "123"])])
+    words += draw.choice([[]] * 6 + [["--up-attempts", count] for count in "123"])
+    words += draw.choice([[], [], ["--up-fast", "on"]])
+    words += draw.choice([[], [], ["--up-cache-dir", str(paper.folder / "kept")]])
+    words += draw.choice([[], ["--up-restarts", "3"]])
+    line = " ".join(words)
     history = [_earlier_launch(draw, paper, line, room_gib) for _ in range(draw.randint(0, 3))]
     launch = paper.launch(line, Neighbour(**present))
     story = (
         f"seed {seed}: {paper.version} {paper.hardware} {paper.env} {paper.facts['model']}\n"
         f"{line}\nbefore: {history}\nnow: {present}\n{launch.causes}\n"
-        f"{[plan.words for plan in launch.plans]}\nplain {plain}\nlauncher {launch.served}"
+        f"{launch.words}\nplain {plain}\nlauncher {launch.served}"
     )
-    return Comparison(story, plain, launch)
+    return Comparison(story, plain, launch, _allowed_tokens(paper))
+
+
+def _allowed_tokens(paper):
+    """On unified memory the cap comes first, by the estimate in docs/how-it-works.md."""
+    if not paper.facts["unified"]:
+        return 0
+    total = paper.facts["memory"][0][0]
+    allowance = min(4 * GIB, total / 5) + min(2 * GIB, total / 50)
+    return allowance / paper.facts["model"]["token_bytes"]
 
 
 def _setting(draw):
@@ -86,7 +141,7 @@ def _setting(draw):
 
 def _neighbour(draw, room_gib):
     """One that leaves during the start, comes during it, or is there throughout the launch."""
-    gib, moment = room_gib * draw.choice([0.02, 0.1, 0.3, 0.9]), draw.choice(MOMENTS[:-1])
+    gib, moment = room_gib * draw.choice([0.02, 0.1, 0.3, 0.9]), draw.choice(list(MOMENTS)[:-1])
     kinds = [{}, {}, {"gib": gib, "import_s": 0}, {"gib": gib, moment: 0}, {moment: gib}]
     return draw.choice([*kinds, {"gib": gib}])
 
@@ -114,10 +169,18 @@ def _near_the_limit(draw, paper, words, present):
 
 
 def _earlier_launch(draw, paper, line, room_gib):
-    shorter = {"model": {**paper.facts["model"], "context": 4096}}
-    fault = draw.choice([{}] * 8 + [*_FAULTS, shorter])
-    neighbour, interrupted = _neighbour(draw, room_gib), draw.choice([0, 0, 1, 2])
-    sound = {name: paper.facts[name] for name in fault}
-    paper.change(**fault).launch(line, Neighbour(**neighbour), interrupted)
-    paper.change(**sound).place += draw.choice(["", "", " rebooted"])
-    return {**fault, **neighbour, "interrupted": interrupted}
+    shorter = Episode({"model": {**paper.facts["model"], "context": 4096}})
+    episode = draw.choice([*[Episode()] * 10, *_EPISODES, shorter])
+    neighbour, interrupted = _neighbour(draw, room_gib), draw.choice([0, 0, 0, 1, 2])
+    if episode.has_visitor:
+        neighbour = {draw.choice(list(MOMENTS)[:-1]): room_gib * draw.uniform(0, 0.5), "end": 0}
+    if episode.is_stale:
+        for build in paper.folder.glob("kept/build-*"):
+            (build / "vllm_cache_root").mkdir(exist_ok=True)
+            (build / "vllm_cache_root/artifact").write_text("stale")
+    sound = {name: paper.facts[name] for name in episode.facts}
+    how = {"interrupted": interrupted, "killed": episode.killed, "fates": episode.fates}
+    paper.change(**episode.facts).launch(line, Neighbour(**neighbour), **how)
+    days = draw.choice([8, 90, 700] if episode.ends_unseen else [0, 0, 0, 1, 90])
+    paper.change(**sound).wait(days).place += draw.choice(["", "", " rebooted"])
+    return episode, neighbour, f"interrupted {interrupted}", f"{days} days"

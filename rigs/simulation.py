@@ -47,7 +47,7 @@ BEHAVIOUR = {
     "lacks_flags": (),
     "neighbours_leaving": 0,
     "no_bfloat16": False,
-    # Or "no_ipc", "refused" or "hangs".
+    # Or "no_ipc", "refused", "vague" or "hangs".
     "p2p": "sound",
     "ram": 64 * GIB,
     "under_load": False,

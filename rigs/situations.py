@@ -1,5 +1,7 @@
 """Inputs for the pure core."""
 
+import functools
+
 from rigs.hardware import GIB, L4, MIB
 from vllm_up._engine.release import describe_engine
 from vllm_up._logs.causes import RULES
@@ -35,9 +37,13 @@ def request(line="", env=None):
     return read_request(args, read_options(given, env or {}), env or {})
 
 
-def situation(line="", version="0.19.0", cards=(L4,), env=None, nccl=None, shm_mib=8192, **machine):
+def machine_of(cards=(L4,), shm_mib=8192, **machine):
     gpus = tuple(Gpu(c.name, c.total, c.free, capability=c.capability) for c in cards)
-    machine = Machine(**{"gpus": gpus, "shm": Shm(shm_mib * MIB, shm_mib * MIB), **machine})
+    return Machine(**{"gpus": gpus, "shm": Shm(shm_mib * MIB, shm_mib * MIB), **machine})
+
+
+def situation(line="", version="0.19.0", cards=(L4,), env=None, nccl=None, shm_mib=8192, **machine):
+    machine = machine_of(cards, shm_mib, **machine)
     return Situation(request(line, env), machine, describe_engine(version, nccl, lambda _: None))
 
 
@@ -54,6 +60,7 @@ def on(board):
     }
 
 
+@functools.lru_cache(256)
 def read(log):
     """As the supervisor reads one attempt."""
     reader, scanner = LogReader(), Scanner(RULES)

@@ -21,11 +21,12 @@ BEGIN, END = "<!-- scripts/write-causes writes from here -->", "<!-- to here -->
 
 # What the launcher sees for itself, and no signature in a log.
 _SEEN_BY_LAUNCHER = {
-    Cause.CONTEXT_MISMATCH: "[the check of the context](how-it-works.md#the-context-that-clients-get)",
+    Cause.CONTEXT_MISMATCH: "[the context's check](how-it-works.md#the-context-that-clients-get)",
     Cause.FORKING: "[a failure after a fork](speed.md#import-once-and-fork)",
     Cause.KEPT_CODE: "[a failure with kept code](speed.md#compiled-code-is-kept)",
     Cause.HANG: "[the watchdog](serving.md#the-watchdog), a [stalled autotuner](#hangs)",
-    Cause.HOST_OOM: "the launcher's memory guard on unified memory, the cgroup's OOM counter, SIGKILL",
+    Cause.HOST_OOM: "the memory guard, or SIGKILL with [a sign of it](how-it-works.md#kills)",
+    Cause.KILLED: "[a signal from outside](how-it-works.md#kills)",
     Cause.KV_TOO_SMALL: "a length that `auto` chose below the minimum",
     Cause.NODE_LOST: "[a closed connection](clusters.md#more-than-one-machine)",
     Cause.OTHER: "any failure that nothing else names",

@@ -13,7 +13,10 @@ def measure() -> Iterator[Sequence[str]]:
     with ProcessPoolExecutor() as pool:
         worse = [story for story in pool.map(_if_worse, range(CASES), chunksize=100) if story]
     print(*worse, sep="\n\n", file=sys.stderr)
-    yield "Not ready, or with less context or graphs", f"{len(worse)} of {CASES:,}"
+    yield (
+        "Not ready, or with less context, cache, batches, graphs or kernels",
+        f"{len(worse)} of {CASES:,}",
+    )
 
 
 def _if_worse(seed: int) -> str | None:

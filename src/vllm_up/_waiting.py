@@ -9,6 +9,7 @@ def wait_while(
     timeout_s: float,
     every_s: float,
     sleep: Callable[[float], None] = time.sleep,
+    now: Callable[[], float] = time.monotonic,
 ) -> bool:
     """Waits while something holds. Returns whether it still does when the time is up."""
     if not holds():
@@ -16,9 +17,10 @@ def wait_while(
     # Only now: most launches never wait, and this import would delay them by a tenth.
     import tenacity
 
+    deadline = now() + timeout_s
     return tenacity.Retrying(
         retry=tenacity.retry_if_result(bool),
-        stop=tenacity.stop_after_delay(timeout_s),
+        stop=lambda _state: now() >= deadline,
         wait=tenacity.wait_fixed(every_s),
         sleep=sleep,
         retry_error_callback=lambda _state: True,

@@ -13,6 +13,7 @@ from vllm_up._engine.release import Regime, describe_engine
 from vllm_up._logs.diagnose import diagnose
 from vllm_up._policy.decide import decide
 from vllm_up._situation import Plan
+from vllm_up._situation.history import Incident
 
 AUTO = {"engine/arg_utils.py": 'human_readable_int_or_auto "--max-cudagraph-capture-size"'}
 
@@ -70,7 +71,7 @@ def test_a_build_with_an_unknown_number_is_cured_with_the_flags_that_it_has(vers
     here = installed(version, {**MEASURES, "engine/arg_utils.py": f"'{flag}'"})
     failure = diagnose(read("Capturing CUDA graphs\nCUDA out of memory."), 1)
 
-    plan = decide(here, Plan(), failure, attempts_left=5, exit_code=1)
+    plan = decide(here, Plan(), Incident(failure))
 
     assert set(plan.flags) == {flag or "--enforce-eager"}
 

@@ -9,10 +9,10 @@ from rigs.situations import read, situation
 from vllm_up._logs.components import COMPONENTS
 from vllm_up._logs.diagnose import diagnose
 from vllm_up._machine.readings import Problem
-from vllm_up._policy.actions import Pause
 from vllm_up._policy.decide import decide
 from vllm_up._policy.events import Inspected
 from vllm_up._situation import Plan
+from vllm_up._situation.history import Incident
 
 FUSION = '--compilation-config={"pass_config":{"fuse_allreduce_rms":false}}'
 PIECEWISE = '--compilation-config={"cudagraph_mode":"PIECEWISE"}'
@@ -53,10 +53,6 @@ def paper(*broken, version="0.30.0", env=None):
     return made
 
 
-def words(launch):
-    return [" ".join(plan.words) for plan in launch.plans]
-
-
 @pytest.mark.parametrize("part", CURES)
 def test_the_second_attempt_is_ready_with_its_graphs_and_context(part):
     cause, cure = CURES[part]
@@ -65,7 +61,7 @@ def test_the_second_attempt_is_ready_with_its_graphs_and_context(part):
     launch = paper(part).launch("--up-allow other-kernels")
 
     assert not paper(part).start([]).served
-    assert (launch.causes, words(launch)) == ([cause], ["", cure])
+    assert (launch.causes, launch.words) == ([cause], ["", cure])
     assert launch.served["graphs"] == sound["graphs"] > 0
     assert launch.served["max_model_len"] == sound["max_model_len"]
 
@@ -74,8 +70,8 @@ def test_the_second_attempt_is_ready_with_its_graphs_and_context(part):
 def test_keep_kernels_forbids_every_switch_and_the_advice_names_it(part):
     launch = paper(part).launch("--up-keep kernels,graphs --up-allow other-kernels")
 
-    assert words(launch) == [""]
-    assert launch.verdict.failure.component == part
+    assert launch.words == [""]
+    assert launch.verdict.component == part
     assert CURES[part][1].partition("=")[0] in launch.verdict.fix
     assert "--up-keep kernels" in launch.verdict.fix
 
@@ -83,7 +79,7 @@ def test_keep_kernels_forbids_every_switch_and_the_advice_names_it(part):
 def test_other_numerics_need_permission():
     launch = paper("quantized_linear").launch()
 
-    assert words(launch) == [""]
+    assert launch.words == [""]
     assert "--linear-backend=marlin (--up-allow other-kernels)" in launch.verdict.fix
 
 
@@ -99,7 +95,7 @@ def test_other_numerics_need_permission():
 def test_the_users_own_choice_stands_and_no_eager_attempt_is_spent(part, line, env):
     launch = paper(part, env=env).launch(line)
 
-    assert words(launch) == [""]
+    assert launch.words == [""]
     assert "in place of your" in launch.verdict.fix
 
 
@@ -114,7 +110,7 @@ def test_the_users_own_choice_stands_and_no_eager_attempt_is_spent(part, line, e
     ],
 )
 def test_only_a_switch_that_the_release_has_is_used(part, version, cure):
-    assert words(paper(part, version=version).launch()) == ["", *cure]
+    assert paper(part, version=version).launch().words == ["", *cure]
 
 
 def test_the_users_compilation_config_is_kept():
@@ -131,14 +127,14 @@ def test_beside_dotted_entries_ours_is_dotted_in_the_same_spelling():
     failure = diagnose(read(paper("all_reduce_fusion").start([]).log), 1)
     line = situation("-cc.custom_ops+=all", "0.30.0")
 
-    plan = decide(line, Plan(), failure, attempts_left=5, exit_code=1)
+    plan = decide(line, Plan(), Incident(failure))
 
     assert plan.words == ["-cc.pass_config.fuse_allreduce_rms=false"]
 
 
 def test_graphs_go_in_two_steps():
-    assert words(paper("all_graphs").launch()) == ["", PIECEWISE, f"{PIECEWISE} --enforce-eager"]
-    assert words(paper("all_graphs").launch("--up-keep graphs")) == [""]
+    assert paper("all_graphs").launch().words == ["", PIECEWISE, f"{PIECEWISE} --enforce-eager"]
+    assert paper("all_graphs").launch("--up-keep graphs").words == [""]
 
 
 def test_two_broken_parts_are_both_turned_off():
@@ -152,20 +148,21 @@ def test_a_part_that_works_again_is_used_again():
     machine = paper("deep_gemm")
     assert machine.launch().served
 
-    assert words(machine.change(broken=()).launch()) == [""]
+    assert machine.change(broken=()).launch().words == [""]
 
 
 def test_a_busy_hub_is_asked_again_after_ever_longer_waits():
     launch = paper("busy_hub").launch()
 
-    assert (words(launch), bool(launch.served)) == (["", "", ""], True)
-    assert [action.seconds for action in launch.actions if isinstance(action, Pause)] == [5, 10]
+    assert (launch.words, bool(launch.served)) == (["", "", ""], True)
+    assert launch.warnings == [f"trying the same line again in {s} s" for s in (5, 10)]
+    assert launch.slept_s == 15
 
 
 def test_a_port_that_is_lost_every_time_is_tried_four_times():
     launch = paper().change(error="code: -98, name: EADDRINUSE").launch()
 
-    assert (words(launch), launch.verdict.exit_code) == ([""] * 4, 78)
+    assert (launch.words, launch.verdict.exit_code) == ([""] * 4, 78)
     assert "VLLM_PORT" in launch.verdict.fix
 
 
@@ -175,7 +172,7 @@ def test_without_the_whole_model_it_does_not_go_offline_and_leaves_vllms_code():
 
     launch = machine.launch()
 
-    assert (words(launch), launch.verdict.exit_code) == ([""], 1)
+    assert (launch.words, launch.verdict.exit_code) == ([""], 1)
 
 
 def test_only_a_package_that_bears_on_the_failure_is_blamed():

@@ -8,11 +8,12 @@ from rigs.hardware import RTX_4090, SPARK
 from rigs.situations import on, read, situation
 from vllm_up._hook.vllm_up_plugin.channel import CACHE, CHECK, EARLY_CACHE, NOTE, SERVER, TRIAL
 from vllm_up._logs.events import Ended, Ready, Reported
-from vllm_up._policy.actions import Answer, Remember
+from vllm_up._policy.actions import Answer, Recalled, Remember
 from vllm_up._policy.events import Began, Measured
 from vllm_up._policy.launch import step
 from vllm_up._policy.state import Launch
-from vllm_up._situation import Change, Death, Ending, Failure
+from vllm_up._situation import Cause, Change, Ending, Failure
+from vllm_up._situation.history import Incident, Record
 
 U, LEN = "--gpu-memory-utilization", "--max-model-len"
 TOKENS, SEQS = "--max-num-batched-tokens", "--max-num-seqs"
@@ -75,6 +76,10 @@ class Engine:
     def said(self, setting):
         changes = (it for it in self.actions if isinstance(it, Change) and it.setting == setting)
         return [(change.old, change.new) for change in changes]
+
+
+def after_deaths(*failures):
+    return Began(Record(tuple(Incident(failure, is_death=True) for failure in failures)))
 
 
 def too_small(have, length=WHOLE):
@@ -147,7 +152,7 @@ def test_margins_go_first_and_the_context_is_reported_once_as_it_is_served():
     assert 0.995 * 7.49 * 8192 < length <= 7.49 * 8192
     assert engine.said(LEN) == [(WHOLE, length)]
     assert (engine.launch.attempt, engine.flags) == (1, {U: 0.981, LEN: length})
-    assert [it.record for it in engine.actions if isinstance(it, Remember)] == [None]
+    assert [it.record.history for it in engine.actions if isinstance(it, Remember)] == [()]
 
 
 @pytest.mark.parametrize("line", ["--up-keep context", "--up-min-context 100k"])
@@ -239,15 +244,15 @@ def test_a_warm_up_that_runs_out_takes_back_a_little_of_the_margin_and_no_batche
 @pytest.mark.parametrize(("length", "fraction"), [(WHOLE, 0.959), (60000, 0.977)])
 def test_after_a_death_for_memory_the_margin_is_spent_only_on_a_whole_context(length, fraction):
     figures = {"utilization": 0.981, "concurrency": 1.0, "available_gib": 7.49}
-    engine = Engine(began=Began(deaths=(Death(Failure("oom_unknown", figures=figures), 0),)))
+    engine = Engine(began=after_deaths(Failure(Cause.OOM_UNKNOWN, figures=figures)))
 
     assert engine.flags == {}
     assert engine.loaded().short(5.59, length) == {"fraction": fraction}
 
 
 def test_a_lesson_about_graphs_outlasts_a_context_that_is_mended_at_each_start():
-    faults = tuple(Death(Failure("gpu_fault"), at) for at in (0, 60))
-    engine = Engine(f"{U} 0.9", began=Began(deaths=faults), mode="")
+    faults = [Failure(Cause.GPU_FAULT)] * 2
+    engine = Engine(f"{U} 0.9", began=after_deaths(*faults), mode="")
 
     assert "length" in engine.loaded().short(5.59)
     assert "PIECEWISE" in engine.flags["--compilation-config"]
@@ -273,7 +278,7 @@ def test_a_launch_that_gave_up_withholds_the_cap_only_if_that_did_not_help(error
 
     second = Engine(began=Began(record), cards=(card,))
 
-    assert second.launch.recalled.verdict
+    assert next(it for it in second.actions if isinstance(it, Recalled)).verdict
     assert ("fraction" in second.check(17.14)) == is_capped
 
 

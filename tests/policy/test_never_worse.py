@@ -17,11 +17,22 @@ def test_wherever_plain_vllm_is_ready_so_is_the_launcher_with_as_much(first):
     assert [found.story for found in comparisons if found.is_worse] == []
 
 
-@pytest.mark.parametrize("loss", [{"max_model_len": 1}, {"graphs": 0}, None])
+@pytest.mark.parametrize(
+    "loss",
+    [
+        None,
+        {"kernels": []},
+        *({name: 0} for name in ("max_model_len", "graphs", "cache", "seqs", "tokens")),
+    ],
+)
 def test_the_comparison_notices_a_loss(loss):
-    found = next(found for found in map(compare, range(99)) if found.plain["graphs"])
+    found = next(
+        found
+        for found in map(compare, range(99))
+        if found.plain["graphs"] and not found.allowed_tokens
+    )
 
-    found.launch.served = loss and {**found.launch.served, **loss}
+    found.launch.servers = [{**found.launch.served, **loss}] if loss else []
 
     assert found.is_worse
 
@@ -137,7 +148,7 @@ def test_a_launch_that_gave_up_gets_one_attempt_and_then_the_same_verdict():
 
     assert len(first.plans) > len(second.plans) == 1
     assert second.verdict.exit_code == first.verdict.exit_code == 75
-    assert second.verdict.failure.cause == first.verdict.failure.cause
+    assert second.verdict.cause == first.verdict.cause
 
 
 def test_cuts_that_never_helped_are_not_served_once_the_shortage_has_ended_unseen():

@@ -11,10 +11,13 @@ from rigs.situations import LEVER_SETTINGS, PERMITTED, on, ram, situation
 from vllm_up._engine.release import describe_engine
 from vllm_up._machine.readings import Cgroup
 from vllm_up._policy.decide import Verdict, decide
+from vllm_up._policy.failed import Tried
 from vllm_up._policy.first import first_plan
+from vllm_up._policy.replay import replay
 from vllm_up._request.levers import KEEPABLE
 from vllm_up._serve.events import gave_up
 from vllm_up._situation import Cause, Failure, Plan
+from vllm_up._situation.history import Incident
 
 U, LEN = "--gpu-memory-utilization", "--max-model-len"
 BUSY = (L4.using(10),)
@@ -23,8 +26,8 @@ VERSIONS = ["0.3.2", "0.6.6", "0.8.5", "0.9.1", "0.11.0", "0.19.0", "0.32.0", "0
 
 
 def after(case, cause, plan=None, attempts_left=5, **figures):
-    failure = Failure(cause, figures=figures)
-    return decide(case, plan or first_plan(case), failure, attempts_left=attempts_left, exit_code=1)
+    failure = Failure(Cause(cause), figures=figures)
+    return decide(case, plan or first_plan(case), Incident(failure, attempts_left=attempts_left))
 
 
 @pytest.mark.parametrize(
@@ -181,7 +184,7 @@ def test_the_last_words_stay_under_15_lines_after_many_attempts():
     case = situation(f"{U} 0.3", "0.11.0", **on(THOR))
     verdict = after(case, "kv_too_small", attempts_left=0, **SHORT)
 
-    event = gave_up(verdict, [(Plan(), verdict.failure)] * 100)
+    event = gave_up(verdict, [Tried(Plan(), Incident(verdict.failure))] * 100)
 
     assert len(event.message.splitlines()) == 14
     assert len(event.fields["tried"]) == 100
@@ -231,6 +234,8 @@ MORE_NAMES = (
 TOLD = """start_free_gib device_gib room_gib overrun_gib graphs_gib layers max_num_batched_tokens
 trial_tokens trial_seqs least_peak_gib tokens_peak_gib seqs_peak_gib both_peak_gib request_gib
 request_tokens"""
+# A shortcut is blamed only where another attempt can follow.
+LOGGED_CAUSES = [it for it in Cause if it not in (Cause.FORKING, Cause.KEPT_CODE)]
 LOGGED = dict.fromkeys([*NAMES.split(), *MORE_NAMES.split()], FIGURE)
 FIGURES = st.fixed_dictionaries({}, optional=LOGGED) | st.fixed_dictionaries(
     dict.fromkeys(TOLD.split(), FIGURE), optional=LOGGED
@@ -242,7 +247,7 @@ FIGURES = st.fixed_dictionaries({}, optional=LOGGED) | st.fixed_dictionaries(
     setup=st.sampled_from([{}, {"cards": BUSY}, {"cards": ()}, on(THOR), on(ORIN_NANO)]),
     asked=st.sampled_from([None, 0.3, 0.9, 1.0]),
     kept=st.sets(st.sampled_from(KEEPABLE)),
-    failures=st.lists(st.tuples(st.sampled_from(list(Cause)), FIGURES), min_size=4, max_size=4),
+    failures=st.lists(st.tuples(st.sampled_from(LOGGED_CAUSES), FIGURES), min_size=4, max_size=4),
 )
 def test_whatever_vllm_reports_no_limit_is_crossed_and_the_attempts_end(
     version, setup, asked, kept, failures
@@ -250,12 +255,14 @@ def test_whatever_vllm_reports_no_limit_is_crossed_and_the_attempts_end(
     line = " ".join([f"{U} {asked}" if asked else "", *(f"--up-keep {lever}" for lever in kept)])
     case = situation(line, version, **setup)
     forbidden = set().union(*(LEVER_SETTINGS[lever] for lever in kept), *PERMITTED.values())
-    plan = first_plan(case)
+    plan, history = first_plan(case), ()
     for attempts_left, (cause, figures) in zip((3, 2, 1, 0), failures, strict=True):
         assert forbidden.isdisjoint(plan.flags)
         assert 0 < plan.flags.get(U, 0.01) <= (asked or 1)
         assert plan.flags.get(LEN, "auto") == "auto" or plan.flags[LEN] >= 4096
-        plan = after(case, cause, plan, attempts_left, **figures)
+        history += (Incident(Failure(cause, figures=figures), attempts_left=attempts_left),)
+        course = replay(case, None, history)
+        plan = course.verdict or course.plan
         if not isinstance(plan, Plan):
             break
     assert plan.exit_code in (1, 75, 78)

@@ -105,7 +105,7 @@ def test_every_launch_ends_within_the_users_limits_on_valid_and_new_commands(dra
     assert len(launch.plans) <= options.get("--up-attempts", 6)
     if not launch.served:
         # A hang ends as a crash does, so that a restart policy acts on it.
-        codes = (1,) if launch.verdict.failure.cause == "hang" else ()
+        codes = (1,) if launch.verdict.cause == "hang" else ()
         assert launch.verdict.exit_code in (75, 78, *codes)
         assert launch.verdict.fix
     kept, allowed = (options.get(name, "").split(",") for name in ("--up-keep", "--up-allow"))

@@ -12,7 +12,7 @@ from rigs.hardware import A6000, GIB, L4, LLAMA_8B
 from rigs.installs import ROOT
 from rigs.models import printed_json
 from rigs.process import fetch, free_port, get, send_request, wait_for
-from vllm_up._store import deaths
+from vllm_up._store import records
 
 BAIT = "my secret\nERROR 01-02 03:04:05 [core.py:1] RuntimeError: CUDA out of memory. Tried to"
 
@@ -167,11 +167,12 @@ def test_one_node_of_several_never_restarts_alone(sim):
 def test_deaths_of_format_1_open_and_are_still_written_so(tmp_path):
     sample = shutil.copy(ROOT / "tests/stored/deaths-format-1.json", tmp_path)
     stored = json.loads((tmp_path / "deaths-format-1.json").read_text())
-    where = (stored["gpus"], stored["model"])
 
-    found = deaths.load(tmp_path / sample, *where)
+    found = records.load_deaths(tmp_path / sample, stored["gpus"])
 
     assert [death.failure.cause for death in found] == ["oom_unknown", "gpu_fault"]
-    assert deaths.load(tmp_path / sample, "other GPUs", None) == ()
-    deaths.save(tmp_path / "again", found, *where)
+    assert records.load_deaths(tmp_path / sample, "other GPUs") == ()
+    records.save_deaths(tmp_path / "again", found, stored["gpus"])
+    for death in stored["deaths"]:
+        death["memory"] = []
     assert json.loads((tmp_path / "again").read_text()) == stored

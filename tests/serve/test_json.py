@@ -258,6 +258,7 @@ def test_a_remembered_launch_is_written_as_format_1_was(sim):
 
     (path,) = sim.state.glob("*.json")
     assert differences(sample, shape) == []
-    # Earlier releases pass over these two.
+    # Earlier releases pass over these.
     shape |= {"model": type(None), "shm_free_bytes": int}
+    step |= {"at": float, "stands_for": type(None)}
     assert differences(json.loads(path.read_text()), shape) == []

@@ -8,21 +8,17 @@ from rigs.process import fetch
 from rigs.situations import read, situation
 from vllm_up._engine.release import describe_engine
 from vllm_up._logs.events import Logged
-from vllm_up._policy.actions import Warn
 from vllm_up._policy.failed import FailedAttempt
 from vllm_up._policy.launch import step
-from vllm_up._policy.recall import Step, replay
+from vllm_up._policy.replay import Course, replay
 from vllm_up._policy.responses import advice_for
 from vllm_up._policy.state import Launch, Stage
-from vllm_up._situation import Failure, Plan
+from vllm_up._situation import Cause, Failure, Plan
+from vllm_up._situation.history import Incident
 
 LEN = "--max-model-len"
 TOO_LONG_FOR_THOR = model(40, 512, 1 << 20)
 CLIENT = "v1/engine/core_client.py"
-
-
-def warnings(launch):
-    return [action.message for action in launch.actions if isinstance(action, Warn)]
 
 
 @pytest.mark.parametrize("version", ["0.14.0", "0.17.1", "0.19.0", "0.19.1"])
@@ -35,7 +31,7 @@ def test_auto_is_not_passed_where_the_api_server_is_not_told(version):
 
 @pytest.mark.parametrize(("version", "is_advised"), [("0.19.1", False), ("0.20.0", True)])
 def test_nor_is_it_advised_there(version, is_advised):
-    failed = FailedAttempt(situation("", version), Plan(), Failure("kv_too_small"))
+    failed = FailedAttempt(situation("", version), Plan(), Failure(Cause.KV_TOO_SMALL))
 
     assert (f"{LEN}=auto" in advice_for(failed)) == is_advised
 
@@ -63,9 +59,13 @@ def test_the_users_own_auto_becomes_a_number_under_our_cap_and_that_is_remembere
 
 def test_a_line_that_can_run_as_typed_again_gets_no_number_from_the_past():
     case = situation(f"{LEN} auto")
-    failure = Failure("context_mismatch", figures={"max_model_len": 131072, "fitted_len": 30000})
+    failure = Failure(
+        Cause.CONTEXT_MISMATCH, figures={"max_model_len": 131072, "fitted_len": 30000}
+    )
 
-    assert replay(case, Plan(), [Step(failure)]) == (Plan(), ())
+    course = replay(case, None, (Incident(failure),))
+
+    assert (course.plan, course.answered) == (Plan(), ())
 
 
 @pytest.mark.parametrize(
@@ -77,11 +77,11 @@ def test_what_ran_as_typed_or_cannot_be_retried_is_served_with_the_number(machin
     launch = Paper("0.19.0", shape, machine).launch(f"{LEN} auto {more}")
 
     assert launch.served["offered"] > launch.served["max_model_len"]
-    assert warnings(launch)[-1].endswith(f"pass {LEN}={launch.served['max_model_len']}")
+    assert launch.warnings[-1].endswith(f"pass {LEN}={launch.served['max_model_len']}")
 
 
 def test_a_draft_models_own_length_is_not_what_the_server_offers():
-    launch = Launch(situation("", "0.19.0"), Stage.STARTING, plan=Plan({LEN: 30000}))
+    launch = Launch(situation("", "0.19.0"), Stage.STARTING, course=Course(Plan({LEN: 30000})))
     log = read("INFO Using max model len 30000\nINFO Using max model len 131072\n")
 
     assert step(launch, Logged(log))[1] == []

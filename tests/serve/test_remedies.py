@@ -23,19 +23,27 @@ def set_up(sim, version="0.19.0", model=SMALL, machine=(L4,), **behaviour):
     if len(machine) > 1:
         sim.limit_shm("8g")
     sim.install(version, model, **behaviour)
-    return ("vllm", "serve", "org/model") if version != "0.3.2" else ("org/model",)
 
 
 @pytest.mark.parametrize(("cause", "line", "world", "attempts", "settings"), CURABLE, ids=IDS)
-def test_a_curable_cause_is_cured_by_what_it_calls_for(sim, cause, line, world, attempts, settings):
-    run = sim.launch(*set_up(sim, **world), "--port", str(sim.port), *line.split())
+def test_a_curable_cause_is_cured_by_what_it_calls_for(cause, line, world, attempts, settings):
+    launch = Paper(**world).launch(line)
 
-    assert 1 < run.ready(60)["attempt"] <= attempts
-    assert run.events("attempt_failed")[0]["cause"] == cause
-    assert {change["setting"] for change in run.events("change")} <= settings
-    assert sim.served["graphs"] > 0 or EAGER in settings
+    assert 1 < launch.ready()["attempt"] <= attempts
+    assert launch.causes[0] == cause
+    assert {change["setting"] for change in launch.events("change")} <= settings
+    assert launch.served["graphs"] > 0 or EAGER in settings
     if LEN not in settings or cause == "context_over_model":
-        assert sim.served["max_model_len"] == world.get("model", SMALL)["context"]
+        assert launch.served["max_model_len"] == world.get("model", SMALL)["context"]
+
+
+def test_ranks_that_hang_as_they_connect_are_ended_and_do_without_p2p(sim):
+    set_up(sim, **TWO, p2p="hangs")
+
+    run = sim.serve("-tp", "2", "--up-stall-timeout=1")
+
+    assert (run.ready(60)["attempt"], run.ready()["env"]) == (2, {"NCCL_P2P_DISABLE": "1"})
+    assert run.events("attempt_failed")[0]["cause"] == "p2p"
 
 
 @pytest.mark.parametrize("version", ["0.6.6", "0.8.5", "0.11.0", "0.19.0", "0.32.0", "0.35.0"])
@@ -96,15 +104,12 @@ def test_a_shortened_context_is_within_5_percent_of_the_longest_that_starts(
         ("oom_unknown", 75, "", {"machine": (L4.using(21.9),)}, "21.90 GiB in use"),
     ],
 )
-def test_what_no_retry_can_cure_ends_after_one_attempt(sim, cause, exit_code, line, world, fix):
-    set_up(sim, **world)
+def test_what_no_retry_can_cure_ends_after_one_attempt(cause, exit_code, line, world, fix):
+    launch = Paper(**world).launch(line)
 
-    run = sim.serve(*line.split())
-
-    assert run.wait() == exit_code
-    (verdict,) = run.events("gave_up")
-    assert (verdict["cause"], len(sim.records("starts"))) == (cause, 1)
-    assert fix in verdict["fix"]
+    assert launch.exit_code == exit_code
+    assert (launch.verdict.cause, len(launch.plans)) == (cause, 1)
+    assert fix in launch.verdict.fix
 
 
 def test_several_faults_in_a_row_are_each_cured_and_the_cures_kept():
@@ -118,14 +123,14 @@ def test_several_faults_in_a_row_are_each_cured_and_the_cures_kept():
     assert launch.served["graphs"] > 0
 
 
-def test_a_flag_of_ours_that_vllm_lacks_is_withdrawn_and_the_next_remedy_tried(sim):
+def test_a_flag_of_ours_that_vllm_lacks_is_withdrawn_and_the_next_remedy_tried():
     smaller = "--max-cudagraph-capture-size"
-    sim.install(model=model(14.7, 128, 32768, graphs_gib=2.8), lacks_flags=[smaller])
+    paper = Paper(model=model(14.7, 128, 32768, graphs_gib=2.8), lacks_flags=[smaller])
 
-    run = sim.serve()
+    launch = paper.launch()
 
-    assert run.ready()["flags"] == [EAGER]
-    changes = [(change["setting"], change["to"]) for change in run.events("change")]
+    assert launch.ready()["flags"] == [EAGER]
+    changes = [(change["setting"], change["to"]) for change in launch.events("change")]
     assert changes == [(smaller, 64), (smaller, None), (EAGER, True)]
 
 
@@ -135,7 +140,7 @@ def test_more_gpus_that_the_heads_do_not_divide_by_leave_the_first_cause():
     launch = paper.launch("--up-allow more-gpus")
 
     assert launch.causes == ["oom_weights", "parallel_layout"]
-    assert (launch.verdict.failure.cause, launch.verdict.exit_code) == ("oom_weights", 75)
+    assert (launch.verdict.cause, launch.verdict.exit_code) == ("oom_weights", 75)
 
 
 def test_a_floor_that_only_vllm_knows_is_learned_from_its_refusal():

@@ -197,11 +197,11 @@ DAMAGE = {
 @pytest.mark.parametrize("kind", DAMAGE)
 def test_a_record_that_cannot_be_used_is_refused(tmp_path, kind):
     path = Path(shutil.copy(STORED, tmp_path))
-    assert records.load(path)
+    assert records.load_starts(path).history
     DAMAGE[kind](path)
 
     with pytest.raises(StateError, match=STORED.name):
-        records.load(path)
+        records.load_starts(path)
 
 
 @pytest.mark.parametrize("kind", ["cut", "newer", "folder", "pipe"])
@@ -234,7 +234,9 @@ def test_a_folder_that_cannot_be_written_is_one_warning(sim):
 )
 def test_a_file_of_format_1_is_still_used(sim, learned, saved):
     """Users have such files, so this one is never rewritten."""
-    stored(sim).write_bytes(saved(STORED.read_bytes()))
+    # It is of a day that is long past, by when all in it has lapsed.
+    recent = STORED.read_bytes().replace(b"1798200862.132675", b"%f" % time.time())
+    stored(sim).write_bytes(saved(recent))
 
     assert attempts(sim) == 1
     assert sim.served["max_model_len"] == learned
@@ -270,7 +272,7 @@ def test_after_a_kill_at_any_moment_the_state_loads_and_the_next_start_works(sim
         assert run.wait() == -signal.SIGKILL, run.output
         assert not run.events("warning")
         wait_for(sim.is_idle)
-        found |= {records.load(path).outcome for path in sim.state.glob("*.json")}
+        found |= {records.load_starts(path).outcome for path in sim.state.glob("*.json")}
         if kill % 10 == 9:
             assert attempts(sim) <= 2
             shutil.rmtree(sim.state)

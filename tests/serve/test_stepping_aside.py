@@ -15,12 +15,12 @@ from rigs.situations import on, read, request, situation
 from vllm_up._engine.release import describe_engine
 from vllm_up._logs.diagnose import diagnose
 from vllm_up._memory.placement import emptier_gpus
-from vllm_up._policy.actions import Pause
 from vllm_up._policy.decide import decide
 from vllm_up._policy.first import first_plan
 from vllm_up._request.folders import hf_home, hub_cache
 from vllm_up._serve.status import StatusFile, read_statuses
 from vllm_up._situation import Plan
+from vllm_up._situation.history import Incident
 from vllm_up._store.key import launch_key
 
 U, NOBODY = "--gpu-memory-utilization", 65534
@@ -116,7 +116,7 @@ def test_a_refused_fraction_is_capped_with_those_weights_inside():
         "engine's budget after excluding external process's weights (0.9, 4.80 GiB). Decrease it."
     )
 
-    plan = decide(case, Plan(), diagnose(read(log), 1), attempts_left=3, exit_code=1)
+    plan = decide(case, Plan(), Incident(diagnose(read(log), 1)))
 
     assert 17.5 < plan.flags[U] * 22 < 18
 
@@ -148,9 +148,10 @@ def test_a_driver_that_is_not_ready_is_waited_for_and_then_left_to_a_restart():
 
     launch = Paper(error=error).launch()
 
-    assert [each.seconds for each in launch.actions if isinstance(each, Pause)] == [15, 30, 60]
+    assert launch.warnings == [f"trying the same line again in {s} s" for s in (15, 30, 60)]
+    assert launch.slept_s == 105
     assert all(plan.runs_like(Plan()) for plan in launch.plans)
-    assert (launch.verdict.failure.cause, launch.verdict.exit_code) == ("driver", 75)
+    assert (launch.verdict.cause, launch.verdict.exit_code) == ("driver", 75)
 
 
 def test_a_server_under_run_does_not_inherit_the_plugin_for_programs(sim):

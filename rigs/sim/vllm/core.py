@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from .config import Config
-from .parts import run_parts
+from .parts import KERNELS, PARTS, run_parts
 from .world import GIB
 
 
@@ -60,7 +60,8 @@ class Core:
             self.capture_model()
         self.compile_or_warm_up_model()
         sizes = {"seqs": self.config.seqs, "tokens": self.config.tokens, "left": self.free}
-        sizes |= {"held": self.held, "compilation": self.compilation}
+        sizes |= {"held": self.held, "compilation": self.compilation, "cache": self.cache_tokens}
+        sizes["kernels"] = self._kernels()
         is_told = self.release >= (0, 20) and not self.world["hides_fitted_length"]
         sizes["offered"] = self.length if is_told else self.config.length
         return {"max_model_len": self.length, "graphs": self._graph_bytes(), **sizes}
@@ -162,6 +163,8 @@ class Core:
             raise RuntimeError(
                 "Failed: Cuda error csrc/custom_all_reduce.cuh:455 'invalid argument'"
             )
+        if world["p2p"] == "vague" and own_all_reduce:
+            raise RuntimeError("NCCL error: unhandled cuda error (run with NCCL_DEBUG=INFO)")
         world.connect(self.ranks)
         self._take(world["nccl_gpu"])
 
@@ -208,7 +211,7 @@ class Core:
         reduced = "Auto-fit max_model_len: reduced from"
         if self.regime == "E":
             reduced = "--max-model-len auto reduced max_model_len from"
-        tokens = self._fit_context(cache, reduced)
+        tokens = self.cache_tokens = self._fit_context(cache, reduced)
         if self.regime != "A":
             self.log(f"GPU KV cache size: {tokens:,} tokens")
         self._take(tokens * self.token_bytes)
@@ -243,6 +246,13 @@ class Core:
             f"which is larger than the available KV cache memory ({cache / GIB:.2f} GiB). Based on "
             f"the available memory, the estimated maximum model length is {tokens}."
         )
+
+    def _kernels(self):
+        """The optional fast paths that are on."""
+        paths = {name: PARTS[name][1](self) for name in KERNELS}
+        paths["all_reduce"] = not self.args.disable_custom_all_reduce
+        paths["p2p"] = self.world.env.get("NCCL_P2P_DISABLE") != "1"
+        return sorted(name for name, is_on in paths.items() if is_on)
 
     def _graph_bytes(self):
         """Half is there for any graphs at all, and half grows with the largest batch."""

@@ -169,6 +169,7 @@ PARTS = {
         "CUDA error: misaligned address",
     ),
 }
+KERNELS = ("sampler", "attention", "deep_gemm", "autotuner", "all_reduce_fusion", "full_graphs")
 
 
 def run_parts(core, moment):

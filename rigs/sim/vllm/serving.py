@@ -14,16 +14,22 @@ GRAPHS = "/site-packages/torch/cuda/graphs.py"
 def run_core(core, channel):
     """One call at a time, so an engine that is stuck in a step answers none."""
     for line in channel:
-        try:
-            _step(core, **json.loads(line))
-        except RuntimeError:
-            lines = ["EngineCore encountered a fatal error.", *traceback.format_exc().splitlines()]
-            for text in lines:
-                core.log(text, "ERROR")
+        if not run_step(core, json.loads(line)):
             os._exit(1)
         print("an output", file=channel, flush=True)
     while True:
         time.sleep(60)
+
+
+def run_step(core, request):
+    """Returns whether the engine lives on."""
+    try:
+        _step(core, **request)
+    except RuntimeError:
+        for text in ["EngineCore encountered a fatal error.", *traceback.format_exc().splitlines()]:
+            core.log(text, "ERROR")
+        return False
+    return True
 
 
 def _step(core, does=None, seconds=0, scratch_bytes=0):

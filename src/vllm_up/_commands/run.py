@@ -21,6 +21,7 @@ from vllm_up._engine.locate import has_shim, read_engine
 from vllm_up._helper import own_command, with_hooks
 from vllm_up._hook.vllm_up_plugin.program import VARIABLE
 from vllm_up._logs.events import Ended
+from vllm_up._policy.failed import Tried
 from vllm_up._policy.program import plan_program, program_warnings, verdict_for_program
 from vllm_up._process.attempt import Attempt
 from vllm_up._process.relay import copy, leave_relay
@@ -33,6 +34,7 @@ from vllm_up._serve import events
 from vllm_up._serve.observe import observe, report_situation
 from vllm_up._serve.reporter import Reporter
 from vllm_up._serve.status import HANDED_OVER, StatusFile
+from vllm_up._situation.history import Incident
 from vllm_up._threads import start_thread
 
 # The `vllm` that a program finds on its PATH, so that its `vllm serve` leads to a launcher.
@@ -110,7 +112,7 @@ def _run(request: Request, given: GivenOptions, reporter: Reporter) -> int:
     failed = ended.ending.exit_code and not ended.stopped_by
     status.update(state="failed" if failed else "stopped")
     if failed and (verdict := verdict_for_program(situation, plan, ended)):
-        reporter.emit(events.gave_up(verdict, [(plan, verdict.failure)]))
+        reporter.emit(events.gave_up(verdict, [Tried(plan, Incident(verdict.failure))]))
     return ended.ending.exit_code or 0
 
 

@@ -38,7 +38,7 @@ def serve_or_hand_over(
     ask_early(likeliest_question(line.program, env))
     if env.get("VLLM_TARGET_DEVICE", "").lower() != "cpu":
         ask_early(module_command(DRIVER_PROBE))
-    from vllm_up._serve.runner import serve
+    from vllm_up._serve.server import serve
 
     return serve(line, options, env, reporter)
 

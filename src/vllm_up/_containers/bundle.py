@@ -33,7 +33,6 @@ _LIBRARIES = {
     "tenacity": "tenacity",
     "typing_extensions": "typing_extensions",
     "webencodings": "webencodings",
-    "voluptuous": "voluptuous",
 }
 # The second line is how the launcher knows a `vllm` on PATH for itself.
 _HEADER = b"#!/usr/bin/env python3\n# from vllm_up.__main__ import entrypoint\n"

@@ -11,6 +11,7 @@ from vllm_up._logs.causes import SIGNATURES, SYMPTOMS, symptoms_of
 from vllm_up._logs.causes.memory import DETAIL_FRAMES, OOM_GRAPHS, OOM_PROFILE
 from vllm_up._logs.causes.symptoms import Symptoms
 from vllm_up._logs.components import find_component
+from vllm_up._logs.kills import find_kill
 from vllm_up._logs.log import LogSummary, Match
 from vllm_up._logs.origins import (
     BROAD_ORIGINS,
@@ -39,6 +40,7 @@ _COMPONENT_OVERRULES = frozenset([Detail.BUILD, Detail.TOO_FEW_GPUS, Cause.P2P, 
 # No known message has named the cause, or only one that wraps others.
 _OPEN = (Detail.UNNAMED, Detail.WRAPPED)
 _OF_COMPONENTS = (Cause.KERNEL, Cause.COMPILE, Cause.BROKEN_INSTALL, Cause.DRIVER, Cause.HANG)
+_HOLDER = r"(?:(this process)|Process \d+) has (\d{1,6}\.\d\d) ([MG])iB memory in use"
 _COMPILED = rf"^vllm/compilation/|^torch/_(?:dynamo|inductor)/|{GRAPH_FRAMES}"
 # What a quiet or shortened log does not say, its frames may. The first that fits counts.
 _PHASE_FRAMES = {
@@ -83,10 +85,20 @@ def _locate(failure: Failure, summary: LogSummary) -> Failure:
         failure,
         details=(failure.details | details) - {*_OPEN, Detail.BY_SIGNAL},
         phase=next(phases, failure.phase) if is_early else failure.phase,
+        figures={**failure.figures, **_held_by_others(errors)},
         exception=raised.line if raised else None,
         raised_in=str(raised.place) if raised and raised.place else None,
         component=component.name if component and failure.cause in _OF_COMPONENTS else None,
     )
+
+
+def _held_by_others(errors: tuple[str, ...]) -> dict[str, float]:
+    """What other processes held of the GPU, where torch's error lists them all."""
+    sizes = max((re.findall(_HOLDER, error) for error in errors), key=len, default=[])
+    held = [(bool(own), float(size) / (1024 if unit == "M" else 1)) for own, size, unit in sizes]
+    # In a container torch does not know its own process, which is then taken to be the largest.
+    others = sorted(held)[:-1]
+    return {"others_gib": round(sum(gib for _own, gib in others), 2)} if others else {}
 
 
 def _origin(
@@ -136,11 +148,18 @@ def _by_messages(summary: LogSummary, exit_code: int | None, least_tokens: int) 
 
 
 def diagnose_attempt(summary: LogSummary, ending: Ending, least_tokens: int = 0) -> Failure:
-    if ending.lack_of_ram and (ending.guard or not summary.named):
-        if ending.guard and summary.phase == "load" and not ending.building:
-            return _unnamed(summary, Cause.OOM_WEIGHTS, ending.lack_of_ram, Detail.GUARD)
-        details = [Detail.GUARD] * bool(ending.guard) + [Detail.BUILD] * ending.building
-        return _unnamed(summary, Cause.HOST_OOM, ending.lack_of_ram, *details)
+    """The cause of a failure whose processes were watched, which shows more than their log."""
+    if ending.guard:
+        evidence = f"the launcher ended vLLM: {ending.guard}"
+        if ending.building:
+            return _unnamed(summary, Cause.HOST_OOM, evidence, Detail.GUARD, Detail.BUILD)
+        cause = Cause.OOM_WEIGHTS if summary.phase == "load" else Cause.HOST_OOM
+        return _unnamed(summary, cause, evidence, Detail.GUARD)
+    if not (ending.stalled and ending.first_exit is None) and (kill := find_kill(summary, ending)):
+        if ending.lack_of_ram and kill.may_be_for_ram:
+            return _unnamed(summary, Cause.HOST_OOM, ending.lack_of_ram)
+        if kill.by or (kill.process and not summary.served):
+            return _unnamed(summary, Cause.KILLED, kill.evidence)
     if ending.stalled and not summary.named and not summary.connecting:
         return _hang(summary)
     if ending.stalled and not summary.named:

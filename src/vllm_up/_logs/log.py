@@ -82,8 +82,9 @@ class LogSummary:
     matches: tuple[Match, ...] = ()
     # Frames that came after the first match: outer ones, or all in a notebook.
     later_frames: frozenset[str] = frozenset()
-    # The line in which vLLM said that it had failed.
+    # The first and the last line in which vLLM said that it had failed.
     fatal: str | None = None
+    last_fatal: str = ""
     # The exception that best explains a failure which no signature names.
     raised: Raised | None = None
     # The same with what follows it, if the log ends there.
@@ -291,7 +292,8 @@ class LogReader:
                 before = self._before_exception
                 self.summary = replace(self.summary, raised=before.raised, frames=before.frames)
                 self._exception_is_root = False
-            self.summary = replace(self.summary, fatal=summary.fatal or hit.lines[0])
+            line = hit.lines[0]
+            self.summary = replace(self.summary, fatal=summary.fatal or line, last_fatal=line)
 
     def _see_traceback(self) -> None:
         if not self.summary.traceback and not self._caught:

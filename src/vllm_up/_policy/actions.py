@@ -1,15 +1,20 @@
 """What a launch's state machine asks for. The details are in the state that comes with it."""
 
 import enum
-from collections.abc import Iterable, Mapping
+import functools
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from vllm_up._errors import StoppedError
 from vllm_up._logs.events import Suspected
+from vllm_up._machine.readings import Machine
 from vllm_up._policy.decide import Verdict
-from vllm_up._policy.recall import Recalled, Record
-from vllm_up._request.grammar import MAX_MODEL_LEN
-from vllm_up._situation import Change, Death, Failure
+from vllm_up._policy.lost import missing_bytes
+from vllm_up._situation import Cause, Change, Failure, Situation
+from vllm_up._situation.history import Outcome, Record
+
+# A driver takes some seconds to clear tens of GiB.
+_RETURN_S = 30.0
 
 
 @dataclass(frozen=True)
@@ -23,22 +28,34 @@ class Pause:
 
 
 @dataclass(frozen=True)
-class Remember:
-    # None forgets.
-    record: Record | None
+class Recalled:
+    outcome: Outcome
+    # If that launch gave up: why, and how long ago.
+    verdict: Verdict | None = None
+    age_s: float = 0
 
 
 @dataclass(frozen=True)
-class RememberDeaths:
-    deaths: tuple[Death, ...]
+class Remember:
+    record: Record
 
 
 @dataclass(frozen=True)
 class SetCodeAside:
     """Later starts do without the kept code, until one of them has worked."""
 
-    # What it is suspected of.
-    cause: str
+    # What it is suspected of, or None once it is cleared of that.
+    cause: Cause | None
+
+
+@dataclass(frozen=True)
+class AwaitMemory:
+    """Measure for as long as something lacks, while no engine runs. `Measured` follows."""
+
+    lacks: Callable[[Machine], object]
+    timeout_s: float
+    # Then go on until it has stopped moving, too.
+    until_steady: bool = False
 
 
 @dataclass(frozen=True)
@@ -68,10 +85,12 @@ class Do(enum.Enum):
     START = enum.auto()
     # End the attempt that is running. `Ended` follows.
     ABORT = enum.auto()
-    # Measure the memory, beside the attempt if one is running. `Measured` follows.
+    # Measure the memory beside the attempt. `Measured` follows.
     MEASURE = enum.auto()
-    # Wait until the ended attempt's memory is back. `Measured` follows.
-    AWAIT_MEMORY = enum.auto()
+    # Wait until no other launcher is starting on these GPUs.
+    TAKE_TURN = enum.auto()
+    # Look at the surroundings anew, for a restart. `Began` follows.
+    RECALL = enum.auto()
     # Look at the installed packages and the model's files. `Inspected` follows.
     INSPECT = enum.auto()
     # Say that the server is ready, and let others start on its GPUs.
@@ -79,9 +98,11 @@ class Do(enum.Enum):
 
 
 Report = Warn | Change | Recalled | Failure | Suspected | Died
-Action = Do | Answer | Pause | Remember | RememberDeaths | SetCodeAside | Exit | Report
+Action = Do | Answer | AwaitMemory | Pause | Remember | SetCodeAside | Exit | Report
 
 
-def but_context(actions: Iterable[Action]) -> list[Action]:
-    """Without the context's single steps, which are reported as one."""
-    return [it for it in actions if not (isinstance(it, Change) and it.setting == MAX_MODEL_LEN)]
+def await_return(before: Situation, failure: Failure | None = None) -> list[Action]:
+    """Waits until an ended attempt's memory is back, and steady if it has been seen to move."""
+    has_moved = failure is None or failure.cause == Cause.MEMORY_CHANGED
+    lacks = functools.partial(missing_bytes, before, failure=failure)
+    return [Do.TAKE_TURN, AwaitMemory(lacks, _RETURN_S, until_steady=has_moved)]

@@ -5,11 +5,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from vllm_up._errors import EXIT_FAILURE, EXIT_NO_FIT
-from vllm_up._policy.failed import FailedAttempt
-from vllm_up._policy.remedies.cache import restore_fraction
-from vllm_up._policy.responses import RESPONSES, Holds, Remedy, advice_for
-from vllm_up._policy.withdraw import blamed_flags, without
+from vllm_up._policy.failed import FailedAttempt, Tried
+from vllm_up._policy.remedies.cache import lift_cap, restore_fraction
+from vllm_up._policy.responses import RESPONSES, Remedy, Same, advice_for
+from vllm_up._policy.withdraw import blamed_flags, last_answered, without
+from vllm_up._request.grammar import MAX_MODEL_LEN, UTILIZATION
 from vllm_up._situation import Cause, Detail, Failure, Plan, Situation
+from vllm_up._situation.history import Incident
 from vllm_up._situation.situation import EngineReading
 from vllm_up._units import GIB
 
@@ -22,57 +24,81 @@ class Verdict:
 
 
 def decide(
-    situation: Situation, plan: Plan, failure: Failure, *, attempts_left: int, exit_code: int | None
+    situation: Situation, plan: Plan, incident: Incident, earlier: tuple[Tried, ...] = ()
 ) -> Plan | Verdict:
-    failed = as_failed(situation, plan, failure, last=attempts_left == 1)
-    remedy = None
-    if blamed := blamed_flags(failed):
-        # The failure to answer is still the one before, if there was one.
-        retraced = without(failed, blamed)
-        if plan.answers:
-            failed = as_failed(situation, retraced, plan.answers[1], last=failed.last)
-        else:
-            remedy = retraced
-    remedy = remedy or next_plan(failed)
-    history = (*plan.history, (plan, failure))
+    failed = as_failed(situation, plan, incident.failure, earlier)
+    if failed.failure.cause in (Cause.FORKING, Cause.KEPT_CODE):
+        # Doing without a shortcut changes nothing that nodes have to agree on.
+        return next(remedies_for(failed), plan)
+    if failed.shows(Detail.IN_PLACE):
+        mends = (each for each in remedies_for(failed) if is_mend(plan, each))
+        return next(mends, plan)
+    failed, remedy = _next_plan(situation, failed, is_last=incident.attempts_left == 1)
+    response = RESPONSES[failed.failure.cause]
     # An engine that ends without being asked to has failed, whatever its own code says.
-    final_code = RESPONSES[failed.failure.cause].exit_code or exit_code or EXIT_FAILURE
-    if failed.shows(*RESPONSES[failed.failure.cause].passing):
+    final_code = response.exit_code or incident.exit_code or EXIT_FAILURE
+    if failed.shows(*response.passing):
         final_code = EXIT_NO_FIT
     if remedy is None:
         return Verdict(failed.failure, advice_for(failed), final_code)
     untried = shlex.join(remedy.words) or "the same line again"
-    if situation.one_of_several_nodes:
+    if failed.situation.one_of_several_nodes:
         fix = f"nodes must match, so try on every node: {untried}\nelse {advice_for(failed)}"
         return Verdict(failed.failure, fix, final_code)
-    if attempts_left == 0:
+    if incident.attempts_left == 0:
         fix = f"raise --up-attempts, or try {untried}\nelse {advice_for(failed)}"
         return Verdict(failed.failure, fix, EXIT_NO_FIT)
-    return replace(remedy, history=history, answers=plan.answers if blamed else (plan, failure))
+    return remedy
 
 
-def next_plan(failed: FailedAttempt) -> Plan | None:
-    return next(remedies_for(failed), None)
+def _next_plan(
+    situation: Situation, failed: FailedAttempt, *, is_last: bool
+) -> tuple[FailedAttempt, Plan | None]:
+    """The failure to answer, and its remedy. After a refused flag, that is the failure before."""
+    if blamed := blamed_flags(failed):
+        retraced, answered = without(failed, blamed), last_answered(failed)
+        if answered is None:
+            return failed, retraced
+        others = (each for each in failed.earlier if each is not answered)
+        earlier = (*others, Tried(failed.plan, Incident(failed.failure)))
+        failed = as_failed(situation, retraced, answered.failure, earlier)
+    # What is solved from measurements is as sure as the largest step.
+    failed = replace(failed, last=is_last and not failed.is_measured)
+    return failed, next(remedies_for(failed), None)
 
 
 def remedies_for(failed: FailedAttempt) -> Iterator[Plan]:
     """Each plan that could follow, with the one that loses least first."""
-    cause = RESPONSES[failed.failure.cause]
     # Memory ran out for the CUDA context itself, which no setting shrinks.
     if failed.failure.cause == Cause.OOM_UNKNOWN and failed.shows(Detail.CONTEXT):
         return
+    if failed.shows(Detail.FITTED):
+        yield from filter(None, [apply(lift_cap, failed)])
+        return
+    response = RESPONSES[failed.failure.cause]
     # What the launcher did on an estimate goes before anything of the user's.
-    if restored := _without_estimate(failed):
+    restored = restore_fraction(failed, wants_cache=response.wants_cache)
+    if response.remembered_while is Same.MEMORY and restored and _is_new(failed, restored):
         yield restored
-    if failed.last and cause.adds_up:
+    if failed.last and response.adds_up:
         together = failed
-        for remedy in cause.remedies:
+        for remedy in response.remedies:
             together = together.with_plan(apply(remedy, together))
         if _is_new(failed, together.plan):
             yield together.plan
-    for remedy in (*cause.remedies[:: -1 if failed.last else 1], *cause.last_resorts):
-        if (plan := apply(remedy, failed)) and (cause.may_repeat or _is_new(failed, plan)):
+    # The last attempt gets the strongest first.
+    remedies = reversed(response.remedies) if failed.last else response.remedies
+    for remedy in (*remedies, *response.last_resorts):
+        if (plan := apply(remedy, failed)) and (response.may_repeat or _is_new(failed, plan)):
             yield plan
+
+
+def is_mend(old: Plan, new: Plan) -> bool:
+    """Whether a running engine can go from one plan to the other."""
+    changed = dict(new.flags.items() - old.flags.items())
+    is_numeric = not any(isinstance(value, str) for value in changed.values())
+    is_of_cache = changed.keys() <= {UTILIZATION, MAX_MODEL_LEN}
+    return is_numeric and is_of_cache and new.runs_like(replace(old, flags=new.flags))
 
 
 def apply(remedy: Remedy, failed: FailedAttempt) -> Plan | None:
@@ -82,33 +108,18 @@ def apply(remedy: Remedy, failed: FailedAttempt) -> Plan | None:
     return plan if all(failed.can_pass(flag) for flag, _value in changed) else None
 
 
-def may_be_of_estimate(situation: Situation, plan: Plan, failure: Failure) -> bool:
-    """Whether the line's own fraction, which has not been tried, may get further."""
-    return _without_estimate(as_failed(situation, plan, failure)) is not None
-
-
-def _without_estimate(failed: FailedAttempt) -> Plan | None:
-    cause = RESPONSES[failed.failure.cause]
-    restored = restore_fraction(failed, wants_cache=cause.wants_cache)
-    is_worth_it = cause.holds is Holds.MEMORY and restored and _is_new(failed, restored)
-    return restored if is_worth_it else None
-
-
 def as_failed(
-    situation: Situation, plan: Plan, failure: Failure, *, last: bool = False
+    situation: Situation, plan: Plan, failure: Failure, earlier: tuple[Tried, ...] = ()
 ) -> FailedAttempt:
     """The failure in its situation, with all that it shows of the engine."""
-    figures = failure.figures
-    checked = failure.cause == Cause.FREE_MEMORY or plan.failures_of(Cause.FREE_MEMORY) > 0
+    figures, causes = failure.figures, [failure.cause, *(it.failure.cause for it in earlier)]
     situation = replace(
         situation,
         seen_v0=figures.get("generation") == 0,
-        seen_check=checked or figures.get("is_extensible") == 0,
+        seen_check=Cause.FREE_MEMORY in causes or figures.get("is_extensible") == 0,
         reading=_reading(failure),
     )
-    failed = FailedAttempt(situation.as_run(plan), plan, failure)
-    # What is solved from measurements is as sure as the largest step.
-    return replace(failed, last=last and not failed.is_measured)
+    return FailedAttempt(situation.as_run(plan), plan, failure, earlier)
 
 
 def _reading(failure: Failure) -> EngineReading | None:
@@ -121,5 +132,5 @@ def _reading(failure: Failure) -> EngineReading | None:
 
 
 def _is_new(failed: FailedAttempt, plan: Plan) -> bool:
-    tried = (failed.plan, *(earlier for earlier, _failure in failed.plan.history))
+    tried = (failed.plan, *(each.plan for each in failed.earlier))
     return not any(map(plan.runs_like, tried))

@@ -5,21 +5,22 @@ from dataclasses import dataclass, field
 from vllm_up._logs.events import AttemptEvent
 from vllm_up._machine.checkpoint import Checkpoint
 from vllm_up._machine.readings import Machine, Problem
-from vllm_up._policy.recall import Present, Record
-from vllm_up._situation import Death
+from vllm_up._situation import Failure
+from vllm_up._situation.history import Record, Seen
 
 
 @dataclass(frozen=True)
 class Began:
-    # What an earlier launch of the same thing left.
-    record: Record | None = None
-    present: Present = field(default_factory=Present)
+    # What earlier launches of the same thing left.
+    record: Record = field(default_factory=Record)
+    seen: Seen = field(default_factory=Seen)
+    model_is_folder: bool = False
     # The model's files, if they are on this machine.
     checkpoint: Checkpoint | None = None
-    # Its last attempt never ended, where the kernel kills a whole container for lack of RAM.
+    # The last attempt never ended, where the kernel kills a whole container for lack of RAM.
     was_killed: bool = False
-    # How earlier servers of the same thing died on these GPUs.
-    deaths: tuple[Death, ...] = ()
+    # What the kept code has been set aside for.
+    code_set_aside: Failure | None = None
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,6 @@
 import functools
 import re
 from dataclasses import dataclass, replace
-from typing import Any
 
 from vllm_up._engine import features
 from vllm_up._engine.release import Regime
@@ -20,6 +19,7 @@ from vllm_up._request import grammar
 from vllm_up._request.request import Request
 from vllm_up._situation import Cause, Detail
 from vllm_up._situation.failure import Failure
+from vllm_up._situation.history import Incident
 from vllm_up._situation.plan import Plan
 from vllm_up._situation.situation import Situation
 from vllm_up._units import GIB, MIB
@@ -46,10 +46,25 @@ def just_under(tokens: float, share: float = _ESTIMATE_SHARE) -> int:
 
 
 @dataclass(frozen=True)
+class Tried:
+    """A failure of a start, and the plan that met it."""
+
+    plan: Plan
+    incident: Incident
+    # vLLM refused a flag of ours, so the failure before this one was answered anew.
+    was_refusal: bool = False
+
+    @property
+    def failure(self) -> Failure:
+        return self.incident.failure
+
+
+@dataclass(frozen=True)
 class FailedAttempt:
     situation: Situation
     plan: Plan
     failure: Failure
+    earlier: tuple[Tried, ...] = ()
     # The next attempt is the last, so it takes no chances.
     last: bool = False
 
@@ -65,7 +80,10 @@ class FailedAttempt:
     @property
     def repeats(self) -> int:
         """How many earlier attempts failed of the same cause."""
-        return self.plan.failures_of(self.failure.cause)
+        return self.failures_of(self.failure.cause)
+
+    def failures_of(self, cause: Cause) -> int:
+        return sum(each.failure.cause == cause for each in self.earlier)
 
     @property
     def budget(self) -> Budget | None:
@@ -246,9 +264,8 @@ class FailedAttempt:
         plan = self.plan.with_default(self.situation.request.env, name, value, reason)
         return plan if plan is not self.plan and self.situation.engine.has_variable(name) else None
 
-    def at_fraction(self, fraction: float, reason: str, **learned: Any) -> Plan:
-        plan = replace(self.plan, **learned)
-        return plan.with_flag(grammar.UTILIZATION, self.fraction, fraction, reason)
+    def at_fraction(self, fraction: float, reason: str) -> Plan:
+        return self.plan.with_flag(grammar.UTILIZATION, self.fraction, fraction, reason)
 
     def shows(self, *details: Detail | None) -> bool:
         return not self.failure.details.isdisjoint(details)

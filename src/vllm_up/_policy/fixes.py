@@ -24,8 +24,8 @@ _SURROUNDINGS = {
     Detail.UUID: "put indices in CUDA_VISIBLE_DEVICES, such as 0, in place of UUIDs",
     Detail.FORK: "set VLLM_WORKER_MULTIPROC_METHOD=spawn",
     Detail.NO_MAIN: 'put the code that calls vLLM under `if __name__ == "__main__":`',
-    Detail.VOCABULARY: "gpt-oss downloads its vocabulary at the start: give it the network, or put the "
-    "files in a folder and set TIKTOKEN_ENCODINGS_BASE",
+    Detail.VOCABULARY: "gpt-oss downloads its vocabulary at the start: give it the network, or put "
+    "the files in a folder and set TIKTOKEN_ENCODINGS_BASE",
     Detail.READ_ONLY: "let this user write the path that the error names\n"
     "or move the caches: set HOME, HF_HOME and VLLM_CACHE_ROOT to a writable folder",
     Detail.LIMITS: "raise the limits on open files and processes: `ulimit -n -u`, or Docker's "
@@ -57,7 +57,7 @@ def component_fix(failed: FailedAttempt) -> str:
     request, switch = failed.situation.request, component.switch(_engine(failed))
     if switch is None:
         return f"{component.title} failed, and this vLLM has no switch for it: use a newer one"
-    if any(component.name == each.component for _plan, each in failed.plan.history):
+    if any(component.name == each.failure.component for each in failed.earlier):
         return ""
     how = f"{'pass' if switch.setting.startswith('-') else 'set'} {spell(switch)}"
     if chosen := component.chosen_by(request):

@@ -1,15 +1,16 @@
 """A launch as one pure state machine: `step(state, event)` gives the next state and its actions.
 
-    Began -> STARTING -> SERVING -> exit, or RESTARTING and then as from the beginning
-              ^    |
-              |    +--> [INSPECTING ->] RECOVERING, after a failure -> exit, if no remedy is left
-              |    +--> REPLANNING, once more memory is free or a remembered cut is disproved
-              +-------- either of them, when the memory has been measured again
+    NEW -> [WAITING ->] STARTING -> SERVING -> DEAD -> exit, or RESTARTING and then as from NEW
+                         ^    |
+                         |    +--> [INSPECTING ->] RECOVERING, after a failure -> exit, at a verdict
+                         |    +--> REPLANNING, once more is free or what was remembered is disproved
+                         +-------- either of them, when the memory has been measured again
 
-Nothing is cut or given up on an old reading. An event that a stage has no rule for changes nothing.
+No rule here makes a plan. Each changes the history, of which the plan is the replay. Nothing is cut
+or given up on an old reading. An event that a stage has no rule for changes nothing.
 """
 
-import functools
+from collections.abc import Sequence
 from dataclasses import replace
 
 from vllm_up._errors import StoppedError
@@ -18,54 +19,56 @@ from vllm_up._logs.events import Ended, Logged, Ready, Reported, Suspected
 from vllm_up._logs.log import LogSummary
 from vllm_up._machine.host import DROP_CACHES
 from vllm_up._machine.readings import Machine
-from vllm_up._memory.budget import has_neighbours, pools
+from vllm_up._memory.budget import has_neighbours, pools, read_budget
 from vllm_up._policy.actions import (
     Action,
+    AwaitMemory,
     Do,
     Exit,
     Pause,
+    Recalled,
     Remember,
-    RememberDeaths,
     SetCodeAside,
     Warn,
-    but_context,
+    await_return,
 )
-from vllm_up._policy.death import after_death, restarted
-from vllm_up._policy.decide import Verdict, decide, may_be_of_estimate
+from vllm_up._policy.death import after_death, conclude_death
+from vllm_up._policy.decide import Verdict
 from vllm_up._policy.events import Began, Event, Inspected, Measured
-from vllm_up._policy.first import opening_plan
 from vllm_up._policy.inspected import with_findings
-from vllm_up._policy.kept_code import for_next_start, suspects_kept_code
-from vllm_up._policy.lessons import with_lessons
-from vllm_up._policy.lost import gained_bytes, make_way, missing_bytes
-from vllm_up._policy.mend import Transition, answer_report
+from vllm_up._policy.lost import gained_bytes, missing_bytes
+from vllm_up._policy.mend import answer_report
 from vllm_up._policy.offered import mismatch_warning, offered_too_much
 from vllm_up._policy.recall import (
-    HOPELESS,
-    TRYING,
-    WORKED,
-    Step,
-    attempts_among,
     is_of_fixed_cache,
     is_of_memory,
-    memory_of,
+    is_shortage,
     recall,
-    replay,
+    shows_visitor,
+    without_shortages,
 )
-from vllm_up._policy.remedies.context import context_warning
+from vllm_up._policy.replay import replay
 from vllm_up._policy.responses import RESPONSES
-from vllm_up._policy.shortcuts import blame_shortcut, without_cleared
-from vllm_up._policy.state import Launch, Stage
+from vllm_up._policy.shortcuts import (
+    blame_shortcut,
+    for_next_start,
+    is_code_at_fault,
+    suspects_kept_code,
+)
+from vllm_up._policy.state import Launch, Stage, Transition, report_changes
 from vllm_up._policy.told import Told
-from vllm_up._request.grammar import MAX_MODEL_LEN
-from vllm_up._situation import Cause, Change, Detail, Ending, Failure, Plan, Situation
+from vllm_up._request.grammar import UTILIZATION
+from vllm_up._situation import Cause, Detail, Failure, Situation
+from vllm_up._situation.history import History, Incident, Outcome, Record
 from vllm_up._units import show_bytes
 
-# A neighbour that keeps freeing memory must not keep the server from starting.
+# A neighbour that keeps freeing memory must leave some starts for the remedies.
 _MAX_REPLANS = 3
 # Memory that takes longer to come back after an attempt may have been a neighbour's.
 _OWN_MEMORY_S = 5
-_KILLED = Failure(
+# About as long as vLLM's imports take, after which plain vLLM would look at the memory.
+_IMPORTS_S = 15
+_UNFINISHED = Failure(
     Cause.HOST_OOM,
     ("the last attempt began and never ended",),
     details=frozenset([Detail.UNFINISHED]),
@@ -75,22 +78,89 @@ _KILLED = Failure(
 def step(launch: Launch, event: Event) -> Transition:
     match launch.stage, event:
         case Stage.NEW, Began():
-            return _begin(replace(launch, began=event))
+            return _open(replace(launch, began=event))
+        case Stage.WAITING, Measured(machine):
+            return _start(*begin(launch.with_machine(machine)))
         case Stage.STARTING | Stage.SERVING | Stage.REPLANNING, Ended():
-            return _end(launch, event)
+            return _end(replace(launch, ended=event), event)
         case Stage.STARTING, _:
             return _follow(launch, event)
-        case Stage.SERVING, Suspected():
-            return launch, [event]
-        case Stage.RESTARTING, Measured(machine):
-            return _begin(restarted(launch, replace(launch.situation, machine=machine)))
-        case Stage.INSPECTING, Inspected() if launch.inspecting:
-            failure, ending = launch.inspecting
-            return _retry(launch, with_findings(failure, event), ending)
-        case Stage.RECOVERING | Stage.REPLANNING, Measured(machine, waited_s):
-            was_visited = launch.disturbed or waited_s > _OWN_MEMORY_S
-            return _recover(replace(launch, disturbed=was_visited), machine)
+        case Stage.INSPECTING, Inspected() if launch.failure and launch.ended:
+            return _fail(launch, with_findings(launch.failure, event), launch.ended)
+        case Stage.RECOVERING, Measured():
+            return _recover(launch, event)
+        case Stage.REPLANNING, Measured(machine):
+            return _replan(launch, machine)
+        case Stage.SERVING | Stage.DEAD | Stage.RESTARTING, _:
+            return _after_start(launch, event)
     return launch, []
+
+
+def begin(launch: Launch) -> Transition:
+    """Takes up what is remembered, and so makes the plan of the first attempt."""
+    began, now = launch.began, launch.seen()
+    is_fresh = launch.situation.request.options.fresh and not launch.restarts
+    history = () if is_fresh else recall(launch.situation, began, now)
+    in_vain = [each for each in history if each.was_in_vain]
+    verdict = replay(launch.situation, began.checkpoint, history).verdict if in_vain else None
+    if verdict is None:
+        # With more attempts allowed, or by other rules, there may be a remedy after all.
+        history = tuple(each for each in history if not each.was_in_vain)
+    launch = launch.with_history(history)
+    actions: list[Action] = [Remember(Record())] if is_fresh else []
+    if verdict:
+        actions.append(Recalled(Outcome.HOPELESS, verdict, now.time - in_vain[-1].seen.time))
+    elif launch.course.answered:
+        has_worked = began.record.outcome is Outcome.WORKED
+        actions.append(Recalled(Outcome.WORKED if has_worked else Outcome.TRYING))
+    else:
+        actions += map(Warn, launch.course.warnings)
+    # These two are not in the record, but in marks beside the kept code and beside the record.
+    marked = [began.code_set_aside, _UNFINISHED if began.was_killed and not is_fresh else None]
+    if incidents := [Incident(failure, now, is_remembered=True) for failure in marked if failure]:
+        launch = launch.with_history((*history, *incidents))
+    if _UNFINISHED in marked:
+        why = "the last start never ended, as when the kernel kills a container for lack of RAM"
+        actions += [Warn(why), Remember(launch.record(Outcome.TRYING))]
+    return launch, actions
+
+
+def _open(launch: Launch) -> Transition:
+    """Starts, unless the only start allowed would be cut for a neighbour that may be leaving."""
+    situation, options = launch.situation, launch.situation.request.options
+
+    def is_short(machine: Machine) -> bool:
+        return not _fits_as_typed(replace(situation, machine=machine))
+
+    planned, actions = begin(launch)
+    is_wished = options.memory_bytes or options.reserve_bytes
+    is_cut = UTILIZATION in planned.plan.flags and has_neighbours(situation) and not is_wished
+    if options.attempts > 1 or not (is_cut and is_short(situation.machine)):
+        return _start(planned, actions)
+    why = f"too little is free for this line; with --up-attempts 1, waiting {_IMPORTS_S} s for more"
+    return replace(launch, stage=Stage.WAITING), [
+        Warn(why),
+        AwaitMemory(is_short, _IMPORTS_S, until_steady=True),
+    ]
+
+
+def _fits_as_typed(situation: Situation) -> bool:
+    """Whether the line's own fraction may well be free."""
+    budget = read_budget(situation)
+    return budget is None or budget.plain_fits
+
+
+def _start(launch: Launch, before: list[Action]) -> Transition:
+    launch = replace(launch, stage=Stage.STARTING, starts=launch.starts + 1)
+    launch = replace(launch, log=LogSummary(), told=Told(), failure=None, ended=None)
+    may_gain = has_neighbours(launch.situation) and _may_replan(launch)
+    launch, changes = report_changes(replace(launch, awaits_reading=may_gain))
+    return launch, [*before, *changes, Do.START]
+
+
+def _may_replan(launch: Launch) -> bool:
+    replans = launch.starts - len(launch.tried) - (launch.stage is Stage.STARTING)
+    return launch.attempts_left > 0 and replans < _MAX_REPLANS
 
 
 def _follow(launch: Launch, event: Event) -> Transition:
@@ -104,78 +174,13 @@ def _follow(launch: Launch, event: Event) -> Transition:
         case Ready(summary, offered_tokens):
             launch = replace(launch, log=summary)
             if failure := offered_too_much(launch, offered_tokens):
-                return replace(launch, rejected=failure), [Do.ABORT]
+                return replace(launch, failure=failure), [Do.ABORT]
             return _serve(launch, offered_tokens)
     return launch, []
 
 
-def _begin(launch: Launch) -> Transition:
-    forgets = bool(launch.situation.request.options.fresh and launch.began.deaths)
-    if forgets:
-        launch = replace(launch, began=replace(launch.began, deaths=()))
-    launch, said = _planned(launch, launch.situation)
-    said += [RememberDeaths(())] * forgets
-    if launch.began.was_killed:
-        plan, used = replay(launch.situation, launch.plan, [Step(_KILLED, guessed=True)])
-        launch = replace(launch, plan=plan, steps=(*launch.steps, *used))
-        why = "the last start never ended, as when the kernel kills a container for lack of RAM"
-        said += [Warn(why), Remember(launch.record(TRYING))]
-    return _start(launch, [*said, *launch.plan.changes])
-
-
-def _planned(launch: Launch, situation: Situation) -> Transition:
-    new, actions = _planned_to_start(launch, situation)
-    plan = with_lessons(situation, new.plan, launch.began.deaths)
-    learned = frozenset(change.setting for change in plan.changes_since(new.plan))
-    kept = replace(new, restarts=launch.restarts, said_tokens=launch.said_tokens)
-    return replace(kept, plan=plan, learned=learned), actions
-
-
-def _planned_to_start(launch: Launch, situation: Situation) -> Transition:
-    """From the beginning, but for what has failed for other reasons than free memory."""
-    began, first = launch.began, functools.partial(opening_plan, checkpoint=launch.began.checkpoint)
-    kept = [
-        s
-        for s in launch.steps
-        if not is_of_memory(s.failure) or is_of_fixed_cache(situation, s.failure)
-    ]
-    new = Launch(situation, began=began, memory=memory_of(situation), replans=launch.replans)
-    # The failures of this launch go before those of an earlier one.
-    recalled = None
-    if began.record and (launch.recalled or not kept):
-        recalled = recall(situation, began.record, first, began.present)
-    if recalled is None:
-        plan, warnings = first(situation)
-        plan, steps = replay(situation, plan, () if launch.recalled else kept)
-        return replace(new, plan=plan, steps=steps, tried=attempts_among(plan.history)), [
-            *map(Warn, warnings)
-        ]
-    record, plan, limit = recalled.record, recalled.plan, situation.request.options.attempts
-    tried = attempts_among(plan.history)[: limit - 1] if recalled.outcome == TRYING else ()
-    new = replace(new, plan=plan, tried=tried, steps=record.steps, memory=record.memory)
-    return replace(new, recalled=recalled), [recalled]
-
-
-def _start(launch: Launch, before: list[Action]) -> Transition:
-    may_replan = has_neighbours(launch.situation) and launch.replans < _MAX_REPLANS
-    launch = replace(launch, stage=Stage.STARTING, log=LogSummary(), told=Told(), looks={})
-    launch = replace(launch, was_fitted=False, awaits_reading=may_replan)
-    launch, context = _say_context(launch)
-    return launch, [*but_context(before), *context, Do.START]
-
-
-def _say_context(launch: Launch) -> Transition:
-    """Reports the plan's context if it is a number, and has not been reported."""
-    change, said = launch.plan.context_change, launch.said_tokens
-    if change and change.new != said:
-        return replace(launch, said_tokens=change.new), [change]
-    if said and MAX_MODEL_LEN not in launch.plan.flags:
-        undone = Change(MAX_MODEL_LEN, said, None, "no longer needed")
-        return replace(launch, said_tokens=None), [undone]
-    return launch, []
-
-
 def _watch(launch: Launch) -> Transition:
+    """Ends an attempt whose log shows that it is of no use, or measures beside it."""
     summary = launch.summary
     if chose_too_little(summary, launch.least_tokens):
         return launch, [Do.ABORT]
@@ -184,157 +189,188 @@ def _watch(launch: Launch) -> Transition:
     may_learn = situation.engine.shares_fitted_length or situation.may_be_mended
     is_untold = "fitted_len" in figures and not may_learn
     if is_untold and (failure := offered_too_much(launch, figures["max_model_len"])):
-        return replace(launch, rejected=failure), [Do.ABORT]
-    if launch.recalled and launch.cut_is_disproved:
-        launch = replace(launch, stage=Stage.REPLANNING, began=replace(launch.began, record=None))
+        return replace(launch, failure=failure), [Do.ABORT]
+    shortages = [each for each in launch.history if is_shortage(each)]
+    is_remembered = any(each.is_remembered for each in shortages) and not launch.tried
+    if is_remembered and launch.attempts_left and launch.cut_is_disproved:
         why = "the cache is larger than it was last time, so the start is planned again"
-        return launch, [Warn(why), Remember(None), Do.ABORT]
+        launch, actions = _forget(launch, shortages, why)
+        return launch, [*actions, Do.ABORT]
     if launch.awaits_reading and (summary.core_began or launch.told.workers):
         return replace(launch, awaits_reading=False), [Do.MEASURE]
     return launch, []
 
 
+def _forget(launch: Launch, disproved: Sequence[Incident], why: str) -> Transition:
+    history = tuple(each for each in launch.history if each not in disproved)
+    launch = replace(launch.with_history(history), stage=Stage.REPLANNING)
+    record = launch.record(Outcome.TRYING)
+    return replace(launch, began=replace(launch.began, record=record)), [
+        Warn(why),
+        Remember(record),
+    ]
+
+
 def _reconsider(launch: Launch, machine: Machine) -> Transition:
-    """Plain vLLM would look at memory only now, when a neighbour may have left."""
-    now = replace(launch.situation, machine=machine)
+    """Plans again if a neighbour has left. Plain vLLM would look at memory only now."""
     if not gained_bytes(launch.situation.as_run(launch.plan), machine):
         return launch, []
-    if _planned(launch, now)[0].plan.runs_like(launch.plan):
-        return replace(launch, situation=now), []
+    anew, _actions = _with_more_memory(launch, machine)
+    if anew.plan.runs_like(launch.plan):
+        return anew, []
     return replace(launch, stage=Stage.REPLANNING), [Do.ABORT]
 
 
+def _with_more_memory(launch: Launch, machine: Machine) -> Transition:
+    launch = launch.with_machine(machine)
+    if not launch.tried:
+        # What is remembered may hold no longer, or only now.
+        return begin(launch)
+    history = without_shortages(launch.situation, launch.history, launch.seen().memory)
+    return launch.with_history(history), []
+
+
+def _replan(launch: Launch, machine: Machine) -> Transition:
+    actions: list[Action] = []
+    if gained := gained_bytes(launch.situation.as_run(launch.said), machine):
+        why = f"{show_bytes(gained)} more is free than was measured, so the start is planned again"
+        actions.append(Warn(why))
+    launch, recalled = _with_more_memory(launch, machine)
+    return _start(launch, [*actions, *recalled])
+
+
 def _serve(launch: Launch, offered_tokens: int | None) -> Transition:
-    record = launch.record(WORKED)
-    launch = replace(launch, stage=Stage.SERVING, plan=_as_served(launch))
-    launch, context = _say_context(launch)
-    actions: list[Action] = [Remember(record), *context]
+    remember = Remember(launch.record(Outcome.WORKED))
+    launch, changes = report_changes(replace(launch, stage=Stage.SERVING))
     if warning := mismatch_warning(launch, offered_tokens):
-        actions.append(Warn(warning))
-    return launch, [*actions, Do.SERVE]
+        changes.append(Warn(warning))
+    return launch, [remember, *changes, Do.SERVE]
 
 
-def _as_served(launch: Launch) -> Plan:
-    """The plan with a number in place of `auto`, so that its flags give the same server again."""
-    plan, figures = launch.plan, launch.summary.figures
-    if plan.flags.get(MAX_MODEL_LEN) != "auto":
-        return plan
-    if "fitted_len" not in figures:
-        flags = {flag: value for flag, value in plan.flags.items() if flag != MAX_MODEL_LEN}
-        return replace(plan, flags=flags)
-    reason = "vLLM chose the longest that fits" + context_warning(launch.situation)
-    return plan.with_flag(MAX_MODEL_LEN, "auto", int(figures["fitted_len"]), reason)
+def _after_start(launch: Launch, event: Event) -> Transition:
+    match launch.stage, event:
+        case Stage.SERVING, Suspected():
+            return launch, [event]
+        case Stage.DEAD, Measured(machine) if launch.failure and launch.ended:
+            return conclude_death(launch, launch.failure, launch.ended, machine)
+        case Stage.RESTARTING, Measured(machine):
+            return launch.with_machine(machine), [Do.RECALL]
+        case Stage.RESTARTING, Began():
+            # Its own history, since there may have been nowhere to write it down.
+            began = replace(event, record=launch.record(Outcome.WORKED))
+            return _open(Launch(launch.situation, began=began, restarts=launch.restarts))
+    return launch, []
 
 
 def _end(launch: Launch, ended: Ended) -> Transition:
-    ending, code = ended.ending, ended.ending.exit_code
-    if (ended.stopped_by and ended.was_ready) or (launch.rejected and ended.is_unwanted):
+    """Tells a stop, an abort of ours, a death and a failed start apart."""
+    code = ended.ending.exit_code
+    if (ended.stopped_by and ended.was_ready) or (launch.failure and ended.is_unwanted):
         return launch, [Exit(code or 0, "stopped")]
     if ended.stopped_by:
         # A loading vLLM turns SIGTERM into a traceback and 1, or into SIGINT. Neither tells why.
         stop = StoppedError(ended.stopped_by)
         return launch, [Exit(0 if code == 0 else stop.exit_code, "stopped", stop)]
     if launch.stage is Stage.REPLANNING:
-        return launch, [Do.AWAIT_MEMORY]
-    if launch.rejected:
-        return _retry(replace(launch, rejected=None), launch.rejected, ending)
+        return launch, await_return(launch.situation.as_run(launch.said))
+    if launch.failure:
+        return _fail(launch, launch.failure, ended)
     if ended.was_ready and not (launch.situation.seems_ready_early and ended.summary.named):
         return after_death(launch, ended)
-    failure = diagnose_attempt(launch.with_told(ended.summary), ending, launch.least_tokens)
+    failure = diagnose_attempt(launch.with_told(ended.summary), ended.ending, launch.least_tokens)
     failure = failure.quoted(launch.situation.request.secrets)
-    cause = RESPONSES[failure.cause]
-    lacks_that_cache = cause.wants_cache and launch.has_learned_less_cache
-    if lacks_that_cache or (launch.learned and cause.may_be_our_flag):
-        launch = replace(launch, stage=Stage.REPLANNING, began=replace(launch.began, deaths=()))
+    response = RESPONSES[failure.cause]
+    lacks_that_cache = response.wants_cache and launch.has_learned_less_cache
+    may_be_lesson = lacks_that_cache or (launch.course.learned and response.may_be_our_flag)
+    if may_be_lesson and launch.attempts_left:
         why = "the start failed with what earlier deaths had taught, so that is forgotten"
-        return launch, [Warn(why), RememberDeaths(()), Do.AWAIT_MEMORY]
-    if cause.inspects:
-        return replace(launch, stage=Stage.INSPECTING, inspecting=(failure, ending)), [Do.INSPECT]
-    return _retry(launch, failure, ending)
+        launch, actions = _forget(launch, [each for each in launch.history if each.is_death], why)
+        return launch, [*actions, *await_return(launch.situation.as_run(launch.said))]
+    if response.inspects:
+        return replace(launch, stage=Stage.INSPECTING, failure=failure), [Do.INSPECT]
+    return _fail(launch, failure, ended)
 
 
-def _retry(launch: Launch, failure: Failure, ending: Ending) -> Transition:
-    situation, plan, earlier = launch.situation, launch.plan, launch.recalled
-    limit = situation.request.options.attempts
-    # A launch that gave up has had its other attempts, if it fails in the same way again.
-    ahead = launch.failures_ahead
-    if earlier and ahead and ahead[0].cause == failure.cause:
-        if len(ahead) > 1:
-            ended = replace(launch, stage=Stage.RECOVERING, tried=attempts_among(earlier.tried))
-            return replace(ended, verdict=earlier.verdict), [Do.MEASURE]
-        if not may_be_of_estimate(situation, plan, failure):
-            launch = replace(launch, tried=attempts_among(plan.history)[: limit - 1])
-    left = launch.attempts_left
-    answer = functools.partial(
-        decide, situation, plan, attempts_left=left, exit_code=ending.exit_code
+def _fail(launch: Launch, failure: Failure, ended: Ended) -> Transition:
+    """Adds a failed start to the history, and goes where its replay leads."""
+    before, plan = launch.situation.as_run(launch.plan), launch.plan
+    launch = replace(
+        launch.with_history(_history_after(launch, failure, ended)), stage=Stage.RECOVERING
     )
-    decision = answer(failure)
-    launch = replace(launch, steps=without_cleared(launch.steps, failure))
-    blamed = blame_shortcut(failure, ending)
-    if blamed and left and not situation.one_of_several_nodes:
-        failure, decision = blamed, answer(blamed)
-    elif isinstance(decision, Verdict) and suspects_kept_code(failure, ending):
+    failure, verdict = launch.history[-1].failure, launch.course.verdict
+    if verdict and suspects_kept_code(failure, ended.ending):
         # Nothing is remembered of a failure that the next start may not have.
-        launch = replace(launch, tried=(*launch.tried, (plan, failure)))
-        verdict = for_next_start(decision)
+        verdict = for_next_start(verdict)
         return launch, [SetCodeAside(failure.cause), Exit(verdict.exit_code, "failed", verdict)]
-    decision = launch.lost.review(decision, failure)
-    tried = (*launch.tried, (plan, failure))
-    launch = replace(launch, stage=Stage.RECOVERING, tried=tried, recalled=None)
-    if isinstance(decision, Verdict):
-        launch = replace(launch, steps=(*launch.steps, Step(failure)), verdict=decision)
-        if not is_of_memory(decision.failure) or not pools(situation):
-            return _give_up(launch, decision)
-        return launch, [Do.AWAIT_MEMORY]
-    launch = replace(launch, plan=decision, steps=(*launch.steps, Step(failure, left == 1)))
-    changes = but_context(decision.changes_since(plan))
-    pause_s = RESPONSES[failure.cause].pause_s * 2 ** plan.failures_of(failure.cause)
-    pause = [Pause(pause_s)] if pause_s and decision.runs_like(plan) else []
-    return launch, [Remember(launch.record(TRYING)), failure, *changes, *pause, Do.AWAIT_MEMORY]
+    if verdict and not (is_of_memory(verdict.failure) and pools(before)):
+        return _give_up(launch, verdict)
+    actions: list[Action] = []
+    if not verdict:
+        actions += [Remember(launch.record(Outcome.TRYING)), failure]
+        repeats = sum(each.failure.cause == failure.cause for each in launch.course.tried[:-1])
+        if (pause_s := RESPONSES[failure.cause].pause_s) and launch.plan.runs_like(plan):
+            actions.append(Pause(pause_s * 2**repeats))
+    return launch, [*actions, *await_return(before, failure)]
 
 
-def _recover(launch: Launch, machine: Machine) -> Transition:
-    now = replace(launch.situation, machine=machine)
-    if launch.stage is Stage.REPLANNING:
-        return _replan(launch, now)
-    failed_plan, failure = launch.tried[-1]
-    before = launch.situation.as_run(failed_plan)
-    may_replan = launch.replans < _MAX_REPLANS and not before.one_of_several_nodes
-    if may_replan and gained_bytes(before, machine) and not is_of_fixed_cache(now, failure):
-        return _replan(launch, now)
-    missing = missing_bytes(before, machine, failure)
-    launch = replace(launch, disturbed=launch.disturbed or missing > 0)
-    if launch.verdict:
-        return _give_up(launch, launch.verdict)
-    if not missing:
-        return _start(launch, [])
-    less = f"{show_bytes(missing)} less is free than before the attempt"
-    forget = Remember(launch.record(TRYING))
-    if not now.unified:
-        plan = launch.plan if now.may_be_mended else make_way(now, launch.plan, missing)
-        said: list[Action] = [Warn(f"{less}; going on"), forget, *plan.changes_since(launch.plan)]
-        return _start(replace(launch, situation=now, plan=plan), said)
-    lost, decision = launch.lost.face(missing, now, launch.plan, failure)
-    launch = replace(launch, situation=now, lost=lost)
-    warning = Warn(f"{less}; the driver may have kept it: free it by {DROP_CACHES}")
-    if isinstance(decision, Verdict):
-        return launch, [warning, Remember(None), Exit(decision.exit_code, "failed", decision)]
-    changes = decision.changes_since(launch.plan)
-    return _start(replace(launch, plan=decision), [warning, forget, *changes])
+def _history_after(launch: Launch, failure: Failure, ended: Ended) -> History:
+    if launch.gave_up_after(failure):
+        # What followed then would follow again, so a crash loop is saved those loads.
+        before = (each for each in launch.history if each.is_remembered and not each.was_in_vain)
+        again = (each for each in launch.history if each.was_in_vain)
+        return (*before, *(replace(it, was_in_vain=False, is_remembered=False) for it in again))
+    if launch.attempts_left and not launch.situation.one_of_several_nodes:
+        failure = blame_shortcut(failure, ended.ending) or failure
+    incident = Incident(
+        failure,
+        launch.seen(ended.at),
+        attempts_left=launch.attempts_left,
+        exit_code=ended.ending.exit_code,
+        had_visitor=shows_visitor(launch.situation, failure),
+    )
+    return (*(each for each in launch.history if not each.was_in_vain), incident)
 
 
-def _replan(launch: Launch, now: Situation) -> Transition:
-    new, notes = _planned(replace(launch, replans=launch.replans + 1), now)
-    if gained := gained_bytes(launch.situation.as_run(launch.plan), now.machine):
-        why = f"{show_bytes(gained)} more is free than was measured, so the start is planned again"
-        notes.insert(0, Warn(why))
-    old, kept = launch.plan.settings, new.plan.settings
-    undone = [Change(name, old[name], None, "no longer needed") for name in old if name not in kept]
-    changes = [change for change in new.plan.changes if change not in launch.plan.changes]
-    return _start(new, [*notes, *undone, *changes])
+def _recover(launch: Launch, measured: Measured) -> Transition:
+    """Completes the last failure with the memory that is free after it."""
+    *earlier, last = launch.history
+    before = launch.situation.as_run(launch.said)
+    if _is_outdated(launch, before, measured.machine):
+        return _replan(launch, measured.machine)
+    lost = missing_bytes(before, measured.machine, last.failure)
+    was_over, actions = launch.course.verdict is not None, list[Action]()
+    if lost or measured.waited_s > _OWN_MEMORY_S:
+        launch = launch.with_machine(measured.machine) if lost else launch
+        launch = launch.with_history((*earlier, replace(last, had_visitor=True, lost_bytes=lost)))
+        actions.append(Remember(launch.record(Outcome.TRYING)))
+    if lost and not was_over:
+        then = (
+            f"the driver may have kept it: free it by {DROP_CACHES}"
+            if before.unified
+            else "going on"
+        )
+        actions.append(Warn(f"{show_bytes(lost)} less is free than before the attempt; {then}"))
+    if launch.course.verdict:
+        launch, end = _give_up(launch, launch.course.verdict)
+        return launch, [*actions, *end]
+    return _start(launch, actions)
+
+
+def _is_outdated(launch: Launch, before: Situation, now: Machine) -> bool:
+    """Whether so much has come free since the last failure that it is better tried anew."""
+    if before.one_of_several_nodes or is_of_fixed_cache(before, launch.history[-1].failure):
+        return False
+    if not (_may_replan(launch) and gained_bytes(before, now)):
+        return False
+    if launch.attempts_left > 1 or launch.course.verdict or launch.said.changes_engine:
+        return True
+    # The last start is not spent on a line that has failed as typed, unless its obstacle has gone.
+    return _fits_as_typed(replace(before, machine=now)) and not _fits_as_typed(before)
 
 
 def _give_up(launch: Launch, verdict: Verdict) -> Transition:
-    """A verdict that is only repeated keeps its age, so the remedies are tried again in time."""
-    remember = [] if launch.recalled else [Remember(launch.record(HOPELESS))]
-    return launch, [*remember, Exit(verdict.exit_code, "failed", verdict)]
+    actions: list[Action] = [Remember(launch.record(Outcome.HOPELESS))]
+    if launch.began.code_set_aside and not is_code_at_fault(launch.history):
+        # It still stays aside until a start has worked, or nodes could take turns at failing.
+        actions.append(SetCodeAside(None))
+    return launch, [*actions, Exit(verdict.exit_code, "failed", verdict)]

@@ -1,7 +1,5 @@
 """What a start learns from the deaths of earlier servers. The line keeps its context."""
 
-import itertools
-from collections.abc import Sequence
 from dataclasses import replace
 
 from vllm_up._engine.release import Regime
@@ -12,50 +10,48 @@ from vllm_up._policy.remedies.cache import drop_spare_cache
 from vllm_up._policy.remedies.graphs import go_eager
 from vllm_up._policy.remedies.host import spawn_as_usual
 from vllm_up._policy.remedies.kernels import use_piecewise_graphs
-from vllm_up._request.grammar import KV_CACHE_BYTES, UTILIZATION
-from vllm_up._situation import Cause, Death, Detail, Ending, Failure, Plan, Situation
+from vllm_up._request.grammar import KV_CACHE_BYTES, MAX_MODEL_LEN, UTILIZATION
+from vllm_up._situation import Cause, Detail, Ending, Failure, Plan, Situation
+from vllm_up._situation.history import History
 from vllm_up._units import GIB, show_bytes
 
-MAX_DEATHS = 20
-# Faults that are further apart than this are no reason to slow a server down for good.
-_REPEAT_S = 7 * 24 * 3600
 _MARGIN_BYTES = GIB // 2
-_OF_MEMORY = (Cause.OOM_UNKNOWN, Cause.HOST_OOM)
 
 
-def worth_learning(failed: FailedAttempt, ending: Ending, at: float) -> Death | None:
+def worth_learning(failed: FailedAttempt, ending: Ending) -> Failure | None:
+    """What a later start may go by, if anything. It quotes no log, which may hold prompts."""
     situation, cause = failed.situation, failed.failure.cause
-    # A bare SIGKILL may be anyone's, and only a cache in RAM can have been at fault.
-    of_ram = ending.lack_of_ram and (situation.unified or situation.on_cpu)
-    of_graph = (
-        cause == Cause.GPU_FAULT
-        and failed.shows(Detail.GRAPHS)
-        and not failed.shows(Detail.HARDWARE)
-    )
     if situation.one_of_several_nodes:
         return None
-    if not (cause == Cause.OOM_UNKNOWN or of_ram or of_graph):
-        return Death(Failure(Cause.FORKING), at) if cause == Cause.HANG and ending.forked else None
+    if cause == Cause.HANG and ending.forked:
+        return Failure(Cause.FORKING)
+    # Only a cache in RAM can have been at fault for a lack of that.
+    is_proved = cause == Cause.HOST_OOM and (ending.guard or ending.lack_of_ram)
+    of_ram = is_proved and (situation.unified or situation.on_cpu)
+    in_graph = failed.shows(Detail.GRAPHS) and not failed.shows(Detail.HARDWARE)
+    if not (cause == Cause.OOM_UNKNOWN or of_ram or (cause == Cause.GPU_FAULT and in_graph)):
+        return None
     figures = {**failed.failure.figures, "utilization": _fraction_taken(failed)}
     figures["fixed_bytes"] = failed.fixed_cache_bytes or 0
-    return Death(Failure(cause, figures=figures), at)
+    return Failure(cause, figures=figures)
 
 
-def with_lessons(situation: Situation, plan: Plan, deaths: Sequence[Death]) -> Plan:
-    situation = situation.as_run(plan)
-    for death in deaths:
-        if death.failure.cause in _OF_MEMORY:
-            plan = _leave_more_room(situation, plan, death.failure)
-        elif death.failure.cause == Cause.FORKING:
-            reason = "a server that had been forked hung"
-            plan = _retold(
-                plan, apply(spawn_as_usual, FailedAttempt(situation, plan, death.failure)), reason
-            )
-    faults = [death for death in deaths if death.failure.cause == Cause.GPU_FAULT]
-    for earlier, later in itertools.pairwise(faults):
-        if later.at - earlier.at <= _REPEAT_S:
-            plan = _step_down(situation, plan, later.failure)
+def with_lesson(situation: Situation, plan: Plan, history: History) -> Plan:
+    """The plan after the death with which this history ends."""
+    situation, death = situation.as_run(plan), history[-1].failure
+    if death.cause in (Cause.OOM_UNKNOWN, Cause.HOST_OOM):
+        return _leave_more_room(situation, plan, death)
+    if death.cause == Cause.FORKING:
+        spawned = apply(spawn_as_usual, FailedAttempt(situation, plan, death))
+        return _retold(plan, spawned, "a server that had been forked hung")
+    # One fault may be chance.
+    if death.cause == Cause.GPU_FAULT and count_graph_faults(history) > 1:
+        return _step_down(situation, plan, death)
     return plan
+
+
+def count_graph_faults(history: History) -> int:
+    return sum(each.is_death and each.failure.cause == Cause.GPU_FAULT for each in history)
 
 
 def _fraction_taken(failed: FailedAttempt) -> float:
@@ -76,8 +72,10 @@ def _leave_more_room(situation: Situation, plan: Plan, death: Failure) -> Plan:
         replace(plan, flags={**plan.flags, flag: then}),
         replace(death, cause=Cause.OOM_KV_ALLOC),
     )
-    # Without the cache's size nothing shows what is spare, and `auto` would pay with context.
-    is_blind = ran.requests_cached is None and ran.line.text("--max-model-len") in ("auto", "-1")
+    # Without the cache's size nothing shows what is spare. `auto` would pay for a wrong guess with
+    # context, and a single attempt with the server.
+    is_unchecked = ran.line.text(MAX_MODEL_LEN) in ("auto", "-1") or ran.line.options.attempts == 1
+    is_blind = ran.requests_cached is None and is_unchecked
     if is_blind or (smaller := apply(drop_spare_cache, ran)) is None:
         return plan if fixed else _keep_margins(plan, ran)
     old = now.line.count(flag) or 0 if fixed else situation.fraction(plan)
@@ -105,6 +103,7 @@ def _step_down(situation: Situation, plan: Plan, fault: Failure) -> Plan:
 
 
 def _retold(plan: Plan, new: Plan | None, reason: str) -> Plan:
+    """The new plan, if there is one, with this as the reason for its changes."""
     if new is None:
         return plan
     changes = (replace(each, reason=reason) for each in new.changes_since(plan))

@@ -5,7 +5,7 @@ One plan is fitted, and if memory fails that one too, the host has to free it.
 """
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from vllm_up._errors import EXIT_NO_FIT
 from vllm_up._machine.host import DROP_CACHES
@@ -13,7 +13,6 @@ from vllm_up._machine.readings import Machine
 from vllm_up._memory.budget import noise_bytes, pools, read_budget, round_up
 from vllm_up._policy.decide import Verdict
 from vllm_up._policy.failed import FailedAttempt, just_under
-from vllm_up._policy.recall import fit_to_present
 from vllm_up._policy.remedies.context import cut_context
 from vllm_up._policy.responses import RESPONSES
 from vllm_up._request.grammar import MAX_MODEL_LEN, UTILIZATION
@@ -40,57 +39,61 @@ def gained_bytes(before: Situation, now: Machine) -> float:
     return max((more for more, old in gains if more > noise_bytes(before, old)), default=0)
 
 
-@dataclass(frozen=True)
-class LostMemory:
-    missing_bytes: float = 0
-    # A plan has been lowered for it.
-    fitted: bool = False
-
-    def face(
-        self, missing_bytes: float, now: Situation, plan: Plan, failure: Failure
-    ) -> tuple["LostMemory", Plan | Verdict]:
-        lost = replace(self, missing_bytes=self.missing_bytes + missing_bytes)
-        lower = fit_to_present(now, plan, "memory did not come back, and less is free")
-        if lower is None or (budget := read_budget(now)) is None:
-            return lost, plan
-        room = budget.ceiling * budget.tightest.total_bytes
-        holds_weights = room > failure.figures.get("weights_gib", 0) * GIB
-        if not self.fitted and holds_weights and (fitted := _with_context(now, lower, failure)):
-            return replace(lost, fitted=True), fitted
-        return lost, Verdict(failure, lost._fix, EXIT_NO_FIT)
-
-    def review(self, decision: Plan | Verdict, failure: Failure) -> Plan | Verdict:
-        if not self.missing_bytes or RESPONSES[failure.cause].exit_code != EXIT_NO_FIT:
-            return decision
-        if isinstance(decision, Verdict):
-            return replace(decision, fix=f"{self._fix}\nelse {decision.fix}")
-        return Verdict(failure, self._fix, EXIT_NO_FIT) if self.fitted else decision
-
-    @property
-    def _fix(self) -> str:
-        missing = show_bytes(self.missing_bytes)
-        return f"free the {missing} that did not come back, by {DROP_CACHES}, and start again"
-
-
-def _with_context(now: Situation, lower: Plan, failure: Failure) -> Plan | None:
-    """`lower`, with no more context than the failed attempt's figures give its smaller cache."""
-    earlier = FailedAttempt(now, lower.history[-1][0], failure)
-    failed = earlier.with_plan(lower)
-    have, longest, total = earlier.cache_bytes, earlier.longest_context, earlier.total_bytes
-    if not (have and have > 0 and longest and total) or lower.flags.get(MAX_MODEL_LEN) == "auto":
-        return lower
-    fits = longest * (1 + (failed.fraction - earlier.fraction) * total / have)
-    if fits >= (failed.context or 0):
-        return lower
-    return cut_context(failed, just_under(fits), f"that cache holds about {fits:.0f} tokens")
+def lower_fraction(now: Situation, plan: Plan, why: str) -> Plan | None:
+    """A lower fraction, if a plan that rests on an earlier reading needs one."""
+    budget, fraction = read_budget(now.as_run(plan)), now.fraction(plan)
+    if budget is None or fraction <= max(budget.bare_ceiling, budget.as_asked):
+        return None
+    if not now.request.may_change(UTILIZATION):
+        return None
+    if now.on_cpu and (now.cache_is_fixed or now.ignores_fraction):
+        return None
+    reason = f"{why}: {show_bytes(budget.tightest.free_bytes)}"
+    return plan.with_flag(UTILIZATION, fraction, max(budget.start, budget.ceiling), reason)
 
 
 def make_way(now: Situation, plan: Plan, missing_bytes: float) -> Plan:
-    """For a neighbour that has come to a GPU. The failed attempt took its memory for its own."""
-    lower = fit_to_present(now, plan, "")
-    if lower is None or (budget := read_budget(now)) is None:
+    """Lowers the fraction for a neighbour that has come to a GPU, unless the plugin will.
+
+    The failed attempt took the neighbour's memory for its own.
+    """
+    lower = lower_fraction(now, plan, "")
+    if now.may_be_mended or lower is None or (budget := read_budget(now)) is None:
         return plan
     fraction = now.fraction(plan)
     same_cache = round_up(fraction - missing_bytes / budget.tightest.total_bytes)
     reason = f"others have taken {show_bytes(missing_bytes)}"
     return plan.with_flag(UTILIZATION, fraction, max(same_cache, now.fraction(lower)), reason)
+
+
+def with_fitting_context(failed: FailedAttempt, lower: Plan) -> Plan | None:
+    """`lower`, with no more context than the failed attempt's figures give its smaller cache."""
+    budget, weights = failed.budget, failed.figure_bytes("weights_gib") or 0
+    if budget and budget.ceiling * budget.tightest.total_bytes <= weights:
+        return None
+    lowered = failed.with_plan(lower)
+    have, longest, total = failed.cache_bytes, failed.longest_context, failed.total_bytes
+    if not (have and have > 0 and longest and total) or lower.flags.get(MAX_MODEL_LEN) == "auto":
+        return lower
+    fits = longest * (1 + (lowered.fraction - failed.fraction) * total / have)
+    if fits >= (lowered.context or 0):
+        return lower
+    return cut_context(lowered, just_under(fits), f"that cache holds about {fits:.0f} tokens")
+
+
+def review(
+    decision: Plan | Verdict, failure: Failure, lost_bytes: float, was_lowered: bool
+) -> Plan | Verdict:
+    """The decision on a failure that came after the driver had kept memory."""
+    if RESPONSES[failure.cause].exit_code != EXIT_NO_FIT:
+        return decision
+    verdict = verdict_for(failure, lost_bytes)
+    if isinstance(decision, Verdict):
+        return replace(decision, fix=f"{verdict.fix}\nelse {decision.fix}")
+    return verdict if was_lowered else decision
+
+
+def verdict_for(failure: Failure, lost_bytes: float) -> Verdict:
+    lost = show_bytes(lost_bytes)
+    fix = f"free the {lost} that did not come back, by {DROP_CACHES}, and start again"
+    return Verdict(failure, fix, EXIT_NO_FIT)

@@ -6,6 +6,7 @@ A prompt between the two is accepted and never scheduled, and all others wait be
 from vllm_up._policy.decide import decide
 from vllm_up._policy.state import Launch
 from vllm_up._situation import Cause, Failure, Plan
+from vllm_up._situation.history import Incident
 
 
 def offered_too_much(launch: Launch, offered_tokens: float | None) -> Failure | None:
@@ -16,8 +17,8 @@ def offered_too_much(launch: Launch, offered_tokens: float | None) -> Failure | 
     evidence = f"the engine holds {held} tokens, and the API server offers {offered_tokens:.0f}"
     figures = {**launch.log.figures, "max_model_len": offered_tokens, "fitted_len": held}
     failure = Failure(Cause.CONTEXT_MISMATCH, (evidence,), figures, phase=launch.log.phase)
-    left = launch.attempts_left
-    decision = decide(situation, launch.plan, failure, attempts_left=left, exit_code=None)
+    incident = Incident(failure, attempts_left=launch.attempts_left)
+    decision = decide(situation, launch.plan, incident, launch.course.answered)
     return failure if isinstance(decision, Plan) else None
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from vllm_up._engine.features import PLUGINS_BEFORE_CONFIG
 from vllm_up._logs.diagnose import diagnose_attempt
 from vllm_up._logs.events import Ended
-from vllm_up._policy.decide import Verdict, next_plan
+from vllm_up._policy.decide import Verdict, remedies_for
 from vllm_up._policy.failed import FailedAttempt
 from vllm_up._policy.first import prepare_host
 from vllm_up._policy.responses import RESPONSES, advice_for
@@ -54,7 +54,7 @@ def verdict_for_program(situation: Situation, plan: Plan, ended: Ended) -> Verdi
     situation = situation.with_min_context(situation.request.options.min_context or 1)
     failed = FailedAttempt(situation.with_flags({TENSOR_PARALLEL: ranks}), plan, failure, last=True)
     fix = advice_for(failed)
-    if (remedy := next_plan(failed)) and remedy.flags:
+    if (remedy := next(remedies_for(failed), None)) and remedy.flags:
         values = {flag: -1 if value == "auto" else value for flag, value in remedy.flags.items()}
         arguments = ", ".join(f"{flag}={value!r}" for flag, value in values.items())
         fix = f"pass {arguments} to LLM(...)"

@@ -1,183 +1,180 @@
-"""Takes up an earlier launch of the same thing, as far as its causes can be seen to hold.
+"""What a launch remembers of its history, and what a later one takes up of that.
 
-What is remembered is not the plan but the failures that led to it, and the same rules make the
-plan again. So a file on a shared volume can do no more than vLLM's log could: it cannot name a
-flag or a variable, or cross a limit of the user's.
+Every loss lapses: a failure is used again only while its cause can be seen to hold, and for at most
+a week. What is remembered is never the plan, which the same rules make again. So a file on a shared
+volume can do no more than vLLM's log could: it cannot name a flag, or cross a limit of the user's.
 """
 
-import itertools
-import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from vllm_up._memory.budget import graph_bytes, has_neighbours, noise_bytes, pools, read_budget
-from vllm_up._policy.decide import Verdict, decide
-from vllm_up._policy.responses import RESPONSES, Holds
-from vllm_up._request.grammar import UTILIZATION
-from vllm_up._situation import Cause, Detail, Failure, Plan, Situation
-from vllm_up._units import GIB, MIB, show_bytes
+from vllm_up._policy.events import Began
+from vllm_up._policy.responses import RESPONSES, Same
+from vllm_up._policy.shortcuts import is_cleared
+from vllm_up._situation import Cause, Detail, Failure, Situation
+from vllm_up._situation.history import History, Incident, Memory, Outcome, Record, Seen
+from vllm_up._units import GIB, MIB
 
-TRYING, WORKED, HOPELESS = "trying", "worked", "hopeless"
+LAPSE_S = 7 * 24 * 3600
+# For this long a launch that gave up need not repeat all its attempts.
 HOPELESS_FOR_S = 600
-MAX_STEPS = 100
 _SAME_FREE_SHARE = 0.05
-
-FirstPlan = Callable[[Situation], tuple[Plan, list[str]]]
-
-
-@dataclass(frozen=True)
-class Step:
-    failure: Failure
-    # It was answered with the surest remedy, or by no more than a guess.
-    surest: bool = False
-    guessed: bool = False
-
-    @property
-    def is_in_place(self) -> bool:
-        return Detail.IN_PLACE in self.failure.details
-
-
-@dataclass(frozen=True)
-class Record:
-    outcome: str
-    steps: tuple[Step, ...]
-    # Free and spare bytes of each pool of memory, as the launch measured them.
-    memory: tuple[tuple[int, int], ...]
-    # This boot and these GPUs, and the time.
-    place: str
-    saved_at: float
-    # A digest of the model's files, and the free space in /dev/shm. Early records lack both.
-    model: str | None = None
-    shm_free_bytes: int | None = None
-
-
-@dataclass(frozen=True)
-class Present:
-    """What a record is compared with, beside the machine."""
-
-    place: str = ""
-    time: float = 0
-    model: str | None = None
-    model_is_folder: bool = False
-
-
-@dataclass(frozen=True)
-class Recalled:
-    # With only those steps that still hold.
-    record: Record
-    plan: Plan
-    # If it gave up: why, and each attempt that it made.
-    verdict: Verdict | None = None
-    tried: tuple[tuple[Plan, Failure], ...] = ()
-
-    @property
-    def outcome(self) -> str:
-        return self.record.outcome if self.verdict or self.record.outcome == WORKED else TRYING
-
-
-def memory_of(situation: Situation) -> tuple[tuple[int, int], ...]:
-    return tuple((pool.free_bytes, pool.spare_bytes) for pool in pools(situation))
-
-
-def recall(situation: Situation, record: Record, first: FirstPlan, now: Present) -> Recalled | None:
-    hopeless, is_here = record.outcome == HOPELESS, record.place == now.place
-    is_recent = is_here and 0 <= now.time - record.saved_at < HOPELESS_FOR_S
-    if situation.request.options.fresh or (hopeless and not is_recent):
-        return None
-    holds = _what_holds(situation, record, now)
-    steps = tuple(step for step in record.steps if RESPONSES[step.failure.cause].holds in holds)
-    end = record.steps[-1] if hopeless and steps and steps[-1] is record.steps[-1] else None
-    memory = record.memory if _same_memory(situation, record) else memory_of(situation)
-    then = replace(situation, earlier_memory=memory)
-    plan, used = replay(then, first(then)[0], steps[:-1] if end else steps)
-    verdict = None
-    if end:
-        left = max(0, situation.request.options.attempts - len(attempts_among(plan.history)) - 1)
-        decision = decide(then, plan, end.failure, attempts_left=left, exit_code=None)
-        verdict = decision if isinstance(decision, Verdict) else None
-    if not used and not verdict:
-        return None
-    tried = (*plan.history, (plan, end.failure)) if end and verdict else ()
-    if verdict and is_of_memory(verdict.failure):
-        # If the shortage has ended unseen, cuts that never helped must not be what is served.
-        used = tuple(itertools.takewhile(lambda step: not is_of_memory(step.failure), used))
-        plan = tried[len(used)][0]
-    # The plugin caps by CUDA's own figures, where vLLM would fail.
-    if situation.is_capped_first or (UTILIZATION in plan.flags and not situation.may_be_mended):
-        plan = fit_to_present(situation, plan, "a little less is free now") or plan
-    return Recalled(replace(record, steps=used, memory=memory), plan, verdict, tried)
-
-
-def attempts_among(history: Sequence[tuple[Plan, Failure]]) -> tuple[tuple[Plan, Failure], ...]:
-    """The failures that ended an attempt."""
-    return tuple(each for each in history if Detail.IN_PLACE not in each[1].details)
-
-
-def replay(
-    situation: Situation, plan: Plan, steps: Sequence[Step]
-) -> tuple[Plan, tuple[Step, ...]]:
-    """The plan that these failures lead to, and those of them that led anywhere."""
-    used = []
-    for step in steps:
-        left = 1 if step.surest else 2
-        decision = decide(situation, plan, step.failure, attempts_left=left, exit_code=None)
-        if isinstance(decision, Plan):
-            plan = decision
-            used.append(step)
-    return plan, tuple(used)
-
-
-def _what_holds(situation: Situation, record: Record, now: Present) -> set[Holds]:
-    shm, then_free = situation.machine.shm, record.shm_free_bytes
-    same_model = None in (record.model, now.model) or record.model == now.model
-    # A cache of a given size is the same, however much RAM is free.
-    shortages = (s.failure for s in record.steps if is_of_memory(s.failure))
-    is_fixed = situation.on_cpu and all(is_of_fixed_cache(situation, each) for each in shortages)
-    # A neighbour may leave during vLLM's imports, and something has to show when those are over.
-    is_shown = situation.request.logs_progress or situation.may_be_mended
-    is_sure = is_shown or not has_neighbours(situation)
-    seen = {
-        Holds.LINE: True,
-        Holds.MEMORY: same_model and (is_fixed or (is_sure and _same_memory(situation, record))),
-        Holds.HOST: record.place == now.place,
-        Holds.SHM: shm and then_free is not None and shm.free_bytes <= then_free + MIB,
-        Holds.FOLDER: now.model_is_folder and same_model,
-    }
-    return {holds for holds, is_seen in seen.items() if is_seen}
+# vLLM's own processes have a CUDA context each on a GPU that is not theirs.
+_CONTEXT_BYTES = GIB // 2
 
 
 def is_of_memory(failure: Failure) -> bool:
-    return RESPONSES[failure.cause].holds is Holds.MEMORY
+    return RESPONSES[failure.cause].remembered_while is Same.MEMORY
+
+
+def is_shortage(incident: Incident) -> bool:
+    """Whether a start lacked memory."""
+    return is_of_memory(incident.failure) and not incident.is_death
 
 
 def is_of_fixed_cache(situation: Situation, failure: Failure) -> bool:
+    """Whether it is the same however much is free."""
     return situation.cache_is_fixed and failure.cause == Cause.KV_TOO_SMALL
 
 
-def fit_to_present(situation: Situation, plan: Plan, why: str) -> Plan | None:
-    """A lower fraction, if a plan that rests on an earlier reading needs one."""
-    budget = read_budget(situation.as_run(plan))
-    fraction = situation.fraction(plan)
-    if budget is None or fraction <= max(budget.bare_ceiling, budget.as_asked):
-        return None
-    if not situation.request.may_change(UTILIZATION):
-        return None
-    if situation.on_cpu and (situation.cache_is_fixed or situation.ignores_fraction):
-        return None
-    reason = f"{why}: {show_bytes(budget.tightest.free_bytes)}"
-    return plan.with_flag(UTILIZATION, fraction, max(budget.start, budget.ceiling), reason)
+def shows_visitor(situation: Situation, failure: Failure) -> bool:
+    """Whether, by torch's error, other processes held more than they did before the start."""
+    before = max((pool.total_bytes - pool.spare_bytes for pool in pools(situation)), default=None)
+    others = failure.figures.get("others_gib", 0) * GIB
+    ours = (1 + situation.request.workers) * _CONTEXT_BYTES
+    return before is not None and others > before + ours
 
 
-def _same_memory(situation: Situation, record: Record) -> bool:
+def worth_remembering(history: History, outcome: Outcome) -> Record:
+    ended = [index for index, each in enumerate(history) if each.ended_attempt]
+    had_visitor = any(each.had_visitor for each in history if not each.is_death)
+
+    def is_kept(index: int, incident: Incident) -> bool:
+        if incident.is_death:
+            return not incident.had_visitor
+        # What was mended in place since the last failed attempt is mended again, at no cost.
+        if index > max(ended, default=-1) or (had_visitor and is_shortage(incident)):
+            return False
+        if Detail.UNFINISHED in incident.failure.details and outcome is Outcome.WORKED:
+            return False
+        return _can_be_seen(incident.failure) and not is_cleared(incident, history)
+
+    kept = [each for index, each in enumerate(history) if is_kept(index, each)]
+    if outcome is Outcome.HOPELESS and history[-1] not in kept:
+        # Neither may what was tried in vain be taken for what worked.
+        return Record(tuple(each for each in kept if each.is_death or each.is_remembered))
+    return Record(tuple(kept), outcome)
+
+
+def recall(situation: Situation, began: Began, now: Seen) -> History:
+    """The failures of the record that still hold."""
+    history = tuple(replace(each, is_remembered=True) for each in began.record.history)
+    if began.record.outcome is Outcome.HOPELESS:
+        history = _mark_in_vain(history, situation.request.options.attempts)
+    lapsed = [
+        each
+        for each in history
+        if _is_too_old(each, history, now) or not _holds(each, situation, began, now)
+    ]
+    # Each of these failures met the plan that the one before it had led to.
+    if any(map(is_shortage, lapsed)):
+        lapsed += filter(is_shortage, history)
+    if any(each.was_in_vain for each in lapsed):
+        lapsed += (each for each in history if each.was_in_vain)
+    return tuple(
+        each if _same_memory(situation, each) else _seen_with(each, now.memory)
+        for each in history
+        if each not in lapsed
+    )
+
+
+def without_shortages(situation: Situation, history: History, memory: Memory) -> History:
+    """What is left of a history once more memory is free."""
+    return tuple(
+        _seen_with(each, memory)
+        for each in history
+        if not each.was_in_vain
+        and (not is_of_memory(each.failure) or is_of_fixed_cache(situation, each.failure))
+    )
+
+
+def _seen_with(incident: Incident, memory: Memory) -> Incident:
+    seen = replace(incident.seen, memory=memory)
+    return replace(incident, seen=seen, had_visitor=False, lost_bytes=0)
+
+
+def _mark_in_vain(history: History, attempts: int) -> History:
+    """Marks the failure that ended a launch, and after a shortage all cuts that led up to it.
+
+    If the shortage has ended unseen, cuts that never helped must not be what is served.
+    """
+    deaths = [each for each in history if each.is_death]
+    if not (starts := [each for each in history if not each.is_death]):
+        return history
+    left = max(0, attempts - sum(each.ended_attempt for each in starts))
+    starts[-1] = replace(starts[-1], attempts_left=left)
+    first = len(starts) - 1
+    if is_shortage(starts[-1]):
+        first = next(index for index, each in enumerate(starts) if is_shortage(each))
+    return (*starts[:first], *deaths, *(replace(it, was_in_vain=True) for it in starts[first:]))
+
+
+def _can_be_seen(failure: Failure) -> bool:
+    """Whether a later launch can tell that it still holds. NCCL's vague errors may be anything."""
+    is_vague = Detail.NCCL_VAGUE in failure.details
+    return RESPONSES[failure.cause].remembered_while is not None and not is_vague
+
+
+def _is_too_old(incident: Incident, history: History, now: Seen) -> bool:
+    """A time in the future says that a clock is wrong, and so nothing of an age."""
+    if not incident.was_in_vain:
+        return not 0 <= now.time - incident.seen.time <= LAPSE_S
+    gave_up = history[-1].seen
+    return gave_up.place != now.place or not 0 <= now.time - gave_up.time < HOPELESS_FOR_S
+
+
+def _holds(incident: Incident, situation: Situation, began: Began, now: Seen) -> bool:
+    then, failure = incident.seen, incident.failure
+    same_model = None in (then.model, now.model) or then.model == now.model
+    if incident.is_death and not is_of_memory(failure):
+        return same_model
+    match RESPONSES[failure.cause].remembered_while if _can_be_seen(failure) else None:
+        case Same.LINE:
+            return True
+        case Same.MEMORY if situation.on_cpu and is_of_fixed_cache(situation, failure):
+            return same_model
+        case Same.MEMORY:
+            return same_model and _same_memory(situation, incident) and _sees_change(situation)
+        case Same.BOOT:
+            return then.place == now.place
+        case Same.SHM if then.shm_free_bytes is not None and now.shm_free_bytes is not None:
+            return now.shm_free_bytes <= then.shm_free_bytes + MIB
+        case Same.MODEL_FOLDER:
+            return began.model_is_folder and same_model
+    return False
+
+
+def _sees_change(situation: Situation) -> bool:
+    """Whether a neighbour that leaves during vLLM's imports would be noticed, and acted on."""
+    is_shown = situation.request.logs_progress or situation.may_be_mended
+    return not has_neighbours(situation) or (is_shown and situation.request.options.attempts > 1)
+
+
+def _same_memory(situation: Situation, incident: Incident) -> bool:
     """A little less may be free, but no more: that could be all that the line had lacked."""
-    now, budget = pools(situation), read_budget(situation)
-    if len(now) != len(record.memory):
+    now, failure = pools(situation), incident.failure
+    # Early files of deaths do not have it.
+    if incident.is_death and not incident.seen.memory:
+        return True
+    if len(now) != len(incident.seen.memory):
         return False
     # Where vLLM saw far less than we had, a neighbour had come, and the plan is for living with it.
-    refusals = (step.failure for step in record.steps if step.failure.cause == Cause.FREE_MEMORY)
-    seen = min(filter(None, (each.figures.get("free_gib") for each in refusals)), default=math.inf)
-    most = seen * GIB + (max(GIB, budget.allowance_bytes - graph_bytes(situation)) if budget else 0)
-    return min((pool.free_bytes for pool in now), default=0) <= most and all(
+    seen_gib = failure.figures.get("free_gib") if failure.cause == Cause.FREE_MEMORY else None
+    if seen_gib and (budget := read_budget(situation)):
+        own_bytes = max(GIB, budget.allowance_bytes - graph_bytes(situation))
+        if min(pool.free_bytes for pool in now) > seen_gib * GIB + own_bytes:
+            return False
+    return all(
         then * (1 - _SAME_FREE_SHARE) <= pool.spare_bytes <= then + noise_bytes(situation, pool)
-        for pool, (_free, then) in zip(now, record.memory, strict=True)
+        for pool, (_free, then) in zip(now, incident.seen.memory, strict=True)
     )

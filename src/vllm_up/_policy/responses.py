@@ -80,16 +80,19 @@ from vllm_up._situation import Cause, Detail, Plan
 Remedy = Callable[[FailedAttempt], Plan | None]
 
 
-class Holds(enum.Enum):
-    """What has to be as it was for a later launch to see that a remembered cause is still there."""
+class Same(enum.Enum):
+    """What has to be as it was, for a later launch to see that a cause still holds."""
 
-    LINE = "the line, vLLM and the kind of GPU"
-    MEMORY = "also the free memory and the model's files"
-    HOST = "also this boot and these GPUs"
-    SHM = "also the free space in /dev/shm"
-    FOLDER = "also the model's config, which only a folder shows in advance"
-    # It can end where the launcher does not look: in a token, a network, a disk, a package.
-    NEVER = "nothing shows it"
+    # The line, vLLM and the kind of GPU. All the others include this.
+    LINE = enum.auto()
+    # The free memory and the model's files.
+    MEMORY = enum.auto()
+    # This boot and these GPUs.
+    BOOT = enum.auto()
+    # The free space in /dev/shm.
+    SHM = enum.auto()
+    # The model's config, which only a folder shows in advance.
+    MODEL_FOLDER = enum.auto()
 
 
 @dataclass(frozen=True)
@@ -107,7 +110,8 @@ class Response:
     passing: tuple[Detail, ...] = ()
     # The packages and the model's files are looked at after it.
     inspects: bool = False
-    holds: Holds = Holds.LINE
+    # None: it can end where the launcher does not look, as in a token, a network or a package.
+    remembered_while: Same | None = None
     # A higher fraction helps, so a cap of the launcher's may have been the cause.
     wants_cache: bool = False
     # It is also how vLLM refuses a flag that the launcher added.
@@ -131,7 +135,7 @@ RESPONSES = {
         advice=advice.free_the_memory,
         remedies=(cap_again,),
         exit_code=EXIT_NO_FIT,
-        holds=Holds.MEMORY,
+        remembered_while=Same.MEMORY,
     ),
     Cause.KV_TOO_SMALL: Response(
         advice=advice.make_room_for_context,
@@ -147,14 +151,14 @@ RESPONSES = {
         ),
         last_resorts=(*_FOR_CACHE, *_LESS_WEIGHT, cut_to_the_least),
         exit_code=EXIT_NO_FIT,
-        holds=Holds.MEMORY,
+        remembered_while=Same.MEMORY,
     ),
     Cause.CONTEXT_MISMATCH: Response(
         advice="give --max-model-len as a number",
         wants_cache=True,
         remedies=(pass_fitted_length,),
         exit_code=EXIT_NO_FIT,
-        holds=Holds.MEMORY,
+        remembered_while=Same.MEMORY,
     ),
     Cause.NO_KV_MEMORY: Response(
         advice=advice.make_room_for_cache,
@@ -169,13 +173,13 @@ RESPONSES = {
         last_resorts=(*_LESS_WEIGHT, cut_to_the_least),
         adds_up=True,
         exit_code=EXIT_NO_FIT,
-        holds=Holds.MEMORY,
+        remembered_while=Same.MEMORY,
     ),
     Cause.OOM_WEIGHTS: Response(
         advice=advice.make_room_for_model,
         remedies=(use_more_gpus, *_LESS_WEIGHT),
         exit_code=EXIT_NO_FIT,
-        holds=Holds.MEMORY,
+        remembered_while=Same.MEMORY,
     ),
     Cause.OOM_PROFILE: Response(
         advice=advice.make_room_for_batches,
@@ -195,7 +199,7 @@ RESPONSES = {
         ),
         adds_up=True,
         exit_code=EXIT_NO_FIT,
-        holds=Holds.MEMORY,
+        remembered_while=Same.MEMORY,
     ),
     Cause.OOM_GRAPHS: Response(
         advice=advice.make_room_beside_cache,
@@ -203,7 +207,7 @@ RESPONSES = {
         # Warm-up runs the model without graphs too.
         last_resorts=(drop_spare_cache, *_LESS_WEIGHT),
         exit_code=EXIT_NO_FIT,
-        holds=Holds.MEMORY,
+        remembered_while=Same.MEMORY,
     ),
     Cause.OOM_KV_ALLOC: Response(
         advice=advice.make_cache_smaller,
@@ -215,20 +219,19 @@ RESPONSES = {
             shrink_cache,
         ),
         exit_code=EXIT_NO_FIT,
-        holds=Holds.MEMORY,
+        remembered_while=Same.MEMORY,
     ),
     Cause.OOM_UNKNOWN: Response(
         advice=advice.make_room_somewhere,
         remedies=_FOR_GRAPHS,
         last_resorts=(drop_spare_cache,),
         exit_code=EXIT_NO_FIT,
-        holds=Holds.MEMORY,
+        remembered_while=Same.MEMORY,
     ),
     Cause.MEMORY_CHANGED: Response(
         advice=advice.start_again,
         remedies=(try_again,),
         may_repeat=True,
-        holds=Holds.NEVER,
         exit_code=EXIT_NO_FIT,
     ),
     Cause.MAMBA_SLOTS: Response(
@@ -236,23 +239,23 @@ RESPONSES = {
         wants_cache=True,
         remedies=(fit_mamba_slots,),
         exit_code=EXIT_NO_FIT,
-        holds=Holds.MEMORY,
+        remembered_while=Same.MEMORY,
     ),
     Cause.HOST_OOM: Response(
         advice=advice.make_room_in_ram,
         remedies=(use_less_ram,),
         not_only_vllm=True,
         exit_code=EXIT_NO_FIT,
-        holds=Holds.MEMORY,
+        remembered_while=Same.MEMORY,
     ),
     Cause.SHM: Response(
         advice=advice.enlarge_shm,
-        holds=Holds.SHM,
+        remembered_while=Same.SHM,
         remedies=(use_less_shm,),
     ),
     Cause.P2P: Response(
         advice=advice.do_without_p2p,
-        holds=Holds.HOST,
+        remembered_while=Same.BOOT,
         remedies=(drop_custom_all_reduce, drop_p2p),
         may_be_our_fork=True,
     ),
@@ -266,7 +269,6 @@ RESPONSES = {
             skip_compiling,
         ),
         inspects=True,
-        holds=Holds.NEVER,
         may_be_our_fork=True,
         may_be_kept_code=True,
     ),
@@ -274,7 +276,6 @@ RESPONSES = {
         advice=fixes.do_without_the_kernel,
         remedies=(turn_off_component,),
         last_resorts=(use_piecewise_graphs, leave_compiled_code),
-        holds=Holds.NEVER,
         inspects=True,
         may_be_our_flag=True,
         may_be_our_fork=True,
@@ -283,7 +284,6 @@ RESPONSES = {
     Cause.GPU_FAULT: Response(
         advice=fixes.avoid_the_fault,
         remedies=(turn_off_component, *_FEWER_GRAPHS),
-        holds=Holds.NEVER,
         exit_code=None,
         may_be_our_fork=True,
         may_be_kept_code=True,
@@ -291,7 +291,6 @@ RESPONSES = {
     Cause.HANG: Response(
         advice=fixes.get_it_moving,
         remedies=(turn_off_component,),
-        holds=Holds.NEVER,
         exit_code=None,
         may_be_our_fork=True,
         may_be_kept_code=True,
@@ -299,14 +298,12 @@ RESPONSES = {
     Cause.BROKEN_INSTALL: Response(
         advice=fixes.mend_the_install,
         remedies=(turn_off_component,),
-        holds=Holds.NEVER,
         inspects=True,
         not_only_vllm=True,
     ),
     Cause.ENGINE_BUG: Response(
         advice=fixes.report_the_bug,
         remedies=_FEWER_GRAPHS,
-        holds=Holds.NEVER,
         inspects=True,
         may_be_our_flag=True,
         not_only_vllm=True,
@@ -316,23 +313,22 @@ RESPONSES = {
     ),
     Cause.CONTEXT_OVER_MODEL: Response(
         advice=advice.keep_to_the_limit,
-        holds=Holds.FOLDER,
+        remembered_while=Same.MODEL_FOLDER,
         remedies=(use_model_limit,),
     ),
     Cause.DTYPE: Response(
         advice=advice.change_the_dtype,
         remedies=(use_float16,),
         may_be_our_flag=True,
+        remembered_while=Same.LINE,
     ),
     Cause.AUTH: Response(
         advice="accept the model's licence on its page, and set HF_TOKEN to a token of that account"
         "\nin Docker: `-e HF_TOKEN`, before the image's name",
-        holds=Holds.NEVER,
     ),
     Cause.MODEL_NOT_FOUND: Response(
         advice="check the model's name and --revision, or that its folder holds config.json and "
         "weights\na private model looks like a missing one until HF_TOKEN is set",
-        holds=Holds.NEVER,
         inspects=True,
     ),
     Cause.HUB: Response(
@@ -340,35 +336,33 @@ RESPONSES = {
         remedies=(ask_the_hub_again, go_offline),
         may_repeat=True,
         pause_s=5,
-        holds=Holds.NEVER,
         inspects=True,
         not_only_vllm=True,
         exit_code=None,
     ),
     Cause.MODEL_FILES: Response(
         advice=fixes.fetch_the_files,
-        holds=Holds.NEVER,
         inspects=True,
     ),
     Cause.WEIGHTS_MISMATCH: Response(
         advice=fixes.match_the_weights,
-        holds=Holds.NEVER,
         inspects=True,
         may_be_our_flag=True,
     ),
     Cause.UNSUPPORTED_MODEL: Response(
         advice=fixes.use_another_release,
-        holds=Holds.NEVER,
         inspects=True,
         may_be_our_flag=True,
     ),
     Cause.REMOTE_CODE: Response(
         advice="pass --trust-remote-code if you trust its authors: their code then runs here",
+        remembered_while=Same.LINE,
     ),
     Cause.BAD_ARGS: Response(
         advice=fixes.correct_the_line,
         may_be_our_flag=True,
         not_only_vllm=True,
+        remembered_while=Same.LINE,
     ),
     Cause.DRIVER: Response(
         advice=fixes.check_the_driver,
@@ -377,55 +371,56 @@ RESPONSES = {
         pause_s=15,
         passing=(Detail.NOT_READY,),
         inspects=True,
-        holds=Holds.NEVER,
         may_be_our_fork=True,
     ),
     Cause.PARALLEL_LAYOUT: Response(
         advice=advice.split_otherwise,
         may_be_our_flag=True,
+        remembered_while=Same.LINE,
     ),
     Cause.PORT_IN_USE: Response(
         advice=advice.free_the_port,
         remedies=(take_another_port,),
         may_repeat=True,
         pause_s=1,
-        holds=Holds.NEVER,
         not_only_vllm=True,
     ),
     Cause.DISK_FULL: Response(
         advice="see `df -h`, and free or enlarge the disk that the error names"
         "\nor move weights by HF_HOME, compiled code by VLLM_CACHE_ROOT, and the rest by TMPDIR",
-        holds=Holds.NEVER,
         not_only_vllm=True,
     ),
     Cause.ENVIRONMENT: Response(
         advice=fixes.mend_the_surroundings,
         remedies=(adapt_to_the_host,),
-        holds=Holds.HOST,
+        remembered_while=Same.BOOT,
         not_only_vllm=True,
         may_be_our_fork=True,
     ),
     Cause.NODE_LOST: Response(
         advice="see the last words of the node that ended first, and start all nodes again",
-        holds=Holds.NEVER,
         exit_code=None,
     ),
     Cause.FORKING: Response(
         advice="pass --up-fast off",
         remedies=(spawn_as_usual,),
         exit_code=None,
+        remembered_while=Same.LINE,
     ),
     Cause.KEPT_CODE: Response(
         advice="pass --up-cache-dir off",
         remedies=(drop_kept_code,),
-        holds=Holds.NEVER,
+        exit_code=None,
+    ),
+    Cause.KILLED: Response(
+        advice="nothing showed a lack of memory, so nothing was changed: start again\n"
+        "if you did not end it, look for who did: a probe, a scheduler, earlyoom, or see `dmesg`",
         exit_code=None,
     ),
     Cause.OTHER: Response(
         advice=fixes.find_the_cause,
         remedies=(skip_compile_cache, use_piecewise_graphs, try_eager),
         inspects=True,
-        holds=Holds.NEVER,
         may_be_our_flag=True,
         exit_code=None,
         may_be_our_fork=True,

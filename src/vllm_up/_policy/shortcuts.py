@@ -1,31 +1,68 @@
-"""What saves time in a start, and when that is itself suspected of a failure."""
+"""When a shortcut, forking or kept code, is suspected of a failure, and when it is cleared.
 
+Kept code is only ever set aside on a suspicion, and deleted once a start without it has worked.
+"""
+
+import re
 from dataclasses import replace
 
-from vllm_up._policy.kept_code import names_kept_code, suspects_kept_code
-from vllm_up._policy.recall import Step
+from vllm_up._errors import EXIT_NO_FIT, EXIT_NO_RETRY
+from vllm_up._policy.decide import Verdict
 from vllm_up._policy.responses import RESPONSES
-from vllm_up._situation import Cause, Ending, Failure
+from vllm_up._situation import Cause, Detail, Ending, Failure
+from vllm_up._situation.history import History, Incident
+
+# What Python, the loader and CUDA say of a file of code that is cut off or made for something else.
+_DAMAGE = (
+    r"marshal data|Non-code object|EOF read where|file too short|invalid ELF header"
+    r"|undefined symbol|kernel image"
+)
+
+
+def _names_kept_code(failure: Failure, ending: Ending) -> bool:
+    """Whether the failure itself points at it."""
+    if ending.caches is None:
+        return False
+    text = " ".join([*failure.evidence, failure.exception or ""])
+    if ending.caches in text or failure.cause == Cause.DISK_FULL:
+        return True
+    shows_damage = Detail.DAMAGED_CACHE in failure.details or re.search(_DAMAGE, text) is not None
+    return ending.had_kept_code and shows_damage
+
+
+def suspects_kept_code(failure: Failure, ending: Ending) -> bool:
+    could_be = RESPONSES[failure.cause].may_be_kept_code and Detail.HARDWARE not in failure.details
+    return _names_kept_code(failure, ending) or (ending.had_kept_code and could_be)
+
+
+def for_next_start(verdict: Verdict) -> Verdict:
+    """Of a launch that ends with the code set aside. Whoever restarts it has a reason to."""
+    fix = "start again: compiled code that was kept may be at fault, and is now set aside"
+    code = EXIT_NO_FIT if verdict.exit_code == EXIT_NO_RETRY else verdict.exit_code
+    return replace(verdict, fix=f"{fix}\nelse {verdict.fix}", exit_code=code)
 
 
 def blame_shortcut(failure: Failure, ending: Ending) -> Failure | None:
-    """Its details hold the cause that it stands for, and no figure that a remedy could go by."""
-    row = RESPONSES[failure.cause]
-    if not failure.details.isdisjoint(row.passing):
+    """The same failure with a shortcut as its cause, if one that was taken could explain it."""
+    response = RESPONSES[failure.cause]
+    if not failure.details.isdisjoint(response.passing):
         return None
-    if ending.forked and row.may_be_our_fork and not names_kept_code(failure, ending):
+    if ending.forked and response.may_be_our_fork and not _names_kept_code(failure, ending):
         cause = Cause.FORKING
     elif suspects_kept_code(failure, ending):
         cause = Cause.KEPT_CODE
     else:
         return None
-    return replace(failure, cause=cause, details=frozenset([failure.cause]), component=None)
+    blamed = replace(failure, cause=cause, stands_for=failure.cause)
+    return replace(blamed, details=frozenset(), component=None)
 
 
-def without_cleared(steps: tuple[Step, ...], failure: Failure) -> tuple[Step, ...]:
-    """A start that fails alike without forking has cleared it, so later ones may fork again."""
-    return tuple(
-        step
-        for step in steps
-        if step.failure.cause != Cause.FORKING or failure.cause not in step.failure.details
-    )
+def is_cleared(incident: Incident, history: History) -> bool:
+    """Whether a shortcut was blamed for it, and a start without that has failed alike."""
+    later = [each.failure.cause for each in history[history.index(incident) + 1 :]]
+    return Detail.CLEARED in incident.failure.details or incident.failure.stands_for in later
+
+
+def is_code_at_fault(history: History) -> bool:
+    suspicions = (each for each in history if each.failure.cause == Cause.KEPT_CODE)
+    return any(not is_cleared(each, history) for each in suspicions)

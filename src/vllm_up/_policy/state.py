@@ -1,34 +1,37 @@
 """All that a launch knows between two events."""
 
 import enum
-import math
-from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
+from vllm_up._logs.events import Ended
 from vllm_up._logs.log import LogSummary
-from vllm_up._policy.decide import Verdict
+from vllm_up._machine.readings import Machine
+from vllm_up._memory.budget import pools
+from vllm_up._policy.actions import Action
+from vllm_up._policy.disproof import is_disproved
 from vllm_up._policy.events import Began
-from vllm_up._policy.failed import FailedAttempt
-from vllm_up._policy.lost import LostMemory
-from vllm_up._policy.recall import HOPELESS, MAX_STEPS, WORKED, Recalled, Record, Step, is_of_memory
-from vllm_up._policy.responses import RESPONSES, Holds
+from vllm_up._policy.failed import Tried
+from vllm_up._policy.recall import is_shortage, worth_remembering
+from vllm_up._policy.remedies.context import context_warning
+from vllm_up._policy.replay import Course, replay
 from vllm_up._policy.told import Told
 from vllm_up._request.command import Value
 from vllm_up._request.grammar import KV_CACHE_BYTES, MAX_MODEL_LEN, UTILIZATION
-from vllm_up._situation import Cause, Ending, Failure, Plan, Situation
-
-# A cut leaves a cache for 1.01 requests, and a little more once margins are spent.
-_SPARE_REQUESTS = 1.15
+from vllm_up._situation import Change, Failure, Plan, Situation
+from vllm_up._situation.history import History, Outcome, Record, Seen
 
 
 class Stage(enum.Enum):
     NEW = enum.auto()
+    # Its only start is put off, in case a neighbour is about to leave.
+    WAITING = enum.auto()
     STARTING = enum.auto()
     # The attempt is being ended, or has been, since its plan rests on something outdated.
     REPLANNING = enum.auto()
     INSPECTING = enum.auto()
     RECOVERING = enum.auto()
     SERVING = enum.auto()
+    DEAD = enum.auto()
     RESTARTING = enum.auto()
 
 
@@ -37,37 +40,70 @@ class Launch:
     situation: Situation
     stage: Stage = Stage.NEW
     began: Began = field(default_factory=Began)
-    plan: Plan = field(default_factory=Plan)
-    # The present attempt's log, and the attempts before it that count against the limit.
+    # Only `with_history` sets these two, so that the plan is always the history's replay.
+    history: History = ()
+    course: Course = field(default_factory=Course)
+    # How often vLLM has been started. That is more often than it has failed, after a new plan.
+    starts: int = 0
+    # The Unix time of each restart.
+    restarts: tuple[float, ...] = ()
+    # The plan and the context that have been reported.
+    said: Plan = field(default_factory=Plan)
+    said_tokens: Value | None = None
+    # What the log and the plugin have told of the present attempt.
     log: LogSummary = field(default_factory=LogSummary)
-    tried: tuple[tuple[Plan, Failure], ...] = ()
-    # What a record of this launch holds: its failures, and the memory that its plans rest on.
-    steps: tuple[Step, ...] = ()
-    memory: tuple[tuple[int, int], ...] = ()
-    # The earlier launch that the plan comes from, until an attempt of this one has failed.
-    recalled: Recalled | None = None
-    # What the plugin has told of the present attempt, and each worker's looks at its free bytes.
     told: Told = field(default_factory=Told)
-    looks: Mapping[int, tuple[float, ...]] = field(default_factory=dict)
     # Others held memory before vLLM's imports, and that reading has yet to be repeated.
     awaits_reading: bool = False
-    replans: int = 0
-    # The context that has been reported.
-    said_tokens: Value | None = None
-    # Others took memory during an attempt, so its failure says nothing of a later launch.
-    disturbed: bool = False
-    lost: LostMemory = field(default_factory=LostMemory)
-    # The failure that is being looked into, and how its attempt ended.
-    inspecting: tuple[Failure, Ending] | None = None
-    # The attempt is being ended for this, although vLLM itself has not failed.
-    rejected: Failure | None = None
-    # It stands unless a last reading shows more memory free.
-    verdict: Verdict | None = None
-    # The attempt was mended while it ran.
-    was_fitted: bool = False
-    # The settings that earlier deaths have changed, and the Unix time of each restart.
-    learned: frozenset[str] = frozenset()
-    restarts: tuple[float, ...] = ()
+    # A failure that waits for its attempt to end, or for a look at the machine, and that end.
+    failure: Failure | None = None
+    ended: Ended | None = None
+
+    def with_history(self, history: History) -> "Launch":
+        counted = tuple(each for each in history if not each.was_in_vain)
+        course = replay(self.situation, self.began.checkpoint, counted)
+        return replace(self, history=history, course=course)
+
+    def with_machine(self, machine: Machine) -> "Launch":
+        return replace(self, situation=replace(self.situation, machine=machine))
+
+    def seen(self, time: float | None = None) -> Seen:
+        """The surroundings of the present attempt, by default as of the launch's beginning."""
+        seen, shm = self.began.seen, self.situation.machine.shm
+        return replace(
+            seen,
+            time=time or seen.time,
+            memory=tuple((pool.free_bytes, pool.spare_bytes) for pool in pools(self.situation)),
+            shm_free_bytes=shm.free_bytes if shm else None,
+        )
+
+    def record(self, outcome: Outcome) -> Record:
+        """What a later launch may take up of this one."""
+        # Nodes have to match, so none may go by what it alone has learned.
+        if self.situation.one_of_several_nodes:
+            return Record()
+        history = tuple(each for each in self.history if not each.was_in_vain)
+        if outcome is Outcome.WORKED and self.cut_is_disproved:
+            history = tuple(each for each in history if not is_shortage(each))
+        return worth_remembering(history, outcome)
+
+    @property
+    def plan(self) -> Plan:
+        """Once it serves, with a number for `auto`, so that its flags give that server again."""
+        plan, figures = self.course.plan, self.summary.figures
+        if self.stage is not Stage.SERVING or plan.flags.get(MAX_MODEL_LEN) != "auto":
+            return plan
+        if "fitted_len" not in figures:
+            flags = {flag: value for flag, value in plan.flags.items() if flag != MAX_MODEL_LEN}
+            return replace(plan, flags=flags)
+        reason = "vLLM chose the longest that fits" + context_warning(self.situation)
+        return plan.with_flag(MAX_MODEL_LEN, "auto", int(figures["fitted_len"]), reason)
+
+    @property
+    def tried(self) -> list[Tried]:
+        """The attempts of this launch that have failed."""
+        ended = (each for each in self.course.tried if each.incident.ended_attempt)
+        return [each for each in ended if not each.incident.is_remembered]
 
     @property
     def attempt(self) -> int:
@@ -75,17 +111,19 @@ class Launch:
 
     @property
     def attempts_left(self) -> int:
-        return self.situation.request.options.attempts - self.attempt
+        return self.situation.request.options.attempts - self.starts
 
     @property
-    def failures_ahead(self) -> list[Failure]:
-        """What followed from this plan on, in the earlier launch that gave up."""
-        tried = self.recalled.tried if self.recalled else ()
-        return [failure for _plan, failure in tried[len(self.plan.history) :]]
+    def forks(self) -> bool:
+        return self.situation.wants_forking and self.plan.may_fork
+
+    @property
+    def was_mended(self) -> bool:
+        return any(each.is_in_place and not each.is_remembered for each in self.history[-1:])
 
     @property
     def has_learned_less_cache(self) -> bool:
-        return not self.learned.isdisjoint([UTILIZATION, KV_CACHE_BYTES])
+        return not self.course.learned.isdisjoint([UTILIZATION, KV_CACHE_BYTES])
 
     @property
     def summary(self) -> LogSummary:
@@ -98,7 +136,7 @@ class Launch:
     @property
     def least_tokens(self) -> int:
         """The least length that vLLM may choose for itself: `auto` has no minimum of its own."""
-        if self.plan.flags.get(MAX_MODEL_LEN) == "auto":
+        if self.course.plan.flags.get(MAX_MODEL_LEN) == "auto":
             return self.situation.min_context
         return self.situation.request.options.min_context or 0
 
@@ -110,34 +148,32 @@ class Launch:
 
     @property
     def cut_is_disproved(self) -> bool:
-        """The context was cut to fit the cache, and this one holds all of it, or far more."""
-        length = self.plan.flags.get(MAX_MODEL_LEN)
-        cuts = [each for each in self.plan.history if each[1].cause == Cause.KV_TOO_SMALL]
-        if not isinstance(length, int) or not cuts:
-            return False
-        whole = FailedAttempt(self.situation, *cuts[0]).context or math.inf
-        attempt = FailedAttempt(
-            self.situation, self.plan, Failure(Cause.OTHER, (), self.log.figures)
-        )
-        return (attempt.requests_cached or 0) >= min(_SPARE_REQUESTS, whole / length)
+        return is_disproved(self.situation, self.course, self.log.figures)
 
-    def record(self, outcome: str) -> Record | None:
-        """What a later launch may take up of this one."""
-        is_doubtful = self.disturbed or (outcome == WORKED and self.cut_is_disproved)
-        # What was mended in place since the last failed attempt is mended again, at no cost.
-        failed = [at for at, step in enumerate(self.steps) if not step.is_in_place]
-        steps = tuple(
-            step
-            for step in self.steps[: max(failed, default=-1) + 1]
-            if RESPONSES[step.failure.cause].holds is not Holds.NEVER
-            and not (is_doubtful and is_of_memory(step.failure))
-            and not (step.guessed and outcome == WORKED)
-        )
-        # Nodes have to match, so none may go by what it alone has learned.
-        if self.situation.one_of_several_nodes or not 0 < len(steps) <= MAX_STEPS:
-            return None
-        if outcome == HOPELESS and steps[-1] is not self.steps[-1]:
-            return None
-        now, shm = self.began.present, self.situation.machine.shm
-        free = shm.free_bytes if shm else None
-        return Record(outcome, steps, self.memory, now.place, now.time, now.model, free)
+    def gave_up_after(self, failure: Failure) -> bool:
+        """Whether the last launch went on from this very failure, and that led nowhere."""
+        in_vain = [each for each in self.history if each.was_in_vain]
+        return len(in_vain) > 1 and in_vain[0].failure.cause == failure.cause
+
+
+Transition = tuple[Launch, list[Action]]
+
+
+def report_changes(launch: Launch, *, with_context: bool = True) -> Transition:
+    """Reports how the plan differs from what has been said. The context's steps count as one."""
+    said, plan = launch.said, launch.plan
+    new = [change for change in plan.changes if change not in said.changes]
+    undone = [
+        Change(setting, value, None, "no longer needed")
+        for setting, value in said.settings.items()
+        if setting not in plan.settings and all(change.setting != setting for change in new)
+    ]
+    changes: list[Action] = [it for it in (*undone, *new) if it.setting != MAX_MODEL_LEN]
+    context, tokens = plan.context_change, launch.said_tokens
+    if with_context and context and context.new != tokens:
+        changes.append(context)
+        tokens = context.new
+    elif with_context and tokens and MAX_MODEL_LEN not in plan.flags:
+        changes.append(Change(MAX_MODEL_LEN, tokens, None, "no longer needed"))
+        tokens = None
+    return replace(launch, said=plan, said_tokens=tokens), changes

@@ -1,7 +1,7 @@
 """The figures that the engine's processes have reported during an attempt."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 Figures = Mapping[str, float]
 
@@ -12,9 +12,12 @@ _LARGEST = ("peak_gib", "graphs_gib", "overrun_gib", "layers", "request_gib", "n
 @dataclass(frozen=True)
 class Told:
     by_process: Mapping[int, Figures] = field(default_factory=dict)
+    # The free bytes that each worker has seen, each time that it was asked to look again.
+    looks: Mapping[int, tuple[float, ...]] = field(default_factory=dict)
 
     def adding(self, pid: int, figures: Figures) -> "Told":
-        return Told({**self.by_process, pid: {**self.by_process.get(pid, {}), **figures}})
+        own = {**self.by_process.get(pid, {}), **figures}
+        return replace(self, by_process={**self.by_process, pid: own})
 
     @property
     def workers(self) -> list[Figures]:

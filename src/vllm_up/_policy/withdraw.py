@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from vllm_up._policy.failed import FailedAttempt
+from vllm_up._policy.failed import FailedAttempt, Tried
 from vllm_up._policy.responses import RESPONSES
 from vllm_up._request import grammar
 from vllm_up._request.levers import LEVER_OF
@@ -13,11 +13,19 @@ _NOT_FOR_ALL = frozenset(
 )
 
 
+def last_answered(failed: FailedAttempt) -> Tried | None:
+    """The attempt whose failure this one's plan was meant to cure."""
+    cured = [it for it in failed.earlier if it.incident.ended_attempt and not it.was_refusal]
+    return cured[-1] if cured else None
+
+
 def blamed_flags(failed: FailedAttempt) -> frozenset[str]:
+    """The flags of ours that this failure may be vLLM's refusal of."""
     plan, failure = failed.plan, failed.failure
     if not RESPONSES[failure.cause].may_be_our_flag:
         return frozenset()
-    before, its_failure = plan.answers or (Plan(), None)
+    answered = last_answered(failed)
+    before = answered.plan if answered else Plan()
     new = frozenset(flag for flag, value in plan.flags.items() if before.flags.get(flag) != value)
     evidence = "".join(failure.evidence).replace("_", "-")
     named = frozenset(flag for flag in new if flag.removeprefix("--") in evidence)
@@ -26,16 +34,16 @@ def blamed_flags(failed: FailedAttempt) -> frozenset[str]:
     if failure.cause == Cause.BAD_ARGS and named:
         return named
     # The line got further without them.
-    if its_failure and its_failure.core_began and not failure.core_began:
+    if answered and answered.failure.core_began and not failure.core_began:
         return new & _NOT_FOR_ALL or new
     return new & _NOT_FOR_ALL
 
 
 def without(failed: FailedAttempt, blamed: frozenset[str]) -> Plan:
     """The plan as it was before the step that brought `blamed`, and what the refusal taught."""
-    plan = failed.plan
+    plan, answered = failed.plan, last_answered(failed)
     kept = {flag: value for flag, value in plan.flags.items() if flag not in blamed}
-    before = plan.answers[0] if plan.answers else replace(plan, flags=kept)
+    before = answered.plan if answered else replace(plan, flags=kept)
     reason = f"vLLM refused {', '.join(sorted(blamed))}, which the launcher had added"
     taken_back = [
         Change(setting, value, before.settings.get(setting), reason)
@@ -48,7 +56,6 @@ def without(failed: FailedAttempt, blamed: frozenset[str]) -> Plan:
     return replace(
         before,
         changes=(*plan.changes, *taken_back),
-        history=(*(step for step in plan.history if step[0] is not before), (plan, failed.failure)),
         refused=plan.refused if is_new_minimum else plan.refused | blamed,
         least_batched_tokens=max(least, plan.least_batched_tokens),
     )

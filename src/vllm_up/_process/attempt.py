@@ -7,17 +7,17 @@ import signal
 import threading
 import time
 from collections.abc import Generator, Iterator, Mapping
-from pathlib import Path
+from dataclasses import replace
 
 from vllm_up._logs.causes import RULES
 from vllm_up._logs.events import AttemptEvent, Ended, Logged, Ready, Suspected
 from vllm_up._logs.log import LogReader, LogSummary
 from vllm_up._logs.scan import Scanner
-from vllm_up._machine.cgroup import read_oom_kills
 from vllm_up._memory.floor import memory_limits
 from vllm_up._output import Outputs
 from vllm_up._process import tree
 from vllm_up._process.background import find_orphans, kill_with_descendants, pass_stop_on
+from vllm_up._process.exits import Exits
 from vllm_up._process.guard import Guard
 from vllm_up._process.leftovers import Leftovers
 from vllm_up._process.readiness import Readiness
@@ -85,7 +85,7 @@ class Attempt:
         self._watchdog = watch and Watchdog(
             watch, key, self._members, self._streams.was_held_up, supervisor.signals.wake
         )
-        self._suspicion = Suspected()
+        self._exits, self._suspicion = Exits(self._members), Suspected()
         self._stalled = self._building = self._is_unwanted = False
         self._hang: Failure | None = None
         self._last_output = time.monotonic()
@@ -101,7 +101,6 @@ class Attempt:
     def run(self) -> Iterator[AttemptEvent]:
         """It goes on only while its events are being taken. The last is `Ended`."""
         streams, situation, plan, guard = self._streams, self._situation, self._plan, self._guard
-        oom_kills = read_oom_kills(Path("/"))
         others = set() if self._is_server else tree.children(os.getpid())
         try:
             outputs = (streams.stdout, streams.stderr)
@@ -110,11 +109,16 @@ class Attempt:
             streams.close_child_ends()
         with contained("the check of readiness"):
             self._readiness.start()
+        with contained("watching vLLM's processes"):
+            self._exits.start(self._pid)
         if guard:
             with contained("the memory guard"):
                 guard.start()
         try:
             exit_code = yield from self._wait()
+            self._exits.note_failure()
+            # Those that end from here on do so by our hand.
+            first_exit = self._exits.first
             if self._ready and self._stopped_by:
                 wait_while(self._members, _TIDY_S, _TICK_S / 2)
             if not self._is_server and exit_code is not None:
@@ -136,9 +140,9 @@ class Attempt:
         )
         was_ready = self._ready or (came_up and exit_code is not None and not self._stopped_by)
         was_ready |= self._readiness.listening and self._stopped_by is not None
-        oom_killed = read_oom_kills(Path("/")) != oom_kills
-        ending = Ending(exit_code, self._stalled, guarded, self._building, oom_killed, self._hang)
-        ending = self._shortcuts.noted_in(ending)
+        ending = Ending(exit_code, self._stalled, guarded, self._building, hang=self._hang)
+        ending = replace(ending, first_exit=first_exit, lack_of_ram=self._exits.lack_of_ram)
+        ending = self._shortcuts.finish(situation, ending)
         last = (self._tail.read(), time.time(), self._is_unwanted)
         yield Ended(summary, ending, was_ready, self._stopped_by, *last)
 
@@ -233,6 +237,8 @@ class Attempt:
 
     def _follow_start(self) -> Iterator[AttemptEvent]:
         yield Logged(summary := self._summary())
+        if summary.fatal:
+            self._exits.note_failure()
         with contained("noting shared memory"):
             self._leftovers.look(self._members, only_fresh=not self._readiness.answered)
         if self._kill_at == 0:
@@ -242,7 +248,7 @@ class Attempt:
                 yield from channel.reports(self._members)
         if self._readiness.answered or self._log_shows_ready(summary):
             if not self._guard or self._guard.admit():
-                self._ready, self._kill_at = True, math.inf
+                self._ready, self._kill_at, self._exits.is_serving = True, math.inf, True
                 if self._watchdog:
                     with contained("the watchdog"):
                         self._watchdog.start(self._pid)
@@ -346,7 +352,7 @@ class Attempt:
         return tree.members(self._pid, self._streams.names)
 
     def _clear(self) -> None:
-        for watcher in (self._readiness, self._guard, self._watchdog):
+        for watcher in (self._readiness, self._guard, self._watchdog, self._exits):
             if watcher:
                 watcher.cancel()
         if self._witness:

@@ -10,18 +10,26 @@ from vllm_up._situation import Ending, Plan, Situation
 
 
 @dataclass(frozen=True)
+class Kept:
+    """What an attempt has of the kept code."""
+
+    # The variables that lead vLLM and its libraries there.
+    env: Mapping[str, str] = field(default_factory=dict)
+    folder: str | None = None
+    # It held code before this start.
+    is_warm: bool = False
+
+
+@dataclass(frozen=True)
 class Shortcuts:
     parent: Parent | None = None
     channel: Channel | None = None
-    # The variables that lead to kept code, its folder, and whether that held any before.
-    cache_env: Mapping[str, str] = field(default_factory=dict)
-    caches: str | None = None
-    is_warm: bool = False
+    kept: Kept = field(default_factory=Kept)
 
     def start(
         self, supervisor: Supervisor, situation: Situation, plan: Plan, stdout: int, stderr: int
     ) -> int:
-        env = {**self.cache_env, **plan.environment(situation.request.env)}
+        env = {**self.kept.env, **plan.environment(situation.request.env)}
         env = self.channel.with_plugin(env) if self.channel else env
         if self.parent:
             return self.parent.start(situation, plan, env, stdout, stderr)
@@ -35,12 +43,13 @@ class Shortcuts:
             dies_first=situation.unified,
         )
 
-    def noted_in(self, ending: Ending) -> Ending:
-        return replace(
-            ending, forked=self.has_forked(), caches=self.caches, had_kept_code=self.is_warm
-        )
-
-    def has_forked(self) -> bool:
+    def finish(self, situation: Situation, ending: Ending) -> Ending:
+        """The ending of an attempt, with the shortcuts that it took."""
         if self.parent:
             self.parent.listen()
-        return bool(self.parent and self.parent.imports_s)
+            # On unified memory a parent would be taken for memory that the driver has kept.
+            if situation.unified:
+                self.parent.close()
+        forked = bool(self.parent and self.parent.imports_s)
+        kept = self.kept
+        return replace(ending, forked=forked, caches=kept.folder, had_kept_code=kept.is_warm)

@@ -32,6 +32,12 @@ def trim_heap() -> None:
         ctypes.CDLL(None).malloc_trim(0)
 
 
+def shell_code(wait_status: int) -> int:
+    """The exit code as a shell gives it, which is 128 and the number for a signal."""
+    code = os.waitstatus_to_exitcode(wait_status)
+    return code if code >= 0 else 128 - code
+
+
 class Supervisor:
     def __init__(self, warn: Callable[[str], None]) -> None:
         self.signals = Signals()
@@ -54,6 +60,12 @@ class Supervisor:
             self._keeper.stdin.close()
             with contextlib.suppress(subprocess.TimeoutExpired):
                 self._keeper.wait(1)
+
+    def time(self) -> float:
+        return time.time()
+
+    def monotonic(self) -> float:
+        return time.monotonic()
 
     def perform(self, work: Callable[[], T]) -> T:
         """Do something that may block while no engine runs, and still obey a stop at once."""
@@ -131,8 +143,7 @@ class Supervisor:
         ended = {}
         with contextlib.suppress(ChildProcessError):
             while (child := os.waitpid(-1, os.WNOHANG))[0]:
-                code = os.waitstatus_to_exitcode(child[1])
-                ended[child[0]] = code if code >= 0 else 128 - code
+                ended[child[0]] = shell_code(child[1])
         return ended
 
     def _guard_from_child(self) -> None:

@@ -5,9 +5,8 @@ from typing import Any
 
 from vllm_up._errors import StoppedError
 from vllm_up._logs.events import Suspected
-from vllm_up._policy.actions import Died, Exit, Report, Warn
+from vllm_up._policy.actions import Died, Exit, Recalled, Report, Warn
 from vllm_up._policy.decide import Verdict
-from vllm_up._policy.recall import Recalled
 from vllm_up._policy.state import Launch
 from vllm_up._serve import events
 from vllm_up._serve.reporter import Reporter

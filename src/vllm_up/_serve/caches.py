@@ -3,15 +3,14 @@
 import contextlib
 import os
 import pwd
-from collections.abc import Callable, Collection, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from vllm_up._engine.release import Engine
 from vllm_up._errors import StateError
 from vllm_up._helper import ARCHIVE
 from vllm_up._machine.volumes import Volume, is_in_container, is_on_volume, volume_of
-from vllm_up._policy.kept_code import is_cleared
+from vllm_up._process.shortcuts import Kept
 from vllm_up._request.folders import (
     SPARE_VOLUME,
     cache_folder,
@@ -24,24 +23,13 @@ from vllm_up._request.folders import (
 from vllm_up._request.request import Request
 from vllm_up._serve import events
 from vllm_up._serve.reporter import Reporter
-from vllm_up._situation import Plan, Situation
+from vllm_up._situation import Cause, Detail, Failure, Plan, Situation
 from vllm_up._store.compiled import CompiledCode
 from vllm_up._store.key import build_digest
 from vllm_up._store.private import require_safe_parents
 
 BYTECODE = "PYTHONPYCACHEPREFIX"
 _CLEARED = "nothing"
-
-
-@dataclass(frozen=True)
-class Kept:
-    """What an attempt has of the kept code."""
-
-    # The variables that lead vLLM and its libraries there.
-    env: Mapping[str, str] = field(default_factory=dict)
-    folder: str | None = None
-    # It held code before this start.
-    is_warm: bool = False
 
 
 class Caches:
@@ -51,69 +39,56 @@ class Caches:
         self._situation, self._reporter = situation, reporter
         self._lost = _lost_caches(situation)
         self._code: CompiledCode | None = None
-        self._kept = Kept()
-        self._is_open = False
+        self._is_announced = False
+
+    def open(self) -> Failure | None:
+        """Looks at it anew, for a launch or a restart. Returns what it has been set aside for."""
+        if self._code:
+            self._code.close()
+        self._code, self._is_announced = None, False
+        try:
+            self._code = _open_code(self._situation) if self._lost else None
+        except StateError as error:
+            self._reporter.warn(f"compiled code is not kept: {error}; see --up-cache-dir")
+        if self._code is None or (mark := self._code.suspected_of) is None:
+            return None
+        if mark == _CLEARED:
+            return Failure(Cause.KEPT_CODE, details=frozenset([Detail.CLEARED]))
+        return Failure(Cause.KEPT_CODE, stands_for=next((it for it in Cause if it == mark), None))
 
     def for_attempt(self, plan: Plan) -> Kept:
-        if not self._is_open:
-            self._is_open = True
-            self._open()
-        if self._code is None:
-            return Kept()
-        if not (plan.may_use_caches and self._kept.folder):
+        code, bytecode = self._code, _image_bytecode(self._situation.request)
+        if code is None:
+            return Kept(bytecode)
+        if not plan.may_use_caches:
             # A start without it cannot work for as long as it fills the disk.
-            if self._code.is_disk_full:
-                self._code.evict(most_bytes=0)
-                self._code.discard()
+            if code.is_disk_full:
+                code.evict(most_bytes=0)
+                code.discard()
                 self._code = None
-            return Kept()
-        if count := self._code.remove_unfinished():
+            return Kept(bytecode)
+        env = {name: str(code.folder / name.lower()) for name in self._lost}
+        if not self._is_announced:
+            self._is_announced = True
+            self._reporter.emit(events.caches(str(code.folder), env, code.is_warm))
+        if count := code.remove_unfinished():
             self._reporter.warn(
                 f"{count} files of compiled code were unfinished, and are made anew"
             )
-        return self._kept
+        return Kept(env | bytecode, str(code.folder), code.is_warm)
 
-    def set_aside(self, cause: str) -> None:
+    def set_aside(self, cause: Cause | None) -> None:
         if self._code:
-            self._code.set_aside(cause)
+            self._code.set_aside(cause or _CLEARED)
 
-    def note_failures(self, causes: Collection[str]) -> None:
-        """Code that an earlier launch set aside is cleared if this one fails alike without it.
-
-        It still stays aside until a start has worked, or nodes could take turns at failing.
-        """
-        if self._code and self._code.suspected_of in causes:
-            self._code.set_aside(_CLEARED)
-
-    def after_start(self, plan: Plan) -> Callable[[], None]:
-        """The tidying that is due now that the server is ready. A restart looks anew."""
-        code, self._is_open = self._code, False
-        if code is None:
+    def tidying(self, *, was_at_fault: bool) -> Callable[[], None]:
+        """The slow work that is due once a server is ready."""
+        if (code := self._code) is None:
             return lambda: None
-        if code.suspected_of == _CLEARED or plan.failures_of(code.suspected_of or ""):
-            return code.restore
-        if code.suspected_of is not None or not (plan.may_use_caches or is_cleared(plan)):
+        if was_at_fault:
             self._code = None
             return code.discard
-        return code.evict
-
-    def _open(self) -> None:
-        if self._code:
-            self._code.close()
-        self._code, self._kept = None, Kept()
-        try:
-            if self._lost:
-                self._code = _open_code(self._situation)
-        except StateError as error:
-            self._reporter.warn(f"compiled code is not kept: {error}; see --up-cache-dir")
-        if (code := self._code) is None:
-            return
-        if code.suspected_of is not None:
-            self._reporter.warn(f"starting without the code in {code.folder}, which is set aside")
-            return
-        env = {name: str(code.folder / name.lower()) for name in self._lost}
-        self._kept = Kept(env, str(code.folder), code.is_warm)
-        self._reporter.emit(events.caches(str(code.folder), env, code.is_warm))
+        return code.evict if code.suspected_of is None else code.restore
 
 
 def _lost_caches(situation: Situation) -> list[str]:
@@ -124,12 +99,12 @@ def _lost_caches(situation: Situation) -> list[str]:
         return []
     lost = [name for name, usual in _usual_places(request) if _would_be_lost(name, usual, request)]
     may_write = not request.env.get("PYTHONDONTWRITEBYTECODE") and BYTECODE not in request.env
-    if may_write and not image_bytecode(request) and _lacks_bytecode(situation.engine):
+    if may_write and not _image_bytecode(request) and _lacks_bytecode(situation.engine):
         lost.append(BYTECODE)
     return lost
 
 
-def image_bytecode(request: Request) -> dict[str, str]:
+def _image_bytecode(request: Request) -> dict[str, str]:
     """What the Dockerfile compiled for a base that ships none. It lies beside the launcher."""
     folder = Path(ARCHIVE).parents[1] / "bytecode" if ARCHIVE else None
     is_there = folder and folder.parent.name == "vllm-up" and os.path.lexists(folder)

@@ -1,21 +1,21 @@
 """What the launcher says, as events. Their names and fields are in docs/reference.md."""
 
 import shlex
-import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from vllm_up._errors import LauncherError, StoppedError
 from vllm_up._logs.events import Suspected
 from vllm_up._memory.budget import pools
-from vllm_up._policy.actions import Died
+from vllm_up._policy.actions import Died, Recalled
 from vllm_up._policy.decide import Verdict
-from vllm_up._policy.recall import HOPELESS, TRYING, WORKED, Recalled
+from vllm_up._policy.failed import Tried
 from vllm_up._request.command import Value, flag_words
 from vllm_up._request.secrets import quote
 from vllm_up._serve.reporter import Notice
 from vllm_up._serve.status import Saved, Status
 from vllm_up._situation import Cause, Change, Failure, Plan, Situation
+from vllm_up._situation.history import Outcome
 from vllm_up._store.stored import pick
 from vllm_up._units import GIB, show_bytes
 
@@ -55,7 +55,8 @@ def describe_change(change: Mapping[str, Any]) -> str:
     return f"{change['setting']}: {old} -> {new} ({change['reason']})"
 
 
-def attempt_began(number: int, limit: int, *, with_plugin: bool) -> Notice:
+def attempt_began(number: int, situation: Situation) -> Notice:
+    limit, with_plugin = situation.request.options.attempts, situation.may_be_mended
     message = f"starting vLLM, attempt {number} of {limit}"
     if with_plugin:
         message += ", with a plugin on PYTHONPATH that can mend it in place"
@@ -115,14 +116,14 @@ def caches(folder: str, env: Mapping[str, str], is_warm: bool) -> Notice:
     return Notice("caches", message, {"folder": folder, "env": dict(env), "warm": is_warm})
 
 
-def gave_up(verdict: Verdict, tried: Sequence[tuple[Plan, Failure]]) -> Notice:
+def gave_up(verdict: Verdict, tried: Sequence[Tried]) -> Notice:
     attempts = [
-        {"flags": flag_words(plan.flags), "env": dict(plan.env), "cause": failure.cause}
-        for plan, failure in tried
+        {"flags": flag_words(it.plan.flags), "env": dict(it.plan.env), "cause": it.failure.cause}
+        for it in tried
     ]
     tries = [
-        f"  tried {number}: {shlex.join(plan.words) or 'your line'} -> {failure.cause}"
-        for number, (plan, failure) in enumerate(tried, 1)
+        f"  tried {number}: {shlex.join(it.plan.words) or 'your line'} -> {it.failure.cause}"
+        for number, it in enumerate(tried, 1)
     ]
     message = _last_words(f"giving up: {describe_cause(verdict.failure.cause)}", verdict, tries)
     fields = {"tried": attempts, "fix": verdict.fix, "exit_code": verdict.exit_code}
@@ -177,13 +178,15 @@ def waiting_for_address(address: str, holder: str, timeout_s: float) -> Notice:
 
 
 def recalled(earlier: Recalled) -> Notice:
-    outcome, age_s = earlier.outcome, time.time() - earlier.record.saved_at
+    outcome, age_s = earlier.outcome, earlier.age_s
     what = {
-        WORKED: "using the plan that worked last time",
-        TRYING: "going on where the last launch of this line ended",
-        HOPELESS: f"this line failed {age_s:.0f} s ago, so one more such failure ends it",
+        Outcome.WORKED: "using the plan that worked last time",
+        Outcome.TRYING: "going on where the last launch of this line ended",
+        Outcome.HOPELESS: f"this line failed {age_s:.0f} s ago, so one more such failure ends it",
     }
-    return Notice("recalled", f"{what[outcome]}; --up-fresh starts anew", {"outcome": outcome})
+    return Notice(
+        "recalled", f"{what[outcome]}; --up-fresh starts anew", {"outcome": outcome.value}
+    )
 
 
 def heartbeat(phase: str, silent_s: float, downloaded_bytes: int | None, rate: float) -> Notice:

@@ -6,10 +6,10 @@ import threading
 import time
 from pathlib import Path
 
-from vllm_up._process.attempt import Attempt
 from vllm_up._serve import events
 from vllm_up._serve.reporter import Reporter
 from vllm_up._serve.status import StatusFile
+from vllm_up._serve.surroundings import Running
 from vllm_up._serve.systemd import Notifier
 from vllm_up._store.lock import StartLock
 from vllm_up._threads import start_thread
@@ -32,7 +32,7 @@ class Heartbeat:
         notifier: Notifier,
     ) -> None:
         # The attempt that is running, if one is.
-        self.attempt: Attempt | None = None
+        self.attempt: Running | None = None
         self._folder, self._lock = model_folder, lock
         self._reporter, self._status = reporter, status
         self._notifier, self._stopped = notifier, threading.Event()

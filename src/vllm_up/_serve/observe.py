@@ -13,7 +13,9 @@ from vllm_up._machine.readings import Machine
 from vllm_up._memory.budget import pools
 from vllm_up._policy.events import Inspected
 from vllm_up._policy.warnings import start_warnings
+from vllm_up._process.endpoint import offered_tokens
 from vllm_up._process.private_shm import is_replaceable
+from vllm_up._request.endpoint import read_endpoint
 from vllm_up._request.folders import config_folder
 from vllm_up._request.invocation import Invocation
 from vllm_up._request.options import Options
@@ -21,6 +23,7 @@ from vllm_up._request.request import Request, read_request
 from vllm_up._serve import events
 from vllm_up._serve.reporter import Reporter
 from vllm_up._situation.situation import Situation, runs_on_cpu
+from vllm_up._store.key import gpu_places, model_digest
 
 
 def read_line(
@@ -47,16 +50,6 @@ def observe(request: Request, engine: Engine) -> Situation:
     return Situation(request, replace(machine, shm=shm), engine)
 
 
-def measure_again(situation: Situation) -> Machine:
-    """The memory alone. /dev/shm may hold the engine's own queues by now."""
-    old, request = situation.machine, situation.request
-    # Unified memory is read without the driver, whose start there takes time and memory.
-    on_gpus, ids = not situation.on_cpu and not situation.unified, request.text("--device-ids")
-    new = measure(request.env, gpus=on_gpus, device_ids=ids, build=situation.engine.version or "")
-    gpus = new.gpus if len(new.gpus) == len(old.gpus) else old.gpus
-    return replace(old, gpus=gpus, ram=new.ram, nodes=new.nodes, cgroup=new.cgroup)
-
-
 def local_checkpoint(situation: Situation) -> Checkpoint | None:
     """Without a config on this machine, this costs nothing."""
     folder = config_folder(situation.request)
@@ -68,12 +61,37 @@ def local_checkpoint(situation: Situation) -> Checkpoint | None:
         return None
 
 
-def inspect_install(situation: Situation) -> Inspected:
-    from vllm_up._machine.packages import package_problems
+class HostProbes:
+    """The probes of the machine that the launcher runs on."""
 
-    request = situation.request
-    problems = (*model_problems(request), *package_problems(situation.engine, situation.machine))
-    return Inspected(problems, is_whole_in_cache(request))
+    observe = staticmethod(observe)
+    places = staticmethod(gpu_places)
+    model_digest = staticmethod(model_digest)
+    checkpoint = staticmethod(local_checkpoint)
+
+    def measure(self, situation: Situation) -> Machine:
+        """The memory alone. /dev/shm may hold the engine's own queues by now."""
+        old, request = situation.machine, situation.request
+        # Unified memory is read without the driver, whose start there takes time and memory.
+        on_gpus, ids = not situation.on_cpu and not situation.unified, request.text("--device-ids")
+        new = measure(
+            request.env, gpus=on_gpus, device_ids=ids, build=situation.engine.version or ""
+        )
+        gpus = new.gpus if len(new.gpus) == len(old.gpus) else old.gpus
+        return replace(old, gpus=gpus, ram=new.ram, nodes=new.nodes, cgroup=new.cgroup)
+
+    def inspect(self, situation: Situation) -> Inspected:
+        from vllm_up._machine.packages import package_problems
+
+        request = situation.request
+        problems = (
+            *model_problems(request),
+            *package_problems(situation.engine, situation.machine),
+        )
+        return Inspected(problems, is_whole_in_cache(request))
+
+    def offered_tokens(self, request: Request) -> int | None:
+        return offered_tokens(read_endpoint(request), request.api_key)
 
 
 def report_situation(situation: Situation, reporter: Reporter) -> None:

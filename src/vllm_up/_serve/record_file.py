@@ -1,83 +1,89 @@
 """The record of one launch on the cache volume. No trouble with that is more than a warning."""
 
 import contextlib
-import os
-import time
-from collections.abc import Callable, Iterator, Sequence
+import heapq
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import TypeVar
 
 from vllm_up._errors import StateError
 from vllm_up._machine.cgroup import kills_whole_group
 from vllm_up._policy.events import Began
-from vllm_up._policy.recall import Present, Record
 from vllm_up._request.command import flag_words
 from vllm_up._request.folders import names_repository, state_folder
-from vllm_up._serve.observe import local_checkpoint
 from vllm_up._serve.reporter import Reporter
-from vllm_up._situation import Death, Plan, Situation
-from vllm_up._store import deaths, records
-from vllm_up._store.key import gpu_places, gpus_digest, launch_key, model_digest
+from vllm_up._serve.surroundings import Probes
+from vllm_up._situation import Plan, Situation
+from vllm_up._situation.history import History, Record, Seen
+from vllm_up._store import records
+from vllm_up._store.key import gpus_digest, launch_key
 from vllm_up._store.unfinished import StartMark
-
-T = TypeVar("T")
 
 
 class RecordFile:
-    def __init__(self, situation: Situation, reporter: Reporter) -> None:
-        self._situation, self._reporter = situation, reporter
+    def __init__(
+        self, situation: Situation, probes: Probes, time: Callable[[], float], reporter: Reporter
+    ) -> None:
+        self._situation, self._probes, self._reporter = situation, probes, reporter
+        self._time = time
         self._path = state_folder(situation.request) / f"{launch_key(situation)}.json"
-        self._place = " ".join(gpu_places(situation))
+        self._place = " ".join(probes.places(situation))
         self._deaths_path, self._gpus = self._path.with_suffix(".deaths"), gpus_digest(situation)
-        self.can_write, self._exists = True, False
+        # What the two files hold. None where that could not be read.
+        self._starts: Record | None = None
+        self._deaths: History | None = None
+        self.can_write = True
         self.mark = StartMark(self._path.with_suffix(f".{self._place[:8]}.starting"))
 
-    def began(self, *, starts: bool = False) -> Began:
-        """The first event of the launch. Unless that really `starts`, nothing is written."""
-        record = self._read(lambda: records.load(self._path))
-        self._exists = os.path.lexists(self._path)
-        request = self._situation.request
-        digest = model_digest(request)
-        is_folder = bool(digest) and not names_repository(request.model or "")
-        present = Present(self._place, time.time(), digest, is_folder)
-        may_be_killed = "KUBERNETES_SERVICE_HOST" in request.env or kills_whole_group(Path("/"))
-        was_killed = starts and may_be_killed and self.mark.set() and not request.options.fresh
-        died = self._read(lambda: deaths.load(self._deaths_path, self._gpus, digest))
-        return Began(record, present, local_checkpoint(self._situation), was_killed, died or ())
+    def began(self) -> Began:
+        """The first event of a launch. It writes nothing."""
+        self._starts = self._deaths = None
+        with self._reading():
+            self._starts = records.load_starts(self._path)
+        with self._reading():
+            self._deaths = records.load_deaths(self._deaths_path, self._gpus)
+        starts = self._starts or Record()
+        history = heapq.merge(starts.history, self._deaths or (), key=lambda each: each.seen.time)
+        digest = self._probes.model_digest(self._situation.request)
+        return Began(
+            replace(starts, history=tuple(history)),
+            Seen(self._time(), place=self._place, model=digest),
+            model_is_folder=bool(digest)
+            and not names_repository(self._situation.request.model or ""),
+            checkpoint=self._probes.checkpoint(self._situation),
+        )
 
-    def write_deaths(self, died: Sequence[Death]) -> None:
-        with self._writing():
-            if self.can_write:
-                digest = model_digest(self._situation.request)
-                deaths.save(self._deaths_path, died, self._gpus, digest)
+    def mark_start(self) -> bool:
+        """Returns whether the last start was killed, where the kernel kills whole containers."""
+        in_pod = "KUBERNETES_SERVICE_HOST" in self._situation.request.env
+        return (in_pod or kills_whole_group(Path("/"))) and self.mark.set()
 
-    def write(self, record: Record | None, plan: Plan) -> None:
-        with self._writing():
-            if self.can_write and record:
-                # The model may have been downloaded since the launch began.
-                digest = model_digest(self._situation.request)
-                record = replace(record, saved_at=time.time(), model=digest)
-                records.save(self._path, record, flag_words(plan.flags))
-            elif self.can_write and self._exists:
-                self._path.unlink(missing_ok=True)
-            self._exists = record is not None
-
-    def _read(self, load: Callable[[], T]) -> T | None:
+    def write(self, record: Record, plan: Plan) -> None:
+        """Leaves a file alone that had nothing and gets nothing: a replica may be writing it."""
+        if not self.can_write:
+            return
+        # The model may have been downloaded since the launch began.
+        digest = self._probes.model_digest(self._situation.request)
+        history = [replace(it, seen=replace(it.seen, model=digest)) for it in record.history]
+        starts = replace(record, history=tuple(each for each in history if not each.is_death))
+        deaths = tuple(each for each in history if each.is_death)
         try:
-            return load()
-        except StateError as error:
-            self.can_write &= not isinstance(error, records.NewerFormatError)
-            self._reporter.warn(f"{error}, so nothing is remembered of earlier starts")
-            return None
-
-    @contextlib.contextmanager
-    def _writing(self) -> Iterator[None]:
-        try:
-            yield
+            if starts.history or self._starts is None or self._starts.history:
+                records.save_starts(self._path, starts, flag_words(plan.flags))
+            if deaths or self._deaths != ():
+                records.save_deaths(self._deaths_path, deaths, self._gpus)
         except OSError as error:
             self.can_write = False
             self._reporter.warn(cannot_write(self._path.parent, error))
+        self._starts, self._deaths = starts, deaths
+
+    @contextlib.contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except StateError as error:
+            self.can_write &= not isinstance(error, records.NewerFormatError)
+            self._reporter.warn(f"{error}, so nothing is remembered of earlier starts")
 
 
 def cannot_write(folder: Path, error: OSError, more: str = "") -> str:

@@ -3,14 +3,13 @@
 import os
 import socket
 
-from vllm_up._process.supervisor import Supervisor
 from vllm_up._request.folders import state_folder
 from vllm_up._serve import events
 from vllm_up._serve.record_file import cannot_write
 from vllm_up._serve.reporter import Reporter
 from vllm_up._serve.status import StatusFile
+from vllm_up._serve.surroundings import Clock
 from vllm_up._situation import Situation
-from vllm_up._store.key import gpu_places
 from vllm_up._store.lock import LockHolder, StartLock
 from vllm_up._waiting import wait_while
 
@@ -21,13 +20,18 @@ _LONGEST_WAIT_S = 1800
 
 class StartQueue:
     def __init__(
-        self, situation: Situation, supervisor: Supervisor, reporter: Reporter, status: StatusFile
+        self,
+        situation: Situation,
+        places: list[str],
+        clock: Clock,
+        reporter: Reporter,
+        status: StatusFile,
     ) -> None:
-        self._supervisor, self._reporter, self._status = supervisor, reporter, status
+        self._clock, self._reporter, self._status = clock, reporter, status
         self._folder = state_folder(situation.request)
         model = reporter.masked(situation.request.model or "vLLM")
         name = f"{model} (process {os.getpid()} on {socket.gethostname()})"
-        self.lock = StartLock(self._folder, gpu_places(situation), name)
+        self.lock = StartLock(self._folder, places, name)
         # Nodes wait for each other, so one that waited here could hold up all.
         self._needed = bool(situation.gpus) and not situation.one_of_several_nodes
         self._told: LockHolder | None = None
@@ -35,8 +39,8 @@ class StartQueue:
 
     def wait(self) -> None:
         self._told = None
-        sleep = self._supervisor.sleep
-        if self._needed and wait_while(self._is_taken, _LONGEST_WAIT_S, _POLL_S, sleep):
+        sleep, now = self._clock.sleep, self._clock.monotonic
+        if self._needed and wait_while(self._is_taken, _LONGEST_WAIT_S, _POLL_S, sleep, now):
             self._reporter.warn(f"starting anyway after {_LONGEST_WAIT_S // 60} minutes")
         if self._told:
             self._status.update(waiting_for=None)
@@ -46,7 +50,7 @@ class StartQueue:
 
     def _is_taken(self) -> bool:
         try:
-            holder = self._supervisor.perform(self.lock.try_acquire)
+            holder = self._clock.perform(self.lock.try_acquire)
         except OSError as error:
             self._needed = self.can_write = False
             self._reporter.warn(cannot_write(self._folder, error, ", nor waited for by others"))

@@ -69,6 +69,7 @@ class Cause(Word):
     NODE_LOST = "node_lost", "another node has ended, or cannot be reached"
     FORKING = "forking", "the start failed in a way that forking could explain"
     KEPT_CODE = "kept_code", "compiled code that the launcher had kept may be damaged"
+    KILLED = "killed", "a process of vLLM's was ended from outside"
     OTHER = "other", "vLLM failed for a reason that the launcher cannot name"
 
 
@@ -87,6 +88,7 @@ class Detail(Word):
     CAPTURED = "captured"
     CCL = "ccl"
     CLASH = "clash"
+    CLEARED = "cleared"
     COMPILED = "compiled"
     COMPILER = "compiler"
     CONTEXT = "context"
@@ -95,6 +97,7 @@ class Detail(Word):
     DAMAGED_CACHE = "damaged_cache"
     FLOAT16 = "float16"
     FORK = "fork"
+    FITTED = "fitted"
     GRAPHS = "graphs"
     GUARD = "guard"
     HANG = "hang"
@@ -132,6 +135,7 @@ class Detail(Word):
     ROCM = "rocm"
     RPC = "rpc"
     SAMPLER = "sampler"
+    SIGKILL = "sigkill"
     SILENT = "silent"
     SLURM = "slurm"
     SWAP = "swap"

@@ -24,6 +24,8 @@ class Failure:
     raised_in: str | None = None
     component: str | None = None
     problems: tuple[Problem, ...] = ()
+    # Where a shortcut is blamed, the cause that the log showed.
+    stands_for: Cause | None = None
 
     def quoted(self, secrets: Collection[str]) -> "Failure":
         """Fit to be printed and stored."""
@@ -32,12 +34,11 @@ class Failure:
 
 
 @dataclass(frozen=True)
-class Death:
-    """How a server ended while serving, for later starts to learn from. It quotes no log."""
-
-    failure: Failure
-    # The Unix time.
-    at: float
+class ProcessExit:
+    name: str
+    pid: int
+    # As a shell gives it, or None where only its parent has seen it.
+    exit_code: int | None
 
 
 @dataclass(frozen=True)
@@ -51,17 +52,12 @@ class Ending:
     # Why the memory guard ended them, and whether compilers were running then.
     guard: str | None = None
     building: bool = False
-    # The cgroup's count of processes that the kernel has killed for memory went up.
-    oom_killed: bool = False
+    # The first of them to end, and what showed a lack of RAM at that moment, if anything did.
+    first_exit: ProcessExit | None = None
+    lack_of_ram: str | None = None
     # What the watchdog saw, if it ended the server.
     hang: Failure | None = None
     # They were forked, the folder for their compiled code, and whether that held any before.
     forked: bool = False
     caches: str | None = None
     had_kept_code: bool = False
-
-    @property
-    def lack_of_ram(self) -> str | None:
-        if self.oom_killed and not self.guard:
-            return "the kernel killed a process of this container for lack of RAM"
-        return self.guard and f"the launcher ended vLLM: {self.guard}"

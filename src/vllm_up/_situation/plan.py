@@ -5,8 +5,6 @@ from dataclasses import dataclass, field, replace
 
 from vllm_up._request.command import Value, flag_words
 from vllm_up._request.grammar import MAX_MODEL_LEN, QUIET_PATHS
-from vllm_up._situation.causes import Cause
-from vllm_up._situation.failure import Failure
 
 
 @dataclass(frozen=True)
@@ -32,10 +30,7 @@ class Plan:
     may_use_caches: bool = True
     # Every change so far, oldest first, including those that a later one replaced.
     changes: tuple[Change, ...] = ()
-    # The attempts before this one, and the one among them whose failure this plan answers.
-    history: tuple[tuple["Plan", Failure], ...] = field(default=(), repr=False, compare=False)
-    answers: tuple["Plan", Failure] | None = field(default=None, repr=False, compare=False)
-    # What those attempts showed: a higher fraction fails, and vLLM refuses these flags, or fewer
+    # What failed attempts showed: a higher fraction fails, and vLLM refuses these flags, or fewer
     # batched tokens than this.
     fraction_limit: float = 1.0
     refused: frozenset[str] = frozenset()
@@ -65,12 +60,12 @@ class Plan:
         kept = {name: value for name, value in inherited.items() if name not in self.dropped}
         return {**kept, **self.env}
 
-    def failures_of(self, cause: Cause) -> int:
-        return sum(failure.cause == cause for _plan, failure in self.history)
-
     def runs_like(self, other: "Plan") -> bool:
-        names = ("flags", "env", "shm_bytes", "may_fork", "may_use_caches")
-        return all(getattr(self, name) == getattr(other, name) for name in names)
+        return self._start == other._start
+
+    @property
+    def _start(self) -> tuple[object, ...]:
+        return self.flags, self.env, self.shm_bytes, self.may_fork, self.may_use_caches
 
     @property
     def context_change(self) -> Change | None:

@@ -1,66 +1,139 @@
-"""The files in which launches are remembered. docs/sharing.md has their format."""
+"""The two files that hold a record: one for failed starts, and one for deaths.
+
+docs/sharing.md has their formats.
+"""
 
 import json
+from collections.abc import Mapping
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
-from typing import Any
-
-import voluptuous as v
+from typing import TypeVar
 
 from vllm_up._errors import StateError
 from vllm_up._files import remove_old_scratch, write_atomically
-from vllm_up._policy.recall import HOPELESS, MAX_STEPS, TRYING, WORKED, Record, Step
 from vllm_up._situation import Cause, Detail, Failure
+from vllm_up._situation.history import History, Incident, Memory, Outcome, Record, Seen
 from vllm_up._store import stored
 
 FORMAT = 1
+_MAX_STEPS, _MAX_DEATHS = 100, 20
 
 
 class NewerFormatError(StateError):
     """A later release wrote this file, so it is not ours to replace."""
 
 
-def _make_step(*, surest: bool, guessed: bool, **failure: Any) -> Step:
-    return Step(Failure(**failure), surest, guessed)
+@dataclass(frozen=True)
+class _Step(Failure):
+    # It got the last attempt's remedy, and it was only inferred from a start that never ended.
+    surest: bool = False
+    guessed: bool = False
+    at: float | None = None
 
 
-_WORD = v.Match(r"[a-z0-9_-]{1,40}\Z")
-# As large, and as small, as a figure in a log can be.
-NUMBER = v.All(v.Any(int, float), v.truth(lambda n: n == 0 or 1e-18 <= abs(n) < 1e19))
-CAUSE, FIGURES = v.Coerce(Cause), {_WORD: NUMBER}
-_LINE = v.All(str, lambda line: line.replace("\n", " ")[:1000])
-_STEP = {
-    "cause": CAUSE,
-    "evidence": v.All(stored.items(_LINE), lambda lines: lines[:8]),
-    "figures": FIGURES,
-    "details": v.All([_WORD], lambda words: frozenset(it for it in Detail if it in words)),
-    "phase": _WORD,
-    **dict.fromkeys(("core_began", "after_sizing", "surest", "guessed"), bool),
-}
-_RECORD = {
-    "outcome": v.In((TRYING, WORKED, HOPELESS)),
-    "steps": stored.items(stored.fields(_make_step, _STEP), 1, MAX_STEPS),
-    "memory": stored.items(stored.items(v.All(NUMBER, v.Coerce(int)), 2, 2)),
-    "place": str,
-    "saved_at": NUMBER,
-}
+@dataclass(frozen=True)
+class _Starts:
+    outcome: Outcome
+    steps: tuple[_Step, ...]
+    memory: Memory
+    place: str
+    saved_at: float
+    model: str | None = None
+    shm_free_bytes: int | None = None
 
 
-_WHOLE = stored.fields(Record, _RECORD, model=v.Maybe(str), shm_free_bytes=v.Maybe(int))
+@dataclass(frozen=True)
+class _Death:
+    cause: Cause
+    figures: Mapping[str, float]
+    at: float
+    memory: Memory = ()
 
 
-def load(path: Path) -> Record | None:
-    record: Record | None = read_versioned(path, _WHOLE, FORMAT)
-    return record
+@dataclass(frozen=True)
+class _Deaths:
+    gpus: str
+    model: str | None
+    deaths: tuple[_Death, ...]
 
 
-def read_versioned(path: Path, schema: Any, newest: int) -> Any:
-    """None if there is no such file."""
+# No remedy that is remembered goes by these.
+_UNSTORED: stored.Omitted = {_Step: ("exception", "raised_in", "component", "problems")}
+_File = TypeVar("_File", _Starts, _Deaths)
+
+
+def load_starts(path: Path) -> Record:
+    """Raises StateError. Without such a file, the record is empty."""
+    if (file := _load(path, _Starts)) is None:
+        return Record()
+    seen = Seen(file.saved_at, file.memory, file.shm_free_bytes, file.place, file.model)
+    history = []
+    for step in file.steps[:_MAX_STEPS]:
+        failure = Failure(**stored.pick(step, *(each.name for each in fields(Failure))))
+        evidence = tuple(line.replace("\n", " ") for line in failure.evidence)
+        then = replace(seen, time=min(step.at or seen.time, seen.time))
+        left = 1 if step.surest else 2
+        history.append(Incident(replace(failure, evidence=evidence), then, attempts_left=left))
+    return Record(tuple(history), file.outcome)
+
+
+def save_starts(path: Path, record: Record, flags: list[str]) -> None:
+    """`flags` are for a person who opens the file. They are never read back."""
+    if not 0 < len(record.history) <= _MAX_STEPS:
+        path.unlink(missing_ok=True)
+        return
+    steps = tuple(
+        _Step(
+            **vars(each.failure),
+            surest=each.attempts_left == 1,
+            guessed=Detail.UNFINISHED in each.failure.details,
+            at=each.seen.time,
+        )
+        for each in record.history
+    )
+    first, last = record.history[0].seen, record.history[-1].seen
+    file = _Starts(
+        record.outcome, steps, first.memory, last.place, last.time, last.model, last.shm_free_bytes
+    )
+    _save(path, {"flags": flags, **stored.to_json(file, _UNSTORED)})
+
+
+def load_deaths(path: Path, gpus: str) -> History:
+    """Those on these very GPUs. Raises StateError."""
+    if (file := _load(path, _Deaths)) is None or file.gpus != gpus:
+        return ()
+    return tuple(
+        Incident(
+            Failure(each.cause, figures=each.figures),
+            Seen(each.at, each.memory, model=file.model),
+            is_death=True,
+        )
+        for each in file.deaths[-_MAX_DEATHS:]
+    )
+
+
+def save_deaths(path: Path, history: History, gpus: str) -> None:
+    if not history:
+        path.unlink(missing_ok=True)
+        return
+    deaths = tuple(
+        _Death(each.failure.cause, each.failure.figures, each.seen.time, each.seen.memory)
+        for each in history[-_MAX_DEATHS:]
+    )
+    _save(path, stored.to_json(_Deaths(gpus, history[-1].seen.model, deaths)))
+
+
+@dataclass(frozen=True)
+class _Version:
+    format: int
+
+
+def _load(path: Path, kind: type[_File]) -> _File | None:
     try:
         data = stored.read_json(path)
-        version = stored.read_as({v.Required("format"): v.All(int, v.Range(1))}, data)["format"]
-        if version > newest:
+        if (version := stored.from_json(_Version, data).format) > FORMAT:
             raise NewerFormatError(f"{path} is of a newer format, {version}")
-        return stored.read_as(schema, data)
+        return stored.from_json(kind, data, _UNSTORED)
     except (FileNotFoundError, NotADirectoryError):
         return None
     except OSError as error:
@@ -69,23 +142,7 @@ def read_versioned(path: Path, schema: Any, newest: int) -> Any:
         raise StateError(f"{path} is damaged, or not vllm-up's") from None
 
 
-def save(path: Path, record: Record, flags: list[str]) -> None:
-    """`flags` are for a person who opens the file. They are never read back."""
-    steps = [
-        {
-            **stored.pick(step.failure, "cause", "evidence", "figures"),
-            "details": sorted(step.failure.details),
-            **stored.pick(step.failure, "phase", "core_began", "after_sizing"),
-            **stored.pick(step, "surest", "guessed"),
-        }
-        for step in record.steps
-    ]
-    head = {"format": FORMAT, "outcome": record.outcome, "flags": flags, "memory": record.memory}
-    data = {
-        **head,
-        **stored.pick(record, "place", "saved_at", "model", "shm_free_bytes"),
-        "steps": steps,
-    }
+def _save(path: Path, data: Mapping[str, object]) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    write_atomically(path, json.dumps(data, indent=1), sync=True)
+    write_atomically(path, json.dumps({"format": FORMAT, **data}, indent=1), sync=True)
     remove_old_scratch(path.parent)

@@ -14,8 +14,6 @@ from pathlib import Path
 from typing import Any, TypeVar, get_args, get_origin
 
 import dacite
-import voluptuous
-from voluptuous import All, Required
 
 from vllm_up._files import read_head
 from vllm_up._units import MIB
@@ -125,24 +123,6 @@ def _check_scalar(kind: Any, value: Any) -> Any:
 def _require(is_usable: bool) -> None:
     if not is_usable:
         raise FieldError
-
-
-def fields(make: Callable[..., Any], required: Mapping[str, Any], **optional: Any) -> All:
-    """An object whose fields are the arguments of `make`."""
-    schema: dict[Any, Any] = {Required(name): kind for name, kind in required.items()}
-    return All(schema | optional, lambda values: make(**values))
-
-
-def items(kind: Any, least: int = 0, most: int = 4096) -> All:
-    return All([kind], voluptuous.Length(least, most), voluptuous.Coerce(tuple))
-
-
-def read_as(schema: Any, data: Any) -> Any:
-    try:
-        return voluptuous.Schema(schema, extra=voluptuous.REMOVE_EXTRA)(data)
-    except voluptuous.Invalid as error:
-        parts = (f"[{part}]" if isinstance(part, int) else f".{part}" for part in error.path)
-        raise FieldError("".join(parts).lstrip(".")) from None
 
 
 def read_json(path: Path) -> Any:

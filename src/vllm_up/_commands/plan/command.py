@@ -3,6 +3,7 @@
 import os
 import re
 import sys
+import time
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
@@ -26,16 +27,16 @@ from vllm_up._memory.forecast.estimate import NOTE, with_estimated_weights
 from vllm_up._memory.forecast.forecast import Forecast, Need
 from vllm_up._memory.forecast.hub import find_checkpoint
 from vllm_up._memory.placement import on_permitted_gpus
+from vllm_up._policy.actions import Recalled
 from vllm_up._policy.events import Began
-from vllm_up._policy.launch import step
-from vllm_up._policy.recall import Recalled
+from vllm_up._policy.launch import begin
 from vllm_up._policy.state import Launch
 from vllm_up._request.grammar import asks_for_help
 from vllm_up._request.invocation import Invocation, find_server, read_invocation, split_variables
 from vllm_up._request.levers import KEEPABLE
 from vllm_up._request.options import Options, is_disabled, read_options
 from vllm_up._request.request import Request
-from vllm_up._serve.observe import local_checkpoint, observe, observe_line, read_line
+from vllm_up._serve.observe import HostProbes, local_checkpoint, observe, observe_line, read_line
 from vllm_up._serve.record_file import RecordFile
 from vllm_up._serve.reporter import Reporter
 from vllm_up._situation import Plan, Situation
@@ -137,11 +138,11 @@ def _first_attempt(
     """The plan that a launch would begin with, and the earlier launch that it comes from."""
     # What this machine remembers says nothing of another.
     if is_here:
-        began = RecordFile(situation, reporter).began()
+        began = RecordFile(situation, HostProbes(), time.time, reporter).began()
     else:
         began = Began(checkpoint=local_checkpoint(situation))
     # Its warnings are for a start. Here the forecast says the same in full.
-    launch, actions = step(Launch(situation), began)
+    launch, actions = begin(Launch(situation, began=began))
     return launch.plan, next((action for action in actions if isinstance(action, Recalled)), None)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from vllm_up._commands.plan.preview import Preview
 from vllm_up._commands.table import Row, table, wrapped
 from vllm_up._memory.forecast.forecast import Forecast, Load
-from vllm_up._policy.recall import Recalled
+from vllm_up._policy.actions import Recalled
 from vllm_up._request.command import flag_words
 from vllm_up._request.grammar import UTILIZATION
 from vllm_up._serve.events import change_as_json, changed, measured, recalled
@@ -28,7 +28,7 @@ def preview_as_json(preview: Preview) -> dict[str, Any]:
         "argv": list(preview.argv),
         "env": dict(preview.plan.env),
         "unset": sorted(preview.plan.dropped),
-        "remembered": preview.recalled and preview.recalled.outcome,
+        "remembered": preview.recalled and preview.recalled.outcome.value,
         "changes": list(map(change_as_json, preview.plan.changes)),
         "refusals": list(preview.refusals),
         "forecast": {

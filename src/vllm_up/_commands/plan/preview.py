@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 
 from vllm_up._machine.checkpoint import Checkpoint
 from vllm_up._memory.forecast.forecast import Forecast, forecast, read_need
+from vllm_up._policy.actions import Recalled
 from vllm_up._policy.failed import just_under
 from vllm_up._policy.first import first_plan
-from vllm_up._policy.recall import Recalled
 from vllm_up._request.grammar import (
     KV_CACHE_BYTES,
     KV_CACHE_DTYPE,

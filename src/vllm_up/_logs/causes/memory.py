@@ -293,7 +293,13 @@ HOST_OOM = Symptoms(
             weight=GENERAL,
         ),
         signature("Python", r"MemoryError", weight=GENERAL, line=r"(?<![A-Za-z])MemoryError\b"),
-        signature("a shell", r"Killed", weight=GENERAL, line=r"(?:^|\d+ )Killed(?:\W*$|\s+\S)"),
+        signature(
+            "a shell",
+            r"Killed",
+            weight=GENERAL,
+            detail=Detail.SIGKILL,
+            line=r"(?:^|\d+ )Killed(?:\W*$|\s+\S)",
+        ),
         signature(
             "Docker, systemd",
             only_in("0.9+", r"Failed core proc\(s\): \{[^}]{0,400}?: -9[,}]", value="{core: -9}"),
@@ -301,6 +307,7 @@ HOST_OOM = Symptoms(
             r"exited with (?:exit )?(?:code|status) (?:-9|137)(?!\d)",
             r"status=9/KILL",
             r"Signals\.SIGKILL",
+            detail=Detail.SIGKILL,
             weight=ECHO,
         ),
     ),

@@ -80,8 +80,8 @@ def trade_batch_for_context(failed: FailedAttempt) -> Plan | None:
 def _bytes_per_token(failed: FailedAttempt, tokens: int) -> float:
     """Measured, if an earlier attempt had another batch. Else most of what is unaccounted for."""
     outside = _outside_cache_bytes(failed)
-    for plan, failure in reversed(failed.plan.history):
-        earlier = replace(failed, plan=plan, failure=failure)
+    for tried in reversed(failed.earlier):
+        earlier = replace(failed, plan=tried.plan, failure=tried.failure)
         if earlier.cache_bytes is not None and (more := (_tokens(earlier) or 0) - tokens) > 0:
             return max(0, _outside_cache_bytes(earlier) - outside) / more
     if (weights := failed.figure_bytes("weights_gib")) is None or failed.budget is None:
@@ -133,7 +133,7 @@ def may_free_enough(failed: FailedAttempt) -> bool:
         # One who set a minimum is told at once what fits, unless we are on this path already.
         is_strict = request.keeps("context") or request.options.min_context is not None
         is_strict |= situation.min_context > DEFAULT_MIN_CONTEXT
-        if is_strict and not failed.plan.failures_of(Cause.NO_KV_MEMORY):
+        if is_strict and not failed.failures_of(Cause.NO_KV_MEMORY):
             return False
         least = failed.context if request.keeps("context") else failed.least_context
         if (short := failed.shortfall_bytes(least)) is None:

@@ -1,6 +1,7 @@
 """Remedies that resize the KV cache, by the fraction or by its own size."""
 
 import math
+from dataclasses import replace
 
 from vllm_up._engine.release import Regime
 from vllm_up._memory.budget import GRAPH_BYTES, MIN_FRACTION, reserve_bytes, round_down, round_up
@@ -26,7 +27,7 @@ def restore_fraction(failed: FailedAttempt, *, wants_cache: bool) -> Plan | None
     if not asked or not total or not _fraction_counts(failed) or asked > failed.plan.fraction_limit:
         return None
     if not wants_cache:
-        is_raised = failed.fraction > asked and not failed.plan.history
+        is_raised = failed.fraction > asked and not failed.earlier
         return failed.at_fraction(asked, "as the line had it") if is_raised else None
     # The figures are rounded, and not every cache grows in step with the context.
     lacking = failed.shortfall_bytes() if failed.failure.cause == Cause.KV_TOO_SMALL else None
@@ -40,7 +41,9 @@ def restore_fraction(failed: FailedAttempt, *, wants_cache: bool) -> Plan | None
     longest = failed.longest_context
     before = (failed.fraction, just_under(longest)) if longest else None
     reason = "the cache was too small, so the launcher gives up its safety margin"
-    return failed.at_fraction(fraction, reason, with_margins=failed.plan.with_margins or before)
+    return replace(
+        failed.at_fraction(fraction, reason), with_margins=failed.plan.with_margins or before
+    )
 
 
 def cap_again(failed: FailedAttempt) -> Plan | None:
@@ -106,6 +109,15 @@ def raise_to_ceiling(failed: FailedAttempt) -> Plan | None:
     if (fraction := ceiling(failed)) is None:
         return None
     return failed.at_fraction(fraction, "the cache needs all that is free")
+
+
+def lift_cap(failed: FailedAttempt) -> Plan | None:
+    """Takes back a cap of ours, as far as the line's own `auto` lacks context for it."""
+    if UTILIZATION not in failed.plan.flags:
+        return None
+    limit = min(failed.plan.fraction_limit, failed.situation.asked_fraction)
+    failed = failed.with_plan(replace(failed.plan, fraction_limit=limit))
+    return raise_by_shortfall(failed) or raise_to_ceiling(failed)
 
 
 def fit_to_free_memory(failed: FailedAttempt) -> Plan | None:
@@ -202,6 +214,5 @@ def _resize_cache(failed: FailedAttempt, size: float, reason: str) -> Plan | Non
 def _lower(failed: FailedAttempt, fraction: float, limit: float, reason: str) -> Plan | None:
     if not MIN_FRACTION <= fraction < failed.fraction:
         return None
-    return failed.at_fraction(
-        fraction, reason, fraction_limit=min(failed.plan.fraction_limit, limit)
-    )
+    limit = min(failed.plan.fraction_limit, limit)
+    return replace(failed.at_fraction(fraction, reason), fraction_limit=limit)

@@ -27,7 +27,7 @@ def shorten_context(failed: FailedAttempt) -> Plan | None:
     if failed.is_in_place and (highest := ceiling(failed)):
         # The engine then says what fits, which for some caches no proportion tells.
         before = failed.plan.with_margins or (failed.fraction, just_under(longest))
-        return failed.at_fraction(highest, "to keep more context", with_margins=before)
+        return replace(failed.at_fraction(highest, "to keep more context"), with_margins=before)
     for fraction, fits in _cache_options(failed, longest):
         most = min(fits, length)
         under = just_under(most, EXACT_SHARE) if failed.is_in_place else just_under(most)
@@ -37,7 +37,9 @@ def shorten_context(failed: FailedAttempt) -> Plan | None:
         plan = failed.plan
         if fraction > failed.fraction:
             before = (failed.fraction, just_under(longest))
-            plan = failed.at_fraction(fraction, "to keep more context", with_margins=before)
+            plan = replace(
+                failed.at_fraction(fraction, "to keep more context"), with_margins=before
+            )
         elif fraction < failed.fraction:
             plan = failed.at_fraction(fraction, "no more than that is free")
         if failed.calls_for_auto and failed.line.logs_progress:
@@ -67,7 +69,7 @@ def take_margins_back(failed: FailedAttempt) -> Plan | None:
     reason = "the higher value left too little memory outside the KV cache"
     if failed.situation.reading and not failed.repeats and not failed.last:
         return _take_some_back(failed, fraction, length, reason)
-    plan = failed.at_fraction(fraction, reason, with_margins=None, fraction_limit=fraction)
+    plan = replace(failed.at_fraction(fraction, reason), with_margins=None, fraction_limit=fraction)
     return cut_context(failed.with_plan(plan), length, "the cache is that much smaller again")
 
 
@@ -78,7 +80,7 @@ def _take_some_back(
     usual = GRAPH_BYTES if failed.failure.cause == Cause.OOM_GRAPHS else _WARM_UP_BYTES
     step = (usual + (failed.figure_bytes("tried_gib") or 0)) / (failed.total_bytes or 1)
     fraction = max(lowest, round_down(failed.fraction - step))
-    plan = failed.at_fraction(fraction, reason, fraction_limit=fraction)
+    plan = replace(failed.at_fraction(fraction, reason), fraction_limit=fraction)
     kept = (fraction - lowest) / (failed.fraction - lowest)
     length = int(shortest + kept * ((failed.context or shortest) - shortest)) // 16 * 16
     return cut_context(failed.with_plan(plan), length, "the cache is that much smaller again")

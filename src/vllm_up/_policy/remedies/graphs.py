@@ -31,7 +31,7 @@ def trade_graphs_for_cache(failed: FailedAttempt) -> Plan | None:
     if before is None or failed.fraction >= before or (plan := go_eager(failed)) is None:
         return None
     reason = "the context needs that cache back"
-    return failed.with_plan(plan).at_fraction(before, reason, fraction_limit=before)
+    return replace(failed.with_plan(plan).at_fraction(before, reason), fraction_limit=before)
 
 
 def shrink_graphs(failed: FailedAttempt) -> Plan | None:

@@ -1,0 +1,97 @@
+"""The plan of a launch, which is always its first plan with its history replayed on it."""
+
+from dataclasses import dataclass, field, replace
+
+from vllm_up._machine.checkpoint import Checkpoint
+from vllm_up._memory.budget import pools
+from vllm_up._policy import lost
+from vllm_up._policy.decide import Verdict, decide
+from vllm_up._policy.failed import FailedAttempt, Tried
+from vllm_up._policy.first import opening_plan
+from vllm_up._policy.lessons import with_lesson
+from vllm_up._policy.withdraw import blamed_flags
+from vllm_up._request.grammar import UTILIZATION
+from vllm_up._situation import Plan, Situation
+from vllm_up._situation.history import History, Incident
+
+
+@dataclass(frozen=True)
+class Course:
+    """What a history comes to."""
+
+    plan: Plan = field(default_factory=Plan)
+    # Those of the first plan.
+    warnings: tuple[str, ...] = ()
+    # Each failure of a start that counted, with the plan that met it.
+    tried: tuple[Tried, ...] = ()
+    # No plan follows the last failure, so `plan` is still the one that met it.
+    verdict: Verdict | None = None
+    # The settings that deaths have changed.
+    learned: frozenset[str] = frozenset()
+    # What the driver has kept of unified memory, and whether a plan has been lowered for that.
+    lost_bytes: float = 0
+    was_lowered: bool = False
+
+    @property
+    def answered(self) -> tuple[Tried, ...]:
+        """Those that led to the plan. A failure that led nowhere does not bear on later ones."""
+        return self.tried[:-1] if self.verdict else self.tried
+
+
+def replay(situation: Situation, checkpoint: Checkpoint | None, history: History) -> Course:
+    """Answers each failure in the memory that was free then, so the same plan comes out again."""
+    moments = [replace(situation, earlier_memory=each.seen.memory) for each in history]
+    moments.append(situation)
+    plan, warnings = opening_plan(moments[0], checkpoint)
+    course = Course(plan, tuple(warnings))
+    for index, incident in enumerate(history):
+        then, later = moments[index], moments[index + 1]
+        if incident.is_death:
+            course = _after_death(course, then, history[: index + 1])
+        else:
+            course = _after_failure(course, then, incident)
+        if incident.lost_bytes and not course.verdict:
+            course = _after_loss(course, later, incident)
+        elif pools(later) != pools(then):
+            course = _after_drift(course, later)
+    return course
+
+
+def _after_death(course: Course, situation: Situation, so_far: History) -> Course:
+    plan = with_lesson(situation, course.plan, so_far)
+    changed = {change.setting for change in plan.changes_since(course.plan)}
+    return replace(course, plan=plan, learned=course.learned | changed)
+
+
+def _after_failure(course: Course, situation: Situation, incident: Incident) -> Course:
+    earlier = course.answered
+    failed = FailedAttempt(situation, course.plan, incident.failure, earlier)
+    decision = decide(situation, course.plan, incident, earlier)
+    if course.lost_bytes:
+        decision = lost.review(decision, failed.failure, course.lost_bytes, course.was_lowered)
+    tried = (*earlier, Tried(course.plan, incident, was_refusal=bool(blamed_flags(failed))))
+    if isinstance(decision, Verdict):
+        return replace(course, tried=tried, verdict=decision)
+    return replace(course, tried=tried, verdict=None, plan=decision)
+
+
+def _after_loss(course: Course, now: Situation, incident: Incident) -> Course:
+    """Fits the plan to memory that an attempt did not give back."""
+    if not now.unified:
+        return replace(course, plan=lost.make_way(now, course.plan, incident.lost_bytes))
+    course = replace(course, lost_bytes=course.lost_bytes + incident.lost_bytes)
+    lower = lost.lower_fraction(now, course.plan, "memory did not come back, and less is free")
+    if lower is None:
+        return course
+    failed = FailedAttempt(now, course.tried[-1].plan, incident.failure)
+    if not course.was_lowered and (plan := lost.with_fitting_context(failed, lower)):
+        return replace(course, plan=plan, was_lowered=True)
+    return replace(course, verdict=lost.verdict_for(incident.failure, course.lost_bytes))
+
+
+def _after_drift(course: Course, now: Situation) -> Course:
+    """Fits a remembered plan to a little less memory. Elsewhere the plugin does, by CUDA's own."""
+    if now.is_capped_first or (UTILIZATION in course.plan.flags and not now.may_be_mended):
+        lower = lost.lower_fraction(now, course.plan, "a little less is free now")
+        return replace(course, plan=lower or course.plan)
+    return course

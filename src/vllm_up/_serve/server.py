@@ -1,0 +1,83 @@
+"""Serves a line on this machine: takes its address, measures, and hands over to the runner."""
+
+import contextlib
+import functools
+import os
+from collections.abc import Mapping
+
+from vllm_up._errors import LauncherError, StoppedError, UsageError
+from vllm_up._helper import drop_early
+from vllm_up._memory.placement import on_permitted_gpus
+from vllm_up._process.endpoint import describe_holder, is_taken, taken_error
+from vllm_up._process.supervisor import Supervisor
+from vllm_up._request.endpoint import Endpoint, read_endpoint
+from vllm_up._request.invocation import Invocation
+from vllm_up._request.options import Options
+from vllm_up._request.request import Request
+from vllm_up._serve import events
+from vllm_up._serve.observe import HostProbes, observe_line, read_line
+from vllm_up._serve.process import VllmProcess
+from vllm_up._serve.reporter import Reporter
+from vllm_up._serve.runner import Runner
+from vllm_up._serve.status import StatusFile
+from vllm_up._serve.systemd import Notifier
+from vllm_up._waiting import wait_while
+
+_ADDRESS_WAIT_S, _POLL_S = 20.0, 0.25
+
+
+def serve(line: Invocation, options: Options, env: Mapping[str, str], reporter: Reporter) -> int:
+    with contextlib.closing(Supervisor(reporter.warn)) as supervisor:
+        notifier = Notifier(env)
+        status = StatusFile(env, notifier.tell)
+        if not status.update():
+            reporter.warn("the temporary directory is not writable, so `vllm-up status` will fail")
+        try:
+            request = supervisor.perform(lambda: read_line(line, options, env, reporter))
+            reporter = reporter.hiding(request.secrets)
+            supervisor.perform(lambda: _open_status_port(request, status))
+            endpoint = read_endpoint(request)
+            status.update(model=reporter.masked(request.model), endpoint=endpoint)
+            if endpoint:
+                _await_address(endpoint, supervisor, reporter, status)
+            situation = supervisor.perform(lambda: observe_line(line.program, request, reporter))
+            drop_early()
+            if (situation := on_permitted_gpus(situation)).moved:
+                # The probes go by this process's own.
+                os.environ[situation.moved.setting] = str(situation.moved.new)
+            process = VllmProcess(situation, supervisor, reporter)
+            runner = Runner(
+                situation, supervisor, HostProbes(), process, reporter, status, notifier
+            )
+            return runner.run()
+        except LauncherError as error:
+            status.update(state="stopped" if isinstance(error, StoppedError) else "failed")
+            raise
+
+
+def _open_status_port(request: Request, status: StatusFile) -> None:
+    endpoint = read_endpoint(request)
+    if port := request.options.status_port:
+        from vllm_up._serve.port import serve_status
+
+        if endpoint and endpoint.port == port:
+            raise UsageError(f"--up-status-port must not be vLLM's own port, {port}")
+        host = "127.0.0.1" if endpoint and endpoint.uds else request.text("--host") or ""
+        serve_status(host, port, lambda: status.current)
+
+
+def _await_address(
+    endpoint: Endpoint, supervisor: Supervisor, reporter: Reporter, status: StatusFile
+) -> None:
+    """vLLM binds only after its imports, by when a server that was told to stop has let go."""
+    taken = functools.partial(supervisor.perform, lambda: is_taken(endpoint))
+    if not taken():
+        return
+    holder = supervisor.perform(lambda: describe_holder(endpoint))
+    status.update(phase="waiting", waiting_for=holder)
+    reporter.emit(events.waiting_for_address(str(endpoint), holder, _ADDRESS_WAIT_S))
+    if wait_while(taken, _ADDRESS_WAIT_S, _POLL_S, supervisor.sleep):
+        raise taken_error(endpoint, holder)
+    status.update(phase="measure", waiting_for=None)
+    # What the probes have found by now is outdated.
+    drop_early()
