@@ -123,6 +123,20 @@ def test_time_spent_suspended_does_not_count(sim, who):
     assert_left_alone(run)
 
 
+def test_nor_does_it_make_a_long_step_on_a_cpu_look_idle(sim):
+    run = serving(sim, "0.35.0", "--up-hang-timeout=6", env={"VLLM_TARGET_DEVICE": "cpu"})
+    send_request(sim.port, does="spin", seconds=600)
+    wait_for(lambda: any(each["path"] == "/health_generate" for each in sim.records("asked")))
+    time.sleep(0.7)
+
+    run.send(signal.SIGTSTP)
+    time.sleep(9)
+    run.send(signal.SIGCONT)
+    time.sleep(3)
+
+    assert_left_alone(run)
+
+
 @pytest.mark.parametrize(
     ("version", "flags"), [("0.35.0", ("--up-hang-timeout=off",)), ("0.10.0", ())]
 )

@@ -19,7 +19,7 @@ _SAMPLE = re.compile(
     re.MULTILINE,
 )
 _ENGINE = re.compile(rb'[{,]engine="(\d+)"')
-_LEAST_TIMEOUT_S = 2.0
+LEAST_TIMEOUT_S = 2.0
 
 Samples = dict[tuple[bytes, bytes], bytes]
 Engines = dict[bytes, Samples]
@@ -189,7 +189,7 @@ class Progress:
 
     def _get(self, path: str) -> tuple[int, bytes]:
         assert self._watch.endpoint
-        timeout_s = max(_LEAST_TIMEOUT_S, self._watch.round_s)
+        timeout_s = max(LEAST_TIMEOUT_S, self._watch.round_s)
         return get(self._watch.endpoint, path, timeout_s, self._key)
 
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from vllm_up._logs.events import Suspected
 from vllm_up._process.endpoint import has_unsent_output
 from vllm_up._process.processes import Processes
-from vllm_up._process.progress import Progress, Sign
+from vllm_up._process.progress import LEAST_TIMEOUT_S, Progress, Sign
 from vllm_up._process.question import FEATURE
 from vllm_up._situation import Cause, Failure
 from vllm_up._situation.watch import Watch
@@ -86,8 +86,10 @@ class Watchdog:
             before, looked_at, sign = looked_at, time.monotonic(), Sign.NONE
             with contained(FEATURE):
                 sign = self._look(processes, since=before)
-            # Any more than a round with all its questions can take, the launcher was suspended.
-            self._judge(sign, min(looked_at - before, 2 * watch.round_s + 2))
+            passed_s = looked_at - before
+            # No round takes this long with all its questions, so the launcher was suspended.
+            was_suspended = passed_s > 2 * max(watch.round_s, LEAST_TIMEOUT_S) + 2
+            self._judge(sign, 0 if was_suspended else min(passed_s, 2 * watch.round_s + 2))
         self._progress.drop_question()
 
     def _look(self, processes: Processes, since: float) -> Sign:
