@@ -13,7 +13,7 @@ from vllm_up._engine.release import Regime, describe_engine
 from vllm_up._logs.diagnose import diagnose
 from vllm_up._policy.decide import decide
 from vllm_up._situation import Plan
-from vllm_up._situation.history import Incident
+from vllm_up._situation.failure import Incident
 
 AUTO = {"engine/arg_utils.py": 'human_readable_int_or_auto "--max-cudagraph-capture-size"'}
 

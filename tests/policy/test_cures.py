@@ -9,10 +9,10 @@ from rigs.situations import read, situation
 from vllm_up._logs.components import COMPONENTS
 from vllm_up._logs.diagnose import diagnose
 from vllm_up._machine.readings import Problem
+from vllm_up._policy.actions import Inspected
 from vllm_up._policy.decide import decide
-from vllm_up._policy.events import Inspected
 from vllm_up._situation import Plan
-from vllm_up._situation.history import Incident
+from vllm_up._situation.failure import Incident
 
 FUSION = '--compilation-config={"pass_config":{"fuse_allreduce_rms":false}}'
 PIECEWISE = '--compilation-config={"cudagraph_mode":"PIECEWISE"}'

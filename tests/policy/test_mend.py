@@ -8,12 +8,11 @@ from rigs.hardware import RTX_4090, SPARK
 from rigs.situations import on, read, situation
 from vllm_up._hook.vllm_up_plugin.channel import CACHE, CHECK, EARLY_CACHE, NOTE, SERVER, TRIAL
 from vllm_up._logs.events import Ended, Ready, Reported
-from vllm_up._policy.actions import Answer, Recalled, Remember
-from vllm_up._policy.events import Began, Measured
+from vllm_up._policy.actions import Answer, Began, Measured, Recalled, Remember
 from vllm_up._policy.launch import step
 from vllm_up._policy.state import Launch
 from vllm_up._situation import Cause, Change, Ending, Failure
-from vllm_up._situation.history import Incident, Record
+from vllm_up._situation.failure import Incident, Record
 
 U, LEN = "--gpu-memory-utilization", "--max-model-len"
 TOKENS, SEQS = "--max-num-batched-tokens", "--max-num-seqs"

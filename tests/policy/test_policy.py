@@ -17,7 +17,7 @@ from vllm_up._policy.replay import replay
 from vllm_up._request.levers import KEEPABLE
 from vllm_up._serve.events import gave_up
 from vllm_up._situation import Cause, Failure, Plan
-from vllm_up._situation.history import Incident
+from vllm_up._situation.failure import Incident
 
 U, LEN = "--gpu-memory-utilization", "--max-model-len"
 BUSY = (L4.using(10),)

@@ -7,8 +7,7 @@ import pytest
 
 from rigs.process import with_mounts
 from vllm_up._errors import StateError
-from vllm_up._store.compiled import CompiledCode
-from vllm_up._store.private import require_safe_parents
+from vllm_up._store.compiled import CompiledCode, require_safe_parents
 
 CACHES = {
     "VLLM_CACHE_ROOT",

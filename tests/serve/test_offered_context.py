@@ -14,7 +14,7 @@ from vllm_up._policy.replay import Course, replay
 from vllm_up._policy.responses import advice_for
 from vllm_up._policy.state import Launch, Stage
 from vllm_up._situation import Cause, Failure, Plan
-from vllm_up._situation.history import Incident
+from vllm_up._situation.failure import Incident
 
 LEN = "--max-model-len"
 TOO_LONG_FOR_THOR = model(40, 512, 1 << 20)

@@ -20,7 +20,7 @@ from vllm_up._policy.first import first_plan
 from vllm_up._request.folders import hf_home, hub_cache
 from vllm_up._serve.status import StatusFile, read_statuses
 from vllm_up._situation import Plan
-from vllm_up._situation.history import Incident
+from vllm_up._situation.failure import Incident
 from vllm_up._store.key import launch_key
 
 U, NOBODY = "--gpu-memory-utilization", 65534

@@ -34,7 +34,7 @@ from vllm_up._serve import events
 from vllm_up._serve.observe import observe, report_situation
 from vllm_up._serve.reporter import Reporter
 from vllm_up._serve.status import HANDED_OVER, StatusFile
-from vllm_up._situation.history import Incident
+from vllm_up._situation.failure import Incident
 from vllm_up._threads import start_thread
 
 # The `vllm` that a program finds on its PATH, so that its `vllm serve` leads to a launcher.

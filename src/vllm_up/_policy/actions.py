@@ -1,17 +1,18 @@
-"""What a launch's state machine asks for. The details are in the state that comes with it."""
+"""What a launch's state machine asks for, and the events that it is told of."""
 
 import enum
 import functools
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from vllm_up._errors import StoppedError
-from vllm_up._logs.events import Suspected
-from vllm_up._machine.readings import Machine
+from vllm_up._logs.events import AttemptEvent, Suspected
+from vllm_up._machine.checkpoint import Checkpoint
+from vllm_up._machine.readings import Machine, Problem
 from vllm_up._policy.decide import Verdict
 from vllm_up._policy.lost import missing_bytes
 from vllm_up._situation import Cause, Change, Failure, Situation
-from vllm_up._situation.history import Outcome, Record
+from vllm_up._situation.failure import Outcome, Record, Seen
 
 # A driver takes some seconds to clear tens of GiB.
 _RETURN_S = 30.0
@@ -106,3 +107,34 @@ def await_return(before: Situation, failure: Failure | None = None) -> list[Acti
     has_moved = failure is None or failure.cause == Cause.MEMORY_CHANGED
     lacks = functools.partial(missing_bytes, before, failure=failure)
     return [Do.TAKE_TURN, AwaitMemory(lacks, _RETURN_S, until_steady=has_moved)]
+
+
+@dataclass(frozen=True)
+class Began:
+    # What earlier launches of the same thing left.
+    record: Record = field(default_factory=Record)
+    seen: Seen = field(default_factory=Seen)
+    model_is_folder: bool = False
+    # The model's files, if they are on this machine.
+    checkpoint: Checkpoint | None = None
+    # The last attempt never ended, where the kernel kills a whole container for lack of RAM.
+    was_killed: bool = False
+    # What the kept code has been set aside for.
+    code_set_aside: Failure | None = None
+
+
+@dataclass(frozen=True)
+class Measured:
+    machine: Machine
+    # How long it took, after an attempt had ended, for as much to be free as before it.
+    waited_s: float = 0
+
+
+@dataclass(frozen=True)
+class Inspected:
+    problems: tuple[Problem, ...] = ()
+    # The model is whole in the Hub's cache.
+    is_cached: bool = False
+
+
+Event = Began | Inspected | Measured | AttemptEvent

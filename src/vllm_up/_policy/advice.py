@@ -93,7 +93,7 @@ def make_room_for_model(failed: FailedAttempt) -> str:
 def make_room_for_batches(failed: FailedAttempt) -> str:
     media = "allow fewer images or videos in a request: --limit-mm-per-prompt\n"
     ways = [*_smaller_batches(failed), *_free_memory(failed), *_more_gpus(failed)]
-    return media * failed.shows(Detail.MEDIA) + either(ways)
+    return media + either(ways) if failed.shows(Detail.MEDIA) else either(ways)
 
 
 def make_room_beside_cache(failed: FailedAttempt) -> str:
@@ -178,7 +178,7 @@ def do_without_p2p(failed: FailedAttempt) -> str:
     env = {**failed.situation.request.env, **failed.plan.env}
     ways = [] if failed.line.switch(grammar.NO_ALL_REDUCE) else [f"pass {grammar.NO_ALL_REDUCE}"]
     if env.get("NCCL_P2P_DISABLE") != "1":
-        ways.append(f"{'also ' * bool(ways)}set NCCL_P2P_DISABLE=1, which needs more /dev/shm")
+        ways.append(f"{'also ' if ways else ''}set NCCL_P2P_DISABLE=1, which needs more /dev/shm")
     ways.append("turn PCIe ACS off on the host, or boot it with iommu=pt")
     if failed.shows(Detail.HANG):
         ways.append(
@@ -308,7 +308,7 @@ def _smaller_batches(failed: FailedAttempt) -> list[str]:
     fewer = f"pass --max-num-seqs={seqs // 4}" if seqs >= 4 else "lower --max-num-seqs"
     if failed.shows(Detail.SAMPLER):
         has_both = all(map(failed.situation.engine.has, (features.V0, features.V1_BY_DEFAULT)))
-        return [fewer, *["use the older engine, by VLLM_USE_V1=0"] * has_both]
+        return [fewer, "use the older engine, by VLLM_USE_V1=0"] if has_both else [fewer]
     if failed.situation.uses_v0 and not tokens:
         return [f"{fewer}, and pass a shorter --max-model-len"]
     if tokens >= 2048:

@@ -28,7 +28,7 @@ from vllm_up._policy.responses import advice_for
 from vllm_up._policy.shortcuts import for_next_start, suspects_kept_code
 from vllm_up._policy.state import Launch, Stage, Transition
 from vllm_up._situation import Cause, Failure
-from vllm_up._situation.history import Incident, Outcome
+from vllm_up._situation.failure import Incident, Outcome
 
 _HOUR_S = 3600
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 1, 60

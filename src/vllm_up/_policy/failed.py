@@ -18,8 +18,7 @@ from vllm_up._memory.budget import (
 from vllm_up._request import grammar
 from vllm_up._request.request import Request
 from vllm_up._situation import Cause, Detail
-from vllm_up._situation.failure import Failure
-from vllm_up._situation.history import Incident
+from vllm_up._situation.failure import Failure, Incident
 from vllm_up._situation.plan import Plan
 from vllm_up._situation.situation import Situation
 from vllm_up._units import GIB, MIB

@@ -275,11 +275,11 @@ def _for_a_report(failed: FailedAttempt) -> list[str]:
     words = [word for word in (failure.exception or "").split() if not re.search(r"\d{3}|/", word)]
     function = (failure.raised_in or "").partition(":")[2]
     search = " ".join([*words[:_MAX_SEARCH_WORDS], function]).strip()
-    return [*[f"search vLLM's issues for: {search}"] * bool(search), report]
+    return [f"search vLLM's issues for: {search}", report] if search else [report]
 
 
 def _or(failed: FailedAttempt) -> str:
-    return "or " * bool(component_fix(failed))
+    return "or " if component_fix(failed) else ""
 
 
 def _engine(failed: FailedAttempt) -> Engine:

@@ -4,7 +4,7 @@ import re
 from dataclasses import replace
 
 from vllm_up._machine.readings import Problem
-from vllm_up._policy.events import Inspected
+from vllm_up._policy.actions import Inspected
 from vllm_up._situation import Cause, Detail, Failure
 
 _MAX_PROBLEMS = 3

@@ -23,8 +23,12 @@ from vllm_up._memory.budget import has_neighbours, pools, read_budget
 from vllm_up._policy.actions import (
     Action,
     AwaitMemory,
+    Began,
     Do,
+    Event,
     Exit,
+    Inspected,
+    Measured,
     Pause,
     Recalled,
     Remember,
@@ -34,11 +38,9 @@ from vllm_up._policy.actions import (
 )
 from vllm_up._policy.death import after_death, conclude_death
 from vllm_up._policy.decide import Verdict
-from vllm_up._policy.events import Began, Event, Inspected, Measured
 from vllm_up._policy.inspected import with_findings
 from vllm_up._policy.lost import gained_bytes, missing_bytes
-from vllm_up._policy.mend import answer_report
-from vllm_up._policy.offered import mismatch_warning, offered_too_much
+from vllm_up._policy.mend import answer_report, mismatch_warning, offered_too_much
 from vllm_up._policy.recall import (
     is_of_fixed_cache,
     is_of_memory,
@@ -55,11 +57,10 @@ from vllm_up._policy.shortcuts import (
     is_code_at_fault,
     suspects_kept_code,
 )
-from vllm_up._policy.state import Launch, Stage, Transition, report_changes
-from vllm_up._policy.told import Told
+from vllm_up._policy.state import Launch, Stage, Told, Transition, report_changes
 from vllm_up._request.grammar import UTILIZATION
 from vllm_up._situation import Cause, Detail, Failure, Situation
-from vllm_up._situation.history import History, Incident, Outcome, Record
+from vllm_up._situation.failure import History, Incident, Outcome, Record
 from vllm_up._units import show_bytes
 
 # A neighbour that keeps freeing memory must leave some starts for the remedies.
@@ -308,7 +309,7 @@ def _fail(launch: Launch, failure: Failure, ended: Ended) -> Transition:
     if not verdict:
         actions += [Remember(launch.record(Outcome.TRYING)), failure]
         repeats = sum(each.failure.cause == failure.cause for each in launch.course.tried[:-1])
-        if (pause_s := RESPONSES[failure.cause].pause_s) and launch.plan.runs_like(plan):
+        if (pause_s := RESPONSES[failure.cause].repeats_after_s) and launch.plan.runs_like(plan):
             actions.append(Pause(pause_s * 2**repeats))
     return launch, [*actions, *await_return(before, failure)]
 

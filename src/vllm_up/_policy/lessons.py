@@ -12,7 +12,7 @@ from vllm_up._policy.remedies.host import spawn_as_usual
 from vllm_up._policy.remedies.kernels import use_piecewise_graphs
 from vllm_up._request.grammar import KV_CACHE_BYTES, MAX_MODEL_LEN, UTILIZATION
 from vllm_up._situation import Cause, Detail, Ending, Failure, Plan, Situation
-from vllm_up._situation.history import History
+from vllm_up._situation.failure import History
 from vllm_up._units import GIB, show_bytes
 
 _MARGIN_BYTES = GIB // 2

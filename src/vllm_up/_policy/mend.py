@@ -1,6 +1,7 @@
-"""Answers the plugin: with the remedy that a retry would get, if the running engine can take it.
+"""Mends a running start, and sees that its clients are offered the context that came of that.
 
-An empty answer lets vLLM's error stand, and the ordinary retry follows with the same figures.
+The plugin gets the remedy that a retry would, if the engine can take it. An empty answer lets
+vLLM's error stand, and the ordinary retry follows with the same figures.
 """
 
 from dataclasses import replace
@@ -14,13 +15,13 @@ from vllm_up._logs.log import read_on
 from vllm_up._logs.scan import Scanner
 from vllm_up._memory.budget import GPU_NOISE_BYTES
 from vllm_up._policy.actions import Answer
-from vllm_up._policy.decide import as_failed, is_mend, remedies_for
+from vllm_up._policy.decide import as_failed, decide, is_mend, remedies_for
 from vllm_up._policy.failed import FailedAttempt
 from vllm_up._policy.remedies.solved import has_large_batches, may_measure
 from vllm_up._policy.state import Launch, Transition, report_changes
 from vllm_up._request.grammar import MAX_MODEL_LEN, UTILIZATION
 from vllm_up._situation import Cause, Detail, Failure, Plan
-from vllm_up._situation.history import Incident
+from vllm_up._situation.failure import Incident
 from vllm_up._units import GIB
 
 # An old server that has closed its port needs a few seconds to let go of the GPU. So free memory
@@ -167,3 +168,31 @@ def _mend(launch: Launch, failed: FailedAttempt, can: set[str]) -> Transition:
     # The context is reported once the server has it.
     mended, changes = report_changes(mended, with_context=False)
     return mended, [*changes, Answer(answer)]
+
+
+def offered_too_much(launch: Launch, offered_tokens: float | None) -> Failure | None:
+    """The failure of a server that offers more context than its engine holds, if a retry mends it.
+
+    A prompt between the two is accepted and never scheduled, and all others wait behind it.
+    """
+    situation, held = launch.situation, launch.held_tokens
+    if not (held and offered_tokens and offered_tokens > held):
+        return None
+    evidence = f"the engine holds {held} tokens, and the API server offers {offered_tokens:.0f}"
+    figures = {**launch.log.figures, "max_model_len": offered_tokens, "fitted_len": held}
+    failure = Failure(Cause.CONTEXT_MISMATCH, (evidence,), figures, phase=launch.log.phase)
+    incident = Incident(failure, attempts_left=launch.attempts_left)
+    decision = decide(situation, launch.plan, incident, launch.course.answered)
+    return failure if isinstance(decision, Plan) else None
+
+
+def mismatch_warning(launch: Launch, offered_tokens: int | None) -> str | None:
+    held = launch.held_tokens
+    if not (held and offered_tokens) or offered_tokens == held:
+        return None
+    if offered_tokens < held:
+        return f"vLLM gives its clients a context of {offered_tokens} tokens, not {held}"
+    return (
+        f"vLLM offers its clients {offered_tokens} tokens, but its engine holds {held}: a longer "
+        f"prompt hangs, and all others behind it; pass --max-model-len={held}"
+    )

@@ -8,11 +8,11 @@ volume can do no more than vLLM's log could: it cannot name a flag, or cross a l
 from dataclasses import replace
 
 from vllm_up._memory.budget import graph_bytes, has_neighbours, noise_bytes, pools, read_budget
-from vllm_up._policy.events import Began
+from vllm_up._policy.actions import Began
 from vllm_up._policy.responses import RESPONSES, Same
 from vllm_up._policy.shortcuts import is_cleared
 from vllm_up._situation import Cause, Detail, Failure, Situation
-from vllm_up._situation.history import History, Incident, Memory, Outcome, Record, Seen
+from vllm_up._situation.failure import History, Incident, Memory, Outcome, Record, Seen
 from vllm_up._units import GIB, MIB
 
 LAPSE_S = 7 * 24 * 3600

@@ -5,14 +5,13 @@ from dataclasses import dataclass, field, replace
 from vllm_up._machine.checkpoint import Checkpoint
 from vllm_up._memory.budget import pools
 from vllm_up._policy import lost
-from vllm_up._policy.decide import Verdict, decide
+from vllm_up._policy.decide import Verdict, blamed_flags, decide
 from vllm_up._policy.failed import FailedAttempt, Tried
 from vllm_up._policy.first import opening_plan
 from vllm_up._policy.lessons import with_lesson
-from vllm_up._policy.withdraw import blamed_flags
 from vllm_up._request.grammar import UTILIZATION
 from vllm_up._situation import Plan, Situation
-from vllm_up._situation.history import History, Incident
+from vllm_up._situation.failure import History, Incident
 
 
 @dataclass(frozen=True)

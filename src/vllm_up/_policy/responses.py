@@ -11,70 +11,16 @@ from vllm_up._errors import EXIT_NO_FIT, EXIT_NO_RETRY
 from vllm_up._logs.causes import symptoms_of
 from vllm_up._policy import advice, fixes
 from vllm_up._policy.failed import FailedAttempt
-from vllm_up._policy.remedies.batches import (
-    fit_mamba_slots,
-    give_up_cache_for_warm_up,
-    shrink_batches_for_cache,
-    shrink_failed_batch,
-    trade_batch_for_context,
+from vllm_up._policy.remedies import (
+    batches,
+    cache,
+    context,
+    graphs,
+    host,
+    kernels,
+    permitted,
+    solved,
 )
-from vllm_up._policy.remedies.cache import (
-    cap_again,
-    drop_spare_cache,
-    fit_fixed_cache,
-    fit_to_free_memory,
-    raise_by_shortfall,
-    raise_for_any_cache,
-    shrink_cache,
-)
-from vllm_up._policy.remedies.context import (
-    give_margins_to_warm_up,
-    pass_fitted_length,
-    shorten_context,
-    take_margins_back,
-    use_model_limit,
-)
-from vllm_up._policy.remedies.graphs import (
-    give_up_spare_cache,
-    go_eager,
-    go_eager_for_cache,
-    leave_compiled_code,
-    shrink_graphs,
-    skip_compiling,
-    skip_compiling_for_room,
-    trade_graphs_for_cache,
-    try_eager,
-)
-from vllm_up._policy.remedies.host import (
-    adapt_to_the_host,
-    ask_the_hub_again,
-    drop_custom_all_reduce,
-    drop_kept_code,
-    drop_p2p,
-    go_offline,
-    skip_compile_cache,
-    spawn_as_usual,
-    spawn_on_wsl,
-    take_another_port,
-    try_again,
-    use_less_ram,
-    use_less_shm,
-    wait_for_the_driver,
-)
-from vllm_up._policy.remedies.kernels import (
-    turn_off_component,
-    use_piecewise_graphs,
-    use_toolkit_ptxas,
-)
-from vllm_up._policy.remedies.permitted import (
-    drop_failed_encoder,
-    drop_media,
-    offload_weights,
-    use_float16,
-    use_fp8_cache,
-    use_more_gpus,
-)
-from vllm_up._policy.remedies.solved import cut_measured_batches, cut_to_the_least
 from vllm_up._situation import Cause, Detail, Plan
 
 Remedy = Callable[[FailedAttempt], Plan | None]
@@ -104,8 +50,7 @@ class Response:
     # The last attempt gets all remedies together, in place of the strongest.
     adds_up: bool = False
     # The command that failed may be run again, after this long at first and twice that each time.
-    may_repeat: bool = False
-    pause_s: float = 0
+    repeats_after_s: float | None = None
     # The details with which it ends by itself, so that whoever restarts the launcher should.
     passing: tuple[Detail, ...] = ()
     # The packages and the model's files are looked at after it.
@@ -116,188 +61,176 @@ class Response:
     wants_cache: bool = False
     # It is also how vLLM refuses a flag that the launcher added.
     may_be_our_flag: bool = False
-    # A fork can fail so too, and so can compiled code that is damaged or stale.
-    may_be_our_fork: bool = False
-    may_be_kept_code: bool = False
+    # A fork can fail so too, or compiled code that is damaged or stale.
+    may_be_shortcut: tuple[Cause, ...] = ()
     # Any program can fail so, with no vLLM involved.
     not_only_vllm: bool = False
     # None keeps vLLM's own.
     exit_code: int | None = EXIT_NO_RETRY
 
 
-_FOR_GRAPHS = (fit_to_free_memory, give_up_spare_cache, shrink_graphs, take_margins_back, go_eager)
-_FOR_CACHE = (shrink_batches_for_cache, go_eager_for_cache)
-_LESS_WEIGHT = (drop_media, offload_weights)
-_FEWER_GRAPHS = (skip_compile_cache, use_piecewise_graphs, try_eager)
+@dataclass(frozen=True)
+class Shortage(Response):
+    """The response to a lack of memory."""
+
+    remembered_while: Same | None = Same.MEMORY
+    exit_code: int | None = EXIT_NO_FIT
+
+
+_EITHER = (Cause.FORKING, Cause.KEPT_CODE)
+_FOR_GRAPHS = (
+    cache.fit_to_free_memory,
+    graphs.give_up_spare_cache,
+    graphs.shrink_graphs,
+    context.take_margins_back,
+    graphs.go_eager,
+)
+_FOR_CACHE = (batches.shrink_batches_for_cache, graphs.go_eager_for_cache)
+_LESS_WEIGHT = (permitted.drop_media, permitted.offload_weights)
+_FEWER_GRAPHS = (host.skip_compile_cache, kernels.use_piecewise_graphs, graphs.try_eager)
 
 RESPONSES = {
-    Cause.FREE_MEMORY: Response(
+    Cause.FREE_MEMORY: Shortage(
         advice=advice.free_the_memory,
-        remedies=(cap_again,),
-        exit_code=EXIT_NO_FIT,
-        remembered_while=Same.MEMORY,
+        remedies=(cache.cap_again,),
     ),
-    Cause.KV_TOO_SMALL: Response(
+    Cause.KV_TOO_SMALL: Shortage(
         advice=advice.make_room_for_context,
         wants_cache=True,
         remedies=(
-            raise_by_shortfall,
-            trade_graphs_for_cache,
-            cut_measured_batches,
-            trade_batch_for_context,
-            use_more_gpus,
-            use_fp8_cache,
-            shorten_context,
+            cache.raise_by_shortfall,
+            graphs.trade_graphs_for_cache,
+            solved.cut_measured_batches,
+            batches.trade_batch_for_context,
+            permitted.use_more_gpus,
+            permitted.use_fp8_cache,
+            context.shorten_context,
         ),
-        last_resorts=(*_FOR_CACHE, *_LESS_WEIGHT, cut_to_the_least),
-        exit_code=EXIT_NO_FIT,
-        remembered_while=Same.MEMORY,
+        last_resorts=(*_FOR_CACHE, *_LESS_WEIGHT, solved.cut_to_the_least),
     ),
-    Cause.CONTEXT_MISMATCH: Response(
+    Cause.CONTEXT_MISMATCH: Shortage(
         advice="give --max-model-len as a number",
         wants_cache=True,
-        remedies=(pass_fitted_length,),
-        exit_code=EXIT_NO_FIT,
-        remembered_while=Same.MEMORY,
+        remedies=(context.pass_fitted_length,),
     ),
-    Cause.NO_KV_MEMORY: Response(
+    Cause.NO_KV_MEMORY: Shortage(
         advice=advice.make_room_for_cache,
         wants_cache=True,
         remedies=(
-            trade_graphs_for_cache,
-            raise_for_any_cache,
-            cut_measured_batches,
-            use_more_gpus,
+            graphs.trade_graphs_for_cache,
+            cache.raise_for_any_cache,
+            solved.cut_measured_batches,
+            permitted.use_more_gpus,
             *_FOR_CACHE,
         ),
-        last_resorts=(*_LESS_WEIGHT, cut_to_the_least),
+        last_resorts=(*_LESS_WEIGHT, solved.cut_to_the_least),
         adds_up=True,
-        exit_code=EXIT_NO_FIT,
-        remembered_while=Same.MEMORY,
     ),
-    Cause.OOM_WEIGHTS: Response(
+    Cause.OOM_WEIGHTS: Shortage(
         advice=advice.make_room_for_model,
-        remedies=(use_more_gpus, *_LESS_WEIGHT),
-        exit_code=EXIT_NO_FIT,
-        remembered_while=Same.MEMORY,
+        remedies=(permitted.use_more_gpus, *_LESS_WEIGHT),
     ),
-    Cause.OOM_PROFILE: Response(
+    Cause.OOM_PROFILE: Shortage(
         advice=advice.make_room_for_batches,
         remedies=(
-            give_up_cache_for_warm_up,
-            give_margins_to_warm_up,
-            drop_failed_encoder,
-            cut_measured_batches,
-            shrink_failed_batch,
+            batches.give_up_cache_for_warm_up,
+            context.give_margins_to_warm_up,
+            permitted.drop_failed_encoder,
+            solved.cut_measured_batches,
+            batches.shrink_failed_batch,
         ),
         last_resorts=(
-            drop_spare_cache,
-            use_more_gpus,
+            cache.drop_spare_cache,
+            permitted.use_more_gpus,
             *_LESS_WEIGHT,
-            skip_compiling_for_room,
-            cut_to_the_least,
+            graphs.skip_compiling_for_room,
+            solved.cut_to_the_least,
         ),
         adds_up=True,
-        exit_code=EXIT_NO_FIT,
-        remembered_while=Same.MEMORY,
     ),
-    Cause.OOM_GRAPHS: Response(
+    Cause.OOM_GRAPHS: Shortage(
         advice=advice.make_room_beside_cache,
         remedies=_FOR_GRAPHS,
         # Warm-up runs the model without graphs too.
-        last_resorts=(drop_spare_cache, *_LESS_WEIGHT),
-        exit_code=EXIT_NO_FIT,
-        remembered_while=Same.MEMORY,
+        last_resorts=(cache.drop_spare_cache, *_LESS_WEIGHT),
     ),
-    Cause.OOM_KV_ALLOC: Response(
+    Cause.OOM_KV_ALLOC: Shortage(
         advice=advice.make_cache_smaller,
         remedies=(
-            fit_to_free_memory,
-            fit_fixed_cache,
-            drop_spare_cache,
-            take_margins_back,
-            shrink_cache,
+            cache.fit_to_free_memory,
+            cache.fit_fixed_cache,
+            cache.drop_spare_cache,
+            context.take_margins_back,
+            cache.shrink_cache,
         ),
-        exit_code=EXIT_NO_FIT,
-        remembered_while=Same.MEMORY,
     ),
-    Cause.OOM_UNKNOWN: Response(
+    Cause.OOM_UNKNOWN: Shortage(
         advice=advice.make_room_somewhere,
         remedies=_FOR_GRAPHS,
-        last_resorts=(drop_spare_cache,),
-        exit_code=EXIT_NO_FIT,
-        remembered_while=Same.MEMORY,
+        last_resorts=(cache.drop_spare_cache,),
     ),
     Cause.MEMORY_CHANGED: Response(
         advice=advice.start_again,
-        remedies=(try_again,),
-        may_repeat=True,
+        remedies=(host.try_again,),
+        repeats_after_s=0,
         exit_code=EXIT_NO_FIT,
     ),
-    Cause.MAMBA_SLOTS: Response(
+    Cause.MAMBA_SLOTS: Shortage(
         advice=advice.fit_the_slots,
         wants_cache=True,
-        remedies=(fit_mamba_slots,),
-        exit_code=EXIT_NO_FIT,
-        remembered_while=Same.MEMORY,
+        remedies=(batches.fit_mamba_slots,),
     ),
-    Cause.HOST_OOM: Response(
+    Cause.HOST_OOM: Shortage(
         advice=advice.make_room_in_ram,
-        remedies=(use_less_ram,),
+        remedies=(host.use_less_ram,),
         not_only_vllm=True,
-        exit_code=EXIT_NO_FIT,
-        remembered_while=Same.MEMORY,
     ),
     Cause.SHM: Response(
         advice=advice.enlarge_shm,
         remembered_while=Same.SHM,
-        remedies=(use_less_shm,),
+        remedies=(host.use_less_shm,),
     ),
     Cause.P2P: Response(
         advice=advice.do_without_p2p,
         remembered_while=Same.BOOT,
-        remedies=(drop_custom_all_reduce, drop_p2p),
-        may_be_our_fork=True,
+        remedies=(host.drop_custom_all_reduce, host.drop_p2p),
+        may_be_shortcut=(Cause.FORKING,),
     ),
     Cause.COMPILE: Response(
         advice=advice.do_without_compiling,
         remedies=(
-            use_toolkit_ptxas,
-            turn_off_component,
-            skip_compile_cache,
-            use_piecewise_graphs,
-            skip_compiling,
+            kernels.use_toolkit_ptxas,
+            kernels.turn_off_component,
+            host.skip_compile_cache,
+            kernels.use_piecewise_graphs,
+            graphs.skip_compiling,
         ),
         inspects=True,
-        may_be_our_fork=True,
-        may_be_kept_code=True,
+        may_be_shortcut=_EITHER,
     ),
     Cause.KERNEL: Response(
         advice=fixes.do_without_the_kernel,
-        remedies=(turn_off_component,),
-        last_resorts=(use_piecewise_graphs, leave_compiled_code),
+        remedies=(kernels.turn_off_component,),
+        last_resorts=(kernels.use_piecewise_graphs, graphs.leave_compiled_code),
         inspects=True,
         may_be_our_flag=True,
-        may_be_our_fork=True,
-        may_be_kept_code=True,
+        may_be_shortcut=_EITHER,
     ),
     Cause.GPU_FAULT: Response(
         advice=fixes.avoid_the_fault,
-        remedies=(turn_off_component, *_FEWER_GRAPHS),
+        remedies=(kernels.turn_off_component, *_FEWER_GRAPHS),
         exit_code=None,
-        may_be_our_fork=True,
-        may_be_kept_code=True,
+        may_be_shortcut=_EITHER,
     ),
     Cause.HANG: Response(
         advice=fixes.get_it_moving,
-        remedies=(turn_off_component,),
+        remedies=(kernels.turn_off_component,),
         exit_code=None,
-        may_be_our_fork=True,
-        may_be_kept_code=True,
+        may_be_shortcut=_EITHER,
     ),
     Cause.BROKEN_INSTALL: Response(
         advice=fixes.mend_the_install,
-        remedies=(turn_off_component,),
+        remedies=(kernels.turn_off_component,),
         inspects=True,
         not_only_vllm=True,
     ),
@@ -308,17 +241,16 @@ RESPONSES = {
         may_be_our_flag=True,
         not_only_vllm=True,
         exit_code=None,
-        may_be_our_fork=True,
-        may_be_kept_code=True,
+        may_be_shortcut=_EITHER,
     ),
     Cause.CONTEXT_OVER_MODEL: Response(
         advice=advice.keep_to_the_limit,
         remembered_while=Same.MODEL_FOLDER,
-        remedies=(use_model_limit,),
+        remedies=(context.use_model_limit,),
     ),
     Cause.DTYPE: Response(
         advice=advice.change_the_dtype,
-        remedies=(use_float16,),
+        remedies=(permitted.use_float16,),
         may_be_our_flag=True,
         remembered_while=Same.LINE,
     ),
@@ -333,9 +265,8 @@ RESPONSES = {
     ),
     Cause.HUB: Response(
         advice=fixes.reach_the_hub,
-        remedies=(ask_the_hub_again, go_offline),
-        may_repeat=True,
-        pause_s=5,
+        remedies=(host.ask_the_hub_again, host.go_offline),
+        repeats_after_s=5,
         inspects=True,
         not_only_vllm=True,
         exit_code=None,
@@ -366,12 +297,11 @@ RESPONSES = {
     ),
     Cause.DRIVER: Response(
         advice=fixes.check_the_driver,
-        remedies=(wait_for_the_driver, turn_off_component, spawn_on_wsl),
-        may_repeat=True,
-        pause_s=15,
+        remedies=(host.wait_for_the_driver, kernels.turn_off_component, host.spawn_on_wsl),
+        repeats_after_s=15,
         passing=(Detail.NOT_READY,),
         inspects=True,
-        may_be_our_fork=True,
+        may_be_shortcut=(Cause.FORKING,),
     ),
     Cause.PARALLEL_LAYOUT: Response(
         advice=advice.split_otherwise,
@@ -380,9 +310,8 @@ RESPONSES = {
     ),
     Cause.PORT_IN_USE: Response(
         advice=advice.free_the_port,
-        remedies=(take_another_port,),
-        may_repeat=True,
-        pause_s=1,
+        remedies=(host.take_another_port,),
+        repeats_after_s=1,
         not_only_vllm=True,
     ),
     Cause.DISK_FULL: Response(
@@ -392,10 +321,10 @@ RESPONSES = {
     ),
     Cause.ENVIRONMENT: Response(
         advice=fixes.mend_the_surroundings,
-        remedies=(adapt_to_the_host,),
+        remedies=(host.adapt_to_the_host,),
         remembered_while=Same.BOOT,
         not_only_vllm=True,
-        may_be_our_fork=True,
+        may_be_shortcut=(Cause.FORKING,),
     ),
     Cause.NODE_LOST: Response(
         advice="see the last words of the node that ended first, and start all nodes again",
@@ -403,13 +332,13 @@ RESPONSES = {
     ),
     Cause.FORKING: Response(
         advice="pass --up-fast off",
-        remedies=(spawn_as_usual,),
+        remedies=(host.spawn_as_usual,),
         exit_code=None,
         remembered_while=Same.LINE,
     ),
     Cause.KEPT_CODE: Response(
         advice="pass --up-cache-dir off",
-        remedies=(drop_kept_code,),
+        remedies=(host.drop_kept_code,),
         exit_code=None,
     ),
     Cause.KILLED: Response(
@@ -419,12 +348,11 @@ RESPONSES = {
     ),
     Cause.OTHER: Response(
         advice=fixes.find_the_cause,
-        remedies=(skip_compile_cache, use_piecewise_graphs, try_eager),
+        remedies=(host.skip_compile_cache, kernels.use_piecewise_graphs, graphs.try_eager),
         inspects=True,
         may_be_our_flag=True,
         exit_code=None,
-        may_be_our_fork=True,
-        may_be_kept_code=True,
+        may_be_shortcut=_EITHER,
     ),
 }
 

@@ -10,7 +10,7 @@ from vllm_up._errors import EXIT_NO_FIT, EXIT_NO_RETRY
 from vllm_up._policy.decide import Verdict
 from vllm_up._policy.responses import RESPONSES
 from vllm_up._situation import Cause, Detail, Ending, Failure
-from vllm_up._situation.history import History, Incident
+from vllm_up._situation.failure import History, Incident
 
 # What Python, the loader and CUDA say of a file of code that is cut off or made for something else.
 _DAMAGE = (
@@ -31,7 +31,10 @@ def _names_kept_code(failure: Failure, ending: Ending) -> bool:
 
 
 def suspects_kept_code(failure: Failure, ending: Ending) -> bool:
-    could_be = RESPONSES[failure.cause].may_be_kept_code and Detail.HARDWARE not in failure.details
+    could_be = (
+        Cause.KEPT_CODE in RESPONSES[failure.cause].may_be_shortcut
+        and Detail.HARDWARE not in failure.details
+    )
     return _names_kept_code(failure, ending) or (ending.had_kept_code and could_be)
 
 
@@ -47,7 +50,8 @@ def blame_shortcut(failure: Failure, ending: Ending) -> Failure | None:
     response = RESPONSES[failure.cause]
     if not failure.details.isdisjoint(response.passing):
         return None
-    if ending.forked and response.may_be_our_fork and not _names_kept_code(failure, ending):
+    may_be_fork = ending.forked and Cause.FORKING in response.may_be_shortcut
+    if may_be_fork and not _names_kept_code(failure, ending):
         cause = Cause.FORKING
     elif suspects_kept_code(failure, ending):
         cause = Cause.KEPT_CODE

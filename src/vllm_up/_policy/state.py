@@ -1,24 +1,27 @@
 """All that a launch knows between two events."""
 
 import enum
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from vllm_up._logs.events import Ended
 from vllm_up._logs.log import LogSummary
 from vllm_up._machine.readings import Machine
 from vllm_up._memory.budget import pools
-from vllm_up._policy.actions import Action
+from vllm_up._policy.actions import Action, Began
 from vllm_up._policy.disproof import is_disproved
-from vllm_up._policy.events import Began
 from vllm_up._policy.failed import Tried
 from vllm_up._policy.recall import is_shortage, worth_remembering
 from vllm_up._policy.remedies.context import context_warning
 from vllm_up._policy.replay import Course, replay
-from vllm_up._policy.told import Told
 from vllm_up._request.command import Value
 from vllm_up._request.grammar import KV_CACHE_BYTES, MAX_MODEL_LEN, UTILIZATION
 from vllm_up._situation import Change, Failure, Plan, Situation
-from vllm_up._situation.history import History, Outcome, Record, Seen
+from vllm_up._situation.failure import History, Outcome, Record, Seen
+
+Figures = Mapping[str, float]
+# Of these the largest over all ranks counts. Of the others it is the least.
+_LARGEST = ("peak_gib", "graphs_gib", "overrun_gib", "layers", "request_gib", "no_batch_fits")
 
 
 class Stage(enum.Enum):
@@ -33,6 +36,36 @@ class Stage(enum.Enum):
     SERVING = enum.auto()
     DEAD = enum.auto()
     RESTARTING = enum.auto()
+
+
+@dataclass(frozen=True)
+class Told:
+    """The figures that the engine's processes have reported during an attempt."""
+
+    by_process: Mapping[int, Figures] = field(default_factory=dict)
+    # The free bytes that each worker has seen, each time that it was asked to look again.
+    looks: Mapping[int, tuple[float, ...]] = field(default_factory=dict)
+
+    def adding(self, pid: int, figures: Figures) -> "Told":
+        own = {**self.by_process.get(pid, {}), **figures}
+        return replace(self, by_process={**self.by_process, pid: own})
+
+    @property
+    def workers(self) -> list[Figures]:
+        return [figures for figures in self.by_process.values() if "device_gib" in figures]
+
+    @property
+    def figures(self) -> dict[str, float]:
+        """Those of the whole engine, which its tightest rank limits."""
+        merged: dict[str, float] = {}
+        for figures in self.by_process.values():
+            for name, value in figures.items():
+                choose = max if name.endswith(_LARGEST) else min
+                merged[name] = choose(value, merged.get(name, value))
+        if self.workers:
+            fullest = min(self.workers, key=lambda it: it["start_free_gib"] / it["device_gib"])
+            merged |= {name: fullest[name] for name in ("start_free_gib", "device_gib")}
+        return merged
 
 
 @dataclass(frozen=True)

@@ -24,9 +24,8 @@ from vllm_up._request.request import Request
 from vllm_up._serve import events
 from vllm_up._serve.reporter import Reporter
 from vllm_up._situation import Cause, Detail, Failure, Plan, Situation
-from vllm_up._store.compiled import CompiledCode
+from vllm_up._store.compiled import CompiledCode, require_safe_parents
 from vllm_up._store.key import build_digest
-from vllm_up._store.private import require_safe_parents
 
 BYTECODE = "PYTHONPYCACHEPREFIX"
 _CLEARED = "nothing"

@@ -1,4 +1,4 @@
-"""What the launcher says, as events. Their names and fields are in docs/reference.md."""
+"""What the launcher says, as events and in its status. docs/reference.md has their fields."""
 
 import shlex
 from collections.abc import Mapping, Sequence
@@ -7,20 +7,22 @@ from typing import Any
 from vllm_up._errors import LauncherError, StoppedError
 from vllm_up._logs.events import Suspected
 from vllm_up._memory.budget import pools
-from vllm_up._policy.actions import Died, Recalled
+from vllm_up._policy.actions import Died, Exit, Recalled, Report, Warn
 from vllm_up._policy.decide import Verdict
 from vllm_up._policy.failed import Tried
+from vllm_up._policy.state import Launch
 from vllm_up._request.command import Value, flag_words
 from vllm_up._request.secrets import quote
-from vllm_up._serve.reporter import Notice
-from vllm_up._serve.status import Saved, Status
+from vllm_up._serve.reporter import Notice, Reporter
+from vllm_up._serve.status import HUNG, Saved, Status, StatusFile
 from vllm_up._situation import Cause, Change, Failure, Plan, Situation
-from vllm_up._situation.history import Outcome
+from vllm_up._situation.failure import Outcome
 from vllm_up._store.stored import pick
 from vllm_up._units import GIB, show_bytes
 
 _MAX_LAST_LINES = 14
 _MAX_EVIDENCE_LINES = 3
+NO_FAILURE: Mapping[str, Any] = {"cause": None, "evidence": [], "fix": None}
 
 
 def measured(situation: Situation) -> Notice:
@@ -233,3 +235,60 @@ def _show(value: Value | None) -> str:
     if isinstance(value, bool):
         return "on" if value else "off"
     return "unset" if value is None else str(value)
+
+
+def announce(what: Report | Exit, launch: Launch, reporter: Reporter, status: StatusFile) -> None:
+    """The status comes first, so that whoever sees the event finds it up to date."""
+    match what:
+        case Warn(message):
+            reporter.warn(message)
+        case Recalled():
+            reporter.emit(recalled(what))
+        case Failure():
+            reporter.emit(attempt_failed(len(launch.tried), what))
+        case Change():
+            changes = map(change_as_json, launch.plan.net_changes)
+            status.update(changes=reporter.masked(list(changes)))
+            reporter.emit(changed(what))
+        case Suspected():
+            _note_suspicion(what, status)
+            reporter.emit(suspected(what))
+        case Died(verdict):
+            restarts = _counted(status.current.restarts, verdict.failure.cause)
+            anew = {"state": "starting", "phase": "retry", "changes": [], "restarts": restarts}
+            status.update(**anew, phases_s={}, saved=None, **_failure(verdict, reporter))
+            reporter.emit(engine_died(what))
+        case Exit():
+            _announce_exit(what, launch, reporter, status)
+
+
+def _announce_exit(end: Exit, launch: Launch, reporter: Reporter, status: StatusFile) -> None:
+    verdict = end.why.verdict if isinstance(end.why, Died) else end.why
+    why = _failure(verdict, reporter) if isinstance(verdict, Verdict) else {}
+    status.update(state=end.state, **why)
+    match end.why:
+        case Verdict() as verdict:
+            reporter.emit(gave_up(verdict, launch.tried))
+        case Died() as died:
+            reporter.emit(engine_died(died))
+        case StoppedError() as stop:
+            reporter.emit(error(stop, end.code))
+
+
+def _note_suspicion(suspicion: Suspected, status: StatusFile) -> None:
+    if suspicion.sign is None:
+        status.update(phase="serving", **NO_FAILURE)
+    else:
+        hangs = _counted(status.current.hangs, suspicion.sign)
+        status.update(phase=HUNG, cause=Cause.HANG, evidence=[suspicion.seen], hangs=hangs)
+
+
+def _failure(verdict: Verdict, reporter: Reporter) -> Any:
+    failure = verdict.failure
+    return reporter.masked(
+        {"cause": failure.cause, "evidence": failure.evidence, "fix": verdict.fix}
+    )
+
+
+def _counted(counts: Mapping[str, int], name: str) -> dict[str, int]:
+    return {**counts, name: counts.get(name, 0) + 1}

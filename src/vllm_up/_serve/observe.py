@@ -11,7 +11,7 @@ from vllm_up._machine.measure import measure
 from vllm_up._machine.model_files import is_whole_in_cache, model_problems, read_local
 from vllm_up._machine.readings import Machine
 from vllm_up._memory.budget import pools
-from vllm_up._policy.events import Inspected
+from vllm_up._policy.actions import Inspected
 from vllm_up._policy.warnings import start_warnings
 from vllm_up._process.endpoint import offered_tokens
 from vllm_up._process.private_shm import is_replaceable

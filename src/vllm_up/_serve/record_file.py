@@ -8,16 +8,16 @@ from pathlib import Path
 
 from vllm_up._errors import StateError
 from vllm_up._machine.cgroup import kills_whole_group
-from vllm_up._policy.events import Began
+from vllm_up._policy.actions import Began
 from vllm_up._request.command import flag_words
 from vllm_up._request.folders import names_repository, state_folder
 from vllm_up._serve.reporter import Reporter
 from vllm_up._serve.surroundings import Probes
 from vllm_up._situation import Plan, Situation
-from vllm_up._situation.history import History, Record, Seen
+from vllm_up._situation.failure import History, Record, Seen
 from vllm_up._store import records
 from vllm_up._store.key import gpus_digest, launch_key
-from vllm_up._store.unfinished import StartMark
+from vllm_up._store.lock import StartMark
 
 
 class RecordFile:

@@ -13,14 +13,17 @@ from vllm_up._policy.actions import (
     Action,
     Answer,
     AwaitMemory,
+    Began,
     Died,
     Do,
+    Event,
     Exit,
+    Inspected,
+    Measured,
     Pause,
     Remember,
     SetCodeAside,
 )
-from vllm_up._policy.events import Began, Event, Inspected, Measured
 from vllm_up._policy.launch import step
 from vllm_up._policy.lost import gained_bytes
 from vllm_up._policy.shortcuts import is_code_at_fault
@@ -29,8 +32,8 @@ from vllm_up._policy.warnings import budget_warnings
 from vllm_up._process.shortcuts import Kept
 from vllm_up._request.folders import model_folder
 from vllm_up._serve import events
-from vllm_up._serve.announce import NO_FAILURE, announce
 from vllm_up._serve.caches import Caches
+from vllm_up._serve.events import NO_FAILURE, announce
 from vllm_up._serve.heartbeat import Heartbeat
 from vllm_up._serve.observe import report_situation
 from vllm_up._serve.record_file import RecordFile

@@ -7,7 +7,7 @@ from vllm_up._engine.release import Engine
 from vllm_up._logs.events import AttemptEvent
 from vllm_up._machine.checkpoint import Checkpoint
 from vllm_up._machine.readings import Machine
-from vllm_up._policy.events import Inspected
+from vllm_up._policy.actions import Inspected
 from vllm_up._process.shortcuts import Kept
 from vllm_up._request.request import Request
 from vllm_up._serve.status import Saved

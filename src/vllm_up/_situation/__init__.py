@@ -1,4 +1,4 @@
-"""Data only: request, machine and engine together, a plan, and a failure."""
+"""Data only: request, machine and engine together, a plan, and a history of failures."""
 
 from vllm_up._situation.causes import Cause, Detail
 from vllm_up._situation.failure import Ending, Failure

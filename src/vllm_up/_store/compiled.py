@@ -4,13 +4,14 @@ import contextlib
 import fcntl
 import os
 import shutil
+import stat
+import struct
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 from vllm_up._errors import StateError
 from vllm_up._files import read_head
-from vllm_up._store.private import make_private
-from vllm_up._store.unfinished_code import find_unfinished
 from vllm_up._units import GIB, show_bytes
 
 MAX_BYTES = 10 * GIB
@@ -20,6 +21,10 @@ _LOCK, _SET_ASIDE, _DISCARDED = "in-use", "set-aside", "discarded"
 _BUILD, _DELETED = "build-" + "[0-9a-f]" * 16, ".deleted"
 # Beside another server, a file that has not grown for this long is no longer being written.
 _LONGEST_LINK_S = 600
+_ELF = (".so", ".cubin", ".hsaco")
+_NEVER_EMPTY = (*_ELF, ".o", ".json", ".ptx", ".pkl", ".best_config")
+# Of a 64-bit header: the magic number, and the offset, size and count of the section headers.
+_HEADER = struct.Struct("<5s35xQ10xHH2x")
 
 
 class CompiledCode:
@@ -142,3 +147,68 @@ def _size_bytes(folder: Path) -> int:
             with contextlib.suppress(OSError):
                 size += os.lstat(f"{parent}/{name}").st_blocks * 512
     return size
+
+
+def find_unfinished(folder: Path, before: float) -> Iterator[Path]:
+    """The empty or cut files under `folder` that were last written before this Unix time.
+
+    They are written in place, and their caches take any file that is there for a finished one.
+    """
+    for parent, _folders, names in os.walk(folder):
+        for path in (Path(parent, name) for name in names if name.endswith(_NEVER_EMPTY)):
+            with contextlib.suppress(OSError):
+                info = path.lstat()
+                if info.st_mtime < before and _is_unfinished(path, info.st_size):
+                    yield path
+
+
+def _is_unfinished(path: Path, size_bytes: int) -> bool:
+    if size_bytes == 0 or path.suffix not in _ELF:
+        return size_bytes == 0
+    head = read_head(path, _HEADER.size, follow_links=False)
+    # A linker may write the header last.
+    if len(head) < _HEADER.size or not any(head):
+        return True
+    magic, offset, entry_bytes, entries = _HEADER.unpack(head)
+    return bool(magic == b"\x7fELF\x02" and offset + entry_bytes * entries > size_bytes)
+
+
+def make_private(folder: Path, groups: frozenset[int]) -> None:
+    """Makes a folder for this user alone. Raises StateError if one is there that is not so.
+
+    It is for code that will run. `groups` are those that stand for this user alone, as a pod's do.
+    """
+    folder.mkdir(mode=0o700, exist_ok=True)
+    info = folder.lstat()
+    if not stat.S_ISDIR(info.st_mode) or info.st_uid != os.geteuid():
+        raise StateError(f"{folder} is a link, or another user's")
+    if _others_can_write(info, groups):
+        raise StateError(f"other users can write in {folder}")
+    if info.st_mode & stat.S_IWGRP:
+        folder.chmod(0o700)
+
+
+def require_safe_parents(folder: Path, mount_point: Path, groups: frozenset[int]) -> None:
+    """Raises StateError if others could put a folder of theirs in its place.
+
+    The volume's owner is trusted, who supplies the models too. A mount point cannot be replaced.
+    """
+    try:
+        owners = (0, os.geteuid(), mount_point.stat().st_uid)
+        for parent in Path(os.path.realpath(folder.parent), folder.name).parents:
+            if parent.exists():
+                info = parent.stat()
+                # Many systems give each user a group of the same number, and let it write.
+                own_group = frozenset([info.st_uid] if info.st_uid else [])
+                is_open = _others_can_write(info, groups | own_group)
+                if info.st_uid not in owners or (is_open and not info.st_mode & stat.S_ISVTX):
+                    raise StateError(f"other users can write in {parent}")
+            if parent == mount_point:
+                return
+    except OSError as error:
+        raise StateError(f"{folder}: {error.strerror}") from None
+
+
+def _others_can_write(info: os.stat_result, groups: frozenset[int]) -> bool:
+    by_group = info.st_mode & stat.S_IWGRP and info.st_gid not in groups
+    return bool(by_group or info.st_mode & stat.S_IWOTH)

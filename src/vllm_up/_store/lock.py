@@ -1,5 +1,6 @@
-"""Lets one launcher at a time start on a GPU, so that each measures a steady figure.
+"""Locks that are held during a start: its turn on each GPU, and the mark that it is under way.
 
+One launcher at a time starts on a GPU, so that each measures a steady figure.
 The kernel releases a dead holder's lock. A holder that lives but gets nowhere loses its lock file,
 and those who wait compete for a new one.
 """
@@ -25,6 +26,9 @@ _LONGEST_HOLD_S = 900.0
 # Names differ with each boot.
 _FILE_LIFE_S = 7 * 24 * 3600
 _NAME, _CONTENT = r"[0-9a-f]{32}\.lock", rb'\{"name": .*"idle_s": .*'
+# A container that was killed is started again within minutes.
+_MARK_LIFE_S = 24 * 3600
+_MARK_NAME = r"[0-9a-f]{32}\.[0-9a-f]{0,8}\.starting"
 
 
 @dataclass(frozen=True)
@@ -155,3 +159,29 @@ def _is_current(path: Path, fd: int) -> bool:
         return os.path.samestat(path.lstat(), os.fstat(fd))
     except FileNotFoundError:
         return False
+
+
+class StartMark:
+    """A file that only a killed start leaves behind. One that still goes on holds its lock."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._fd = path, -1
+
+    def set(self) -> bool:
+        """Whether a killed launcher had left it. Where it cannot be set, nothing is noticed."""
+        with contextlib.suppress(OSError):
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            remove_older(self._path.parent, _MARK_NAME, rb"1*", _MARK_LIFE_S)
+            fd = os.open(self._path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW | os.O_NONBLOCK, 0o644)
+            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            self._fd, was_left = fd, os.fstat(fd).st_size > 0
+            os.write(fd, b"1")
+            return was_left
+        return False
+
+    def clear(self) -> None:
+        fd, self._fd = self._fd, -1
+        if fd >= 0:
+            with contextlib.suppress(OSError):
+                self._path.unlink()
+            os.close(fd)

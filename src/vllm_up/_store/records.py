@@ -12,7 +12,7 @@ from typing import TypeVar
 from vllm_up._errors import StateError
 from vllm_up._files import remove_old_scratch, write_atomically
 from vllm_up._situation import Cause, Detail, Failure
-from vllm_up._situation.history import History, Incident, Memory, Outcome, Record, Seen
+from vllm_up._situation.failure import History, Incident, Memory, Outcome, Record, Seen
 from vllm_up._store import stored
 
 FORMAT = 1

@@ -27,8 +27,7 @@ from vllm_up._memory.forecast.estimate import NOTE, with_estimated_weights
 from vllm_up._memory.forecast.forecast import Forecast, Need
 from vllm_up._memory.forecast.hub import find_checkpoint
 from vllm_up._memory.placement import on_permitted_gpus
-from vllm_up._policy.actions import Recalled
-from vllm_up._policy.events import Began
+from vllm_up._policy.actions import Began, Recalled
 from vllm_up._policy.launch import begin
 from vllm_up._policy.state import Launch
 from vllm_up._request.grammar import asks_for_help

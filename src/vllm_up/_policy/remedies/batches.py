@@ -90,7 +90,8 @@ def _bytes_per_token(failed: FailedAttempt, tokens: int) -> float:
     fixed: float = _FIXED_OVERHEAD_BYTES
     if regime is Regime.SUBTRACTS or (regime is Regime.MEASURES and not failed.is_first_estimate):
         fixed += max(0, failed.fraction * pool.total_bytes - pool.free_bytes) + GRAPH_BYTES
-    fixed += GRAPH_BYTES * (not regime.graphs_on_top and not failed.eager)
+    if not (regime.graphs_on_top or failed.eager):
+        fixed += GRAPH_BYTES
     return max(0, outside - weights - fixed) / tokens
 
 
