@@ -6,8 +6,7 @@ from dataclasses import replace
 import pytest
 
 from scripts.write_causes import PAGE, PageError, rewrite
-from vllm_up._logs.causes.symptoms import Symptoms
-from vllm_up._logs.signature import from_vllm, signature
+from vllm_up._logs.signature import Symptoms, from_vllm, signature
 from vllm_up._policy.responses import RESPONSES
 from vllm_up._situation import Cause
 

@@ -8,8 +8,7 @@ import signal
 from dataclasses import replace
 
 from vllm_up._logs.causes import SIGNATURES, SYMPTOMS, symptoms_of
-from vllm_up._logs.causes.memory import DETAIL_FRAMES, OOM_GRAPHS, OOM_PROFILE
-from vllm_up._logs.causes.symptoms import Symptoms
+from vllm_up._logs.causes.memory import DETAIL_FRAMES
 from vllm_up._logs.components import find_component
 from vllm_up._logs.kills import find_kill
 from vllm_up._logs.log import LogSummary, Match
@@ -21,14 +20,13 @@ from vllm_up._logs.origins import (
     find_origin,
 )
 from vllm_up._logs.scan import breaks_off_in
-from vllm_up._logs.signature import Signature, Weight
+from vllm_up._logs.signature import Signature, Symptoms, Weight
 from vllm_up._logs.traceback import Raised
 from vllm_up._situation import Cause, Detail, Ending, Failure
 
 _BEFORE_SIZING = ("load", "profile")
-_RUN_FRAMES = frozenset(
-    frame for row in (OOM_PROFILE, OOM_GRAPHS) for frame in (*row.frames, *row.outer_frames)
-)
+_RUN_ROWS = (symptoms_of(Cause.OOM_PROFILE), symptoms_of(Cause.OOM_GRAPHS))
+_RUN_FRAMES = frozenset(frame for row in _RUN_ROWS for frame in (*row.frames, *row.outer_frames))
 # Less of a message than this could be the start of many.
 _LEAST_CUT_CHARS = 9
 # Of several ranks that report the same, the one with the least of these counts.

@@ -1,11 +1,11 @@
-"""How a failure shows in a log."""
+"""How a cause shows in a log: the forms that the rows in `causes/` are written in."""
 
 import enum
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 from vllm_up._engine.spans import Releases
-from vllm_up._situation import Detail
+from vllm_up._situation import Cause, Detail
 
 
 class Weight(enum.IntEnum):
@@ -96,3 +96,50 @@ def from_vllm(
 def count(name: str) -> str:
     """A pattern for a whole number, which becomes the figure `name`."""
     return rf"(?P<{name}>\d{{1,18}})"
+
+
+@dataclass(frozen=True)
+class Symptoms:
+    cause: Cause
+    signatures: tuple[Signature, ...] = ()
+    # It can end a server that has begun to listen. Other errors then are those of single requests.
+    ends_a_server: bool = False
+    # Once it serves, only a single request fails so, and the server goes on.
+    of_requests: bool = False
+    # Rows that share a signature are told apart by its traceback, in the order of the table: by the
+    # frames that are theirs alone, then by those that others run under too. Else by the phase.
+    frames: tuple[str, ...] = ()
+    outer_frames: tuple[str, ...] = ()
+    phases: tuple[str, ...] = ()
+    # Where no message is known, the frames of an error or a fatal signal still tell the cause.
+    raised_in: tuple[str, ...] = ()
+    signal: int | None = None
+
+
+class Rows(list[Symptoms]):
+    """One file's part of the table, in the order in which it is written."""
+
+    def add(
+        self,
+        cause: Cause,
+        *signatures: Signature,
+        ends_a_server: bool = False,
+        of_requests: bool = False,
+        frames: tuple[str, ...] = (),
+        outer_frames: tuple[str, ...] = (),
+        phases: tuple[str, ...] = (),
+        raised_in: tuple[str, ...] = (),
+        signal: int | None = None,
+    ) -> None:
+        row = Symptoms(
+            cause,
+            signatures,
+            ends_a_server,
+            of_requests,
+            frames,
+            outer_frames,
+            phases,
+            raised_in,
+            signal,
+        )
+        self.append(row)

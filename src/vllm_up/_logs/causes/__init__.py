@@ -4,12 +4,18 @@ import re
 
 from vllm_up._logs import markers
 from vllm_up._logs.causes import host, memory, model, runtime, software
-from vllm_up._logs.causes.symptoms import Symptoms
 from vllm_up._logs.log import Frame, Meaning
 from vllm_up._logs.scan import Rule
+from vllm_up._logs.signature import Symptoms
 from vllm_up._situation import Cause
 
-SYMPTOMS = (*memory.ROWS, *runtime.ROWS, *software.ROWS, *model.ROWS, *host.ROWS)
+SYMPTOMS: tuple[Symptoms, ...] = (
+    *memory.ROWS,
+    *runtime.ROWS,
+    *software.ROWS,
+    *model.ROWS,
+    *host.ROWS,
+)
 SIGNATURES = tuple(dict.fromkeys(each for row in SYMPTOMS for each in row.signatures))
 
 _FRAMES = (
