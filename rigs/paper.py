@@ -25,7 +25,7 @@ from rigs.simulation import BEHAVIOUR, facts_of_board, facts_of_cards
 from rigs.situations import machine_of, on, ram, read, situation
 from vllm_up._logs.events import Ended, Logged, Ready
 from vllm_up._policy.actions import Inspected
-from vllm_up._request.command import flag_words
+from vllm_up._request.grammar import flag_words
 from vllm_up._request.options import split_options
 from vllm_up._serve.reporter import Reporter
 from vllm_up._serve.runner import Runner

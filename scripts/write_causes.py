@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
-from vllm_up._engine.spans import Releases
+from vllm_up._engine.features import Releases
 from vllm_up._errors import EXIT_NO_FIT
 from vllm_up._logs.causes import symptoms_of
 from vllm_up._logs.components import COMPONENTS

@@ -11,8 +11,8 @@ from check_release.subject import show
 from check_release.wheel import CheckError, open_wheel
 
 from vllm_up import _engine
+from vllm_up._engine.features import Release
 from vllm_up._engine.flags import HISTORY_FILE, flags_of, recorded_releases
-from vllm_up._engine.spans import Release
 
 
 def render(flags: Mapping[Release, frozenset[str]]) -> str:

@@ -1,9 +1,9 @@
 """Checks the launcher's table of releases: switches, features, and how a build is dated."""
 
 from vllm_up._engine import features
+from vllm_up._engine.features import Releases
 from vllm_up._engine.flags import flags_of, recorded_releases
 from vllm_up._engine.release import describe_engine
-from vllm_up._engine.spans import Releases
 from vllm_up._logs.components import COMPONENTS
 from vllm_up._request import grammar
 

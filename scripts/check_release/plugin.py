@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 
 from vllm_up._engine import features
-from vllm_up._engine.spans import Releases
+from vllm_up._engine.features import Releases
 from vllm_up._helper import HOOK_FOLDER
 from vllm_up._hook.vllm_up_plugin.wrapping import ARGUMENTS, MENDING, Target, takes
 

@@ -7,9 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import vllm_up
-from vllm_up._engine.features import NEWEST_RELEASE
+from vllm_up._engine.features import NEWEST_RELEASE, Release, Releases
 from vllm_up._engine.release import Engine, describe_engine
-from vllm_up._engine.spans import Release, Releases
 from vllm_up._machine.readings import Machine
 from vllm_up._request.options import Options
 from vllm_up._request.request import read_request

@@ -12,8 +12,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from vllm_up._engine.features import OLDEST_RELEASE
-from vllm_up._engine.spans import Release, parse_release
+from vllm_up._engine.features import OLDEST_RELEASE, Release, parse_release
 
 _DOWNLOAD_TIMEOUT_S = 1800
 # Old releases have a wheel for each Python up to 3.11, and new ones may come to need a later one.

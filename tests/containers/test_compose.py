@@ -9,9 +9,8 @@ import pytest
 from rigs.docker import BASE, PREFIX, STOCK, TOOLS, sim_settings
 from rigs.process import wait_for, with_mounts
 from vllm_up._containers import project as projects
-from vllm_up._containers.compose import rewrite_compose
+from vllm_up._containers.compose import OVERRIDE, rewrite_compose
 from vllm_up._containers.line import UncertainError
-from vllm_up._containers.override import OVERRIDE
 from vllm_up._containers.rewrite import FOLDER, LAUNCHER
 
 pytestmark = [pytest.mark.docker, pytest.mark.install, pytest.mark.xdist_group("docker")]

@@ -11,8 +11,8 @@ from rigs.hardware import GIB, L4, LLAMA_8B, MIB
 from vllm_up._containers.line import read_run_line
 from vllm_up._containers.rewrite import FOLDER, LAUNCHER, Host, Image, rewrite
 from vllm_up._errors import UsageError
+from vllm_up._machine.measure import vendor_of
 from vllm_up._machine.readings import Gpu
-from vllm_up._machine.vendors.known import vendor_of
 
 MODULE = "-m vllm.entrypoints.openai.api_server"
 SPECULATION = """'{"method":"mtp","num_speculative_tokens":3}'"""

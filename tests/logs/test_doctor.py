@@ -16,8 +16,8 @@ from vllm_up._commands.plan.preview import Preview, alternatives
 from vllm_up._engine.release import Engine
 from vllm_up._errors import UsageError
 from vllm_up._machine.checkpoint import Checkpoint
+from vllm_up._machine.host import Disk
 from vllm_up._machine.readings import Cgroup, Gpu, Holder, Ram
-from vllm_up._machine.volumes import Disk
 from vllm_up._memory.forecast.forecast import forecast, read_need
 from vllm_up._policy.first import first_plan
 from vllm_up._situation import Situation

@@ -12,7 +12,7 @@ from rigs.sim.vllm.arguments import make_parser
 from rigs.sim.vllm.config import Config
 from rigs.sim.vllm.world import World
 from rigs.situations import LEVER_SETTINGS, PERMITTED
-from vllm_up._request.command import flag_words
+from vllm_up._request.grammar import flag_words
 
 U, LEN = "--gpu-memory-utilization", "--max-model-len"
 SEQS, TOKENS = "--max-num-seqs", "--max-num-batched-tokens"

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from rigs.fuzzing import quick
 from vllm_up._errors import ConfigError, LauncherError
 from vllm_up._request import grammar
-from vllm_up._request.command import write_command
 from vllm_up._request.config_file import config_settings
+from vllm_up._request.grammar import write_command
 from vllm_up._request.invocation import SERVER_MODULE, names_server, place_model, read_invocation
 from vllm_up._request.options import OPTIONS, Options, read_options, split_options
 from vllm_up._request.request import read_request

@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from rigs.situations import request
 from vllm_up._errors import ConfigError, UsageError
-from vllm_up._request.command import write_command
+from vllm_up._request.grammar import write_command
 from vllm_up._request.options import Options, read_options, split_options
 from vllm_up._request.request import read_request
 from vllm_up._request.secrets import mask, secrets_in_words

@@ -40,8 +40,7 @@ from vllm_up._containers.rewrite import (
     rewrite,
 )
 from vllm_up._errors import LauncherError
-from vllm_up._machine.measure import measure
-from vllm_up._machine.vendors.known import vendor_of
+from vllm_up._machine.measure import measure, vendor_of
 from vllm_up._request.options import GivenOptions, as_variables
 from vllm_up._request.secrets import find_secrets, secrets_in_words
 from vllm_up._request.wrappers import starts_server

@@ -12,11 +12,10 @@ from vllm_up._commands.table import Row, table, wrapped
 from vllm_up._engine.locate import find_program, read_engine
 from vllm_up._engine.release import Engine
 from vllm_up._errors import EngineMissingError, UsageError
-from vllm_up._machine.host import DROP_CACHES
+from vllm_up._machine.host import DROP_CACHES, Disk, read_disk
 from vllm_up._machine.model_files import model_problems
 from vllm_up._machine.readings import Gpu, Problem
 from vllm_up._machine.vendors.nvidia import NVIDIA
-from vllm_up._machine.volumes import Disk, read_disk
 from vllm_up._memory.budget import read_budget
 from vllm_up._memory.floor import unowned_bytes
 from vllm_up._memory.shm_need import advised_gib, nccl_fits

@@ -7,9 +7,9 @@ from pathlib import Path
 
 from vllm_up._commands.serve import run_other, serve_or_hand_over
 from vllm_up._containers.client import find_client
-from vllm_up._containers.models import IMAGE_CACHES
 from vllm_up._errors import LauncherError, UsageError
 from vllm_up._output import Outputs
+from vllm_up._request.folders import IMAGE_CACHES
 from vllm_up._request.grammar import scan
 from vllm_up._request.invocation import read_invocation, split_variables
 from vllm_up._request.options import PRINT, GivenOptions, split_options

@@ -7,9 +7,8 @@ import glob
 from collections.abc import Mapping
 from pathlib import Path
 
-from vllm_up._containers.models import IMAGE_CACHES, set_by_image
-from vllm_up._machine.volumes import is_on_volume, read_disk
-from vllm_up._request.folders import hf_home, hub_cache
+from vllm_up._machine.host import is_on_volume, read_disk
+from vllm_up._request.folders import IMAGE_CACHES, hf_home, hub_cache, set_by_image
 from vllm_up._request.options import is_disabled
 from vllm_up._serve.reporter import Reporter
 from vllm_up._situation import Change

@@ -15,8 +15,7 @@ from pathlib import Path
 import click
 
 from vllm_up._commands.launcher import Context
-from vllm_up._commands.serve import hand_over
-from vllm_up._commands.wrapped import shell_text, warn_if_unsupervised
+from vllm_up._commands.serve import hand_over, shell_text, warn_if_unsupervised
 from vllm_up._engine.locate import has_shim, read_engine
 from vllm_up._helper import own_command, with_hooks
 from vllm_up._hook.vllm_up_plugin.program import VARIABLE

@@ -1,16 +1,22 @@
 """An override file that puts the launcher into the services of a compose project that run vLLM."""
 
+import contextlib
 import copy
+import fcntl
 import functools
+import hashlib
+import os
 import re
 import shlex
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 
-from vllm_up._containers.builds import build_first, dockerfile_mentions_vllm, will_build
+import yaml
+
 from vllm_up._containers.bundle import cached_folder
+from vllm_up._containers.client import ask
 from vllm_up._containers.daemon import DockerDaemon
 from vllm_up._containers.line import UncertainError
-from vllm_up._containers.override import write_override
 from vllm_up._containers.project import Config, Project
 from vllm_up._containers.rewrite import (
     LAUNCHER,
@@ -24,12 +30,17 @@ from vllm_up._containers.rewrite import (
     require_shim_catches,
 )
 from vllm_up._containers.service import Service, read_service
+from vllm_up._files import read_head, write_atomically
+from vllm_up._request.folders import user_cache
 from vllm_up._request.secrets import mask, secrets_in_words
 from vllm_up._request.wrappers import why_shim_is_passed
 from vllm_up._situation import Change
 
 # The launcher's options, as variables for a container that has these already.
 Ours = Callable[[Mapping[str, str]], Mapping[str, str]]
+_DOCKERFILE_BYTES = 1 << 16
+OVERRIDE = "compose.vllm-up.yaml"
+_HEAD = "# Written by `vllm-up docker compose`, anew each time. Its paths are this machine's.\n"
 
 
 def rewrite_compose(project: Project, ours: Ours, *, may_run: bool) -> Rewritten:
@@ -54,7 +65,7 @@ def rewrite_compose(project: Project, ours: Ours, *, may_run: bool) -> Rewritten
     whole = project.whole()
     files = project.files_to_name(whole)
     override = str(
-        write_override(added, [*project.named_files, *files], whole or before, project.env)
+        _write_override(added, [*project.named_files, *files], whole or before, project.env)
     )
     _require_only_additions(before, project.started([*files, override]), added)
     _require_only_additions(whole, project.whole([*files, override]), added)
@@ -94,7 +105,7 @@ def _image(
 
     One that nothing connects with vLLM is neither pulled nor built.
     """
-    is_linked = service.mentions_vllm or dockerfile_mentions_vllm(service)
+    is_linked = service.mentions_vllm or _dockerfile_mentions_vllm(service)
     try:
         image = daemon().image(service.line, may_pull=may_run and is_linked)
     except UncertainError:
@@ -105,8 +116,8 @@ def _image(
         image = None
     is_linked = is_linked or bool(image and service.runs_vllm(image))
     may_build = may_run and is_linked and not service.unknown
-    if may_build and will_build(project, service, has_image=image is not None):
-        build_first(project, service, daemon())
+    if may_build and _will_build(project, service, has_image=image is not None):
+        _build_first(project, service, daemon())
         return daemon().image(service.line, may_pull=False)
     if image is None:
         raise UncertainError(service.unknown or "it is not built yet; run `compose build` first")
@@ -187,3 +198,89 @@ def _apply(added: Config, service: Config, got: Config) -> None:
         service["entrypoint"] = [*own[:at], LAUNCHER, *own[at:]] if own else added["entrypoint"]
     if "command" in added:
         service["command"] = added["command"]
+
+
+def _will_build(project: Project, service: Service, *, has_image: bool) -> bool:
+    verb = project.rest[0]
+    if not service.is_built or project.has("--no-build") or verb == "scale":
+        return False
+    # `up` and `run` rebuild what the named services depend on, and `create` does not.
+    if verb == "create" and service.name not in (project.services or [service.name]):
+        return not has_image
+    return not has_image or project.has("--build") or project.pull_policy(service.config) == "build"
+
+
+def _dockerfile_mentions_vllm(service: Service) -> bool:
+    if not (build := service.config.get("build")):
+        return False
+    with contextlib.suppress(OSError):
+        path = Path(build.get("context", "."), build.get("dockerfile") or "Dockerfile")
+        return b"vllm" in read_head(path, _DOCKERFILE_BYTES).lower()
+    return "vllm" in build.get("dockerfile_inline", "").lower()
+
+
+def _build_first(project: Project, service: Service, daemon: DockerDaemon) -> None:
+    """Builds a service's image, and those that it depends on, from which it may be built.
+
+    The launcher can then be tried in it, and the line's own build comes from the cache. Otherwise
+    the launcher would come and go with `--build`, and compose would replace a healthy server.
+    """
+    names = [service.name]
+    config = {} if project.has("--no-deps") else project.resolve((), "config", service.name) or {}
+    for name in sorted(config.get("services", {}).keys() - {service.name}):
+        other = read_service(project, config, name)
+        if other.is_cached and _will_build(project, other, has_image=_has_image(other, daemon)):
+            names.append(name)
+    # Its progress goes where that of the line's own build does.
+    if ask((*project.head, "build", *names), project.env, shown=True).returncode:
+        raise UncertainError("its image could not be built")
+
+
+def _has_image(service: Service, daemon: DockerDaemon) -> bool:
+    with contextlib.suppress(UncertainError):
+        return bool(daemon.image(service.line, may_pull=True))
+    return False
+
+
+def _write_override(
+    added: Mapping[str, Config],
+    files: Sequence[str],
+    project: Config,
+    env: Mapping[str, str],
+) -> Path:
+    """Writes the override beside the first of `files`, or in our cache if that place is not ours.
+
+    In a build context it would change the image, and so have its container made anew.
+    """
+    text = _HEAD + yaml.safe_dump({"services": dict(added)})
+    beside = Path(files[0]).absolute().with_name(OVERRIDE)
+    is_named = any(Path(file).name == OVERRIDE for file in files)
+    builds = (service.get("build") for service in project.get("services", {}).values())
+    contexts = [Path(build.get("context", ".")) for build in builds if build]
+    with contextlib.suppress(OSError):
+        is_built_in = any(beside.resolve().is_relative_to(each.resolve()) for each in contexts)
+        if not (is_named or is_built_in) and _write_and_hold(beside, text):
+            return beside
+    digest = hashlib.sha256(text.encode()).hexdigest()[:16]
+    cached = user_cache(env).absolute() / "vllm-up" / f"compose.{digest}.yaml"
+    try:
+        write_atomically(cached, text)
+    except OSError as error:
+        raise UncertainError(f"{cached} cannot be written: {error.strerror}") from None
+    return cached
+
+
+def _write_and_hold(path: Path, text: str) -> bool:
+    """Writes the file unless it is someone else's, and says whether it did.
+
+    Compose inherits a lock on the file, so that another line in this folder leaves it alone.
+    """
+    flags = os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW | os.O_NONBLOCK
+    with os.fdopen(os.open(path, flags, 0o666), "w", encoding="utf-8") as file:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        if read_head(path, len(_HEAD)) not in (b"", _HEAD.encode()):
+            return False
+        file.write(text)
+        file.truncate()
+        os.set_inheritable(os.dup(file.fileno()), True)
+    return True

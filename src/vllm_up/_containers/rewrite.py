@@ -11,9 +11,8 @@ from dataclasses import dataclass, field
 from pathlib import PurePath
 
 from vllm_up._containers.line import RunLine, UncertainError
-from vllm_up._containers.models import IMAGE_CACHES, caches_of_image
-from vllm_up._machine.vendors.known import VENDORS
-from vllm_up._request.folders import SPARE_VOLUME
+from vllm_up._machine.measure import VENDORS
+from vllm_up._request.folders import IMAGE_CACHES, SPARE_VOLUME, caches_of_image
 from vllm_up._request.grammar import scan
 from vllm_up._request.invocation import find_server
 from vllm_up._request.wrappers import WRAPPERS, why_shim_is_passed

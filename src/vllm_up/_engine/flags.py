@@ -5,10 +5,14 @@ import json
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from vllm_up._engine.features import NEWEST_RELEASE, PAIRS_ENABLE_AND_DISABLE
+from vllm_up._engine.features import (
+    NEWEST_RELEASE,
+    PAIRS_ENABLE_AND_DISABLE,
+    Release,
+    parse_release,
+)
 from vllm_up._engine.release import Engine
-from vllm_up._engine.spans import Release, parse_release
-from vllm_up._request.grammar import split_flags
+from vllm_up._request.grammar import end_of_flags, split_flags
 
 # scripts/write-flags writes it from vLLM's wheels.
 HISTORY_FILE = "flag_history.json"
@@ -100,7 +104,7 @@ def refused_flags(args: Sequence[str], engine: Engine) -> list[str]:
     # One between two that were read may have the flags of either.
     later = (each for each in recorded_releases() if each >= engine.release)
     taken = _taken_by(engine) | flags_of(next(later, NEWEST_RELEASE)) | {"--help"}
-    words = args[: args.index("--")] if "--" in args else args
+    words = args[: end_of_flags(args)]
     given = (_plain(spelling) for _at, spelling, _values in split_flags(words))
     return [
         flag

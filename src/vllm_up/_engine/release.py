@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from vllm_up._engine import features
-from vllm_up._engine.spans import Release, Releases, parse_release
+from vllm_up._engine.features import Release, Releases, parse_release
 from vllm_up._request import grammar
 
 _MENDED_FILES = ("engine/core", "worker/gpu_worker")

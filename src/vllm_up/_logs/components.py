@@ -4,10 +4,10 @@ import re
 from dataclasses import dataclass
 
 from vllm_up._engine import features
+from vllm_up._engine.features import Releases
 from vllm_up._engine.release import Engine
-from vllm_up._engine.spans import Releases
 from vllm_up._request import grammar
-from vllm_up._request.command import Value
+from vllm_up._request.grammar import Value
 from vllm_up._request.request import Request
 
 

@@ -4,7 +4,7 @@ import enum
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from vllm_up._engine.spans import Releases
+from vllm_up._engine.features import Releases
 from vllm_up._situation import Cause, Detail
 
 

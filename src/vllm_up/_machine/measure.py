@@ -1,13 +1,16 @@
 """Runs every probe. A probe that fails becomes a warning."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from vllm_up._machine import host
 from vllm_up._machine.cgroup import read_cgroup
-from vllm_up._machine.readings import Machine, Visible
-from vllm_up._machine.vendors.known import VENDORS, built_for
+from vllm_up._machine.readings import Gpu, Machine, Vendor, Visible
+from vllm_up._machine.vendors import amd, nvidia
+
+# The makers of GPUs, in the order in which they are asked.
+VENDORS = (nvidia.NVIDIA, amd.AMD)
 
 
 def measure(
@@ -54,3 +57,12 @@ def _read_gpus(env: Mapping[str, str], device_ids: str | None, build: str, root:
             warning = f"no {vendor.name.upper()} GPU is visible, so no memory is measured"
             visible = Visible(warnings=(warning,))
     return visible
+
+
+def built_for(build: str) -> Vendor | None:
+    return next((each for each in VENDORS if each.build_tag and each.build_tag in build), None)
+
+
+def vendor_of(gpus: Sequence[Gpu], build: str = "") -> Vendor:
+    present = (each for each in VENDORS if any(gpu.vendor == each.name for gpu in gpus))
+    return built_for(build) or next(present, VENDORS[0])

@@ -3,7 +3,7 @@
 import math
 
 from vllm_up._engine import features
-from vllm_up._engine.spans import Release
+from vllm_up._engine.features import Release
 from vllm_up._situation.plan import Plan
 from vllm_up._situation.situation import Situation
 from vllm_up._units import GIB, MIB

@@ -11,8 +11,7 @@ from vllm_up._policy.decide import Verdict, remedies_for
 from vllm_up._policy.failed import FailedAttempt
 from vllm_up._policy.first import prepare_host
 from vllm_up._policy.responses import RESPONSES, advice_for
-from vllm_up._request.command import flag_words
-from vllm_up._request.grammar import TENSOR_PARALLEL
+from vllm_up._request.grammar import TENSOR_PARALLEL, flag_words
 from vllm_up._request.options import OPTIONS, Options
 from vllm_up._situation import Cause, Plan, Situation
 

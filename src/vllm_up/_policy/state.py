@@ -14,8 +14,7 @@ from vllm_up._policy.failed import Tried
 from vllm_up._policy.recall import is_shortage, worth_remembering
 from vllm_up._policy.remedies.context import context_warning
 from vllm_up._policy.replay import Course, replay
-from vllm_up._request.command import Value
-from vllm_up._request.grammar import KV_CACHE_BYTES, MAX_MODEL_LEN, UTILIZATION
+from vllm_up._request.grammar import KV_CACHE_BYTES, MAX_MODEL_LEN, UTILIZATION, Value
 from vllm_up._situation import Change, Failure, Plan, Situation
 from vllm_up._situation.failure import History, Outcome, Record, Seen
 

@@ -29,7 +29,7 @@ from vllm_up._process.supervisor import STOP_SIGNALS, Supervisor
 from vllm_up._process.tail import Tail
 from vllm_up._process.watchdog import Watchdog
 from vllm_up._process.witness import Witness
-from vllm_up._request.endpoint import read_endpoint
+from vllm_up._request.request import read_endpoint
 from vllm_up._situation import Ending, Failure, Plan, Situation
 from vllm_up._situation.watch import read_watch
 from vllm_up._threads import contained

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from vllm_up._errors import LauncherError
 from vllm_up._machine.host import read_text
 from vllm_up._process.tree import open_files, pids, read_proc
-from vllm_up._request.endpoint import Endpoint
+from vllm_up._request.request import Endpoint
 
 _TIMEOUT_S = 3.0
 _MODELS_TIMEOUT_S = 2.0

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from vllm_up._machine.host import SEGMENT_PREFIXES
 from vllm_up._process.endpoint import accepts
-from vllm_up._request.endpoint import Endpoint
+from vllm_up._request.request import Endpoint
 
 _SHM = Path("/dev/shm")
 # "7f3a1c000000-7f3a26001000 rw-s 00000000 00:1a 4711    /dev/shm/psm_59e3fc0c"

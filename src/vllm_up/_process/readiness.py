@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable
 
 from vllm_up._process.endpoint import accepts, answers, is_held_by
-from vllm_up._request.endpoint import Endpoint
+from vllm_up._request.request import Endpoint
 from vllm_up._threads import contained, start_thread
 
 _FEATURE = "the check of readiness"

@@ -4,7 +4,7 @@ import glob
 import os
 import re
 import string
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
 from vllm_up._files import read_head
@@ -13,6 +13,10 @@ from vllm_up._request.request import Request
 # Where `vllm-up docker run --rm` mounts a volume, if the line has none for its models.
 SPARE_VOLUME = "/var/cache/vllm-up"
 _REPOSITORY = r"(?a)(?:\w[\w.-]{0,95}/)?\w[\w.-]{0,95}"
+# Only the outside of a container knows who set a variable, and only the inside what is kept where.
+# So this hands in the image's own values of the variables below, in order, with colons between.
+IMAGE_CACHES = "VLLMUP_IMAGE_CACHES"
+_CACHE_VARIABLES = ("HF_HOME", "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "TRANSFORMERS_CACHE")
 
 
 def home(env: Mapping[str, str]) -> Path:
@@ -98,3 +102,17 @@ def _with_home(text: str, env: Mapping[str, str]) -> Path:
         return Path(env["HOME"] + text[1:])
     # Unlike pathlib's, this does not raise for a user with no passwd entry.
     return Path(os.path.expanduser(text))  # noqa: PTH111
+
+
+def caches_of_image(image_env: Mapping[str, str], users: Collection[str]) -> str | None:
+    """The value for IMAGE_CACHES, or None if the image sets none of these variables."""
+    if not any(image_env.get(name) for name in _CACHE_VARIABLES):
+        return None
+    return ":".join("" if name in users else image_env.get(name, "") for name in _CACHE_VARIABLES)
+
+
+def set_by_image(env: Mapping[str, str]) -> list[str]:
+    """The variables for the place of models that still have the image's value."""
+    values = env.get(IMAGE_CACHES, "").split(":")
+    pairs = zip(_CACHE_VARIABLES, values, strict=False)
+    return [name for name, value in pairs if value and env.get(name) == value]

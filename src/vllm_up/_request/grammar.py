@@ -1,4 +1,4 @@
-"""As much of vLLM's command-line grammar as the launcher needs.
+"""As much of vLLM's command-line grammar as the launcher needs to read a line and write it back.
 
 The source is `FlexibleArgumentParser` in vLLM's `utils/argparse_utils.py`. Whatever is not
 understood here is left for vLLM to accept or refuse.
@@ -6,7 +6,7 @@ understood here is left for vLLM to accept or refuse.
 
 import itertools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 # Flags that are only read from the line: those that take no value, and those that take one.
@@ -74,6 +74,8 @@ _VALUED = [
     "--uds",
     "--weight-transfer-config",
 ]
+
+Value = str | int | float | bool
 
 
 def _known(flag: str, kind: list[str] = _VALUED) -> str:
@@ -159,6 +161,11 @@ class Use:
     key: str = ""
 
 
+def end_of_flags(args: Sequence[str]) -> int:
+    """Where a bare `--` stands, or else the end. What follows it is positional."""
+    return args.index("--") if "--" in args else len(args)
+
+
 def split_flags(args: Sequence[str]) -> Iterator[tuple[int, str, list[str]]]:
     """Every flag, known or not: its place, its spelling, and the words up to the next one."""
     starts = [at for at, word in enumerate(args) if re.match(r"--?[A-Za-z]", word)]
@@ -170,7 +177,7 @@ def split_flags(args: Sequence[str]) -> Iterator[tuple[int, str, list[str]]]:
 
 def scan(args: Sequence[str]) -> Iterator[Use]:
     """Find the flags that we know, under any of their spellings, in order."""
-    for start, spelling, words in split_flags(args[: args.index("--")] if "--" in args else args):
+    for start, spelling, words in split_flags(args[: end_of_flags(args)]):
         if not (found := resolve(spelling)):
             continue
         flag, negated = found
@@ -247,3 +254,15 @@ def parse_count(text: str) -> int:
 
 def _is_value(word: str) -> bool:
     return not word.startswith("-") or re.fullmatch(r"-\d*\.?\d+", word) is not None
+
+
+def flag_words(overrides: Mapping[str, Value]) -> list[str]:
+    return [flag if value is True else f"{flag}={value}" for flag, value in overrides.items()]
+
+
+def write_command(
+    program: Sequence[str], args: Sequence[str], overrides: Mapping[str, Value]
+) -> list[str]:
+    """The user's words as they were, then our overrides."""
+    end = end_of_flags(args)
+    return [*program, *args[:end], *flag_words(overrides), *args[end:]]

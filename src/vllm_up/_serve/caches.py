@@ -9,7 +9,7 @@ from pathlib import Path
 from vllm_up._engine.release import Engine
 from vllm_up._errors import StateError
 from vllm_up._helper import ARCHIVE
-from vllm_up._machine.volumes import Volume, is_in_container, is_on_volume, volume_of
+from vllm_up._machine.host import Volume, is_in_container, is_on_volume, volume_of
 from vllm_up._process.shortcuts import Kept
 from vllm_up._request.folders import (
     SPARE_VOLUME,

@@ -11,7 +11,7 @@ from vllm_up._policy.actions import Died, Exit, Recalled, Report, Warn
 from vllm_up._policy.decide import Verdict
 from vllm_up._policy.failed import Tried
 from vllm_up._policy.state import Launch
-from vllm_up._request.command import Value, flag_words
+from vllm_up._request.grammar import Value, flag_words
 from vllm_up._request.secrets import quote
 from vllm_up._serve.reporter import Notice, Reporter
 from vllm_up._serve.status import HUNG, Saved, Status, StatusFile

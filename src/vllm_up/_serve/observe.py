@@ -15,11 +15,10 @@ from vllm_up._policy.actions import Inspected
 from vllm_up._policy.warnings import start_warnings
 from vllm_up._process.endpoint import offered_tokens
 from vllm_up._process.private_shm import is_replaceable
-from vllm_up._request.endpoint import read_endpoint
 from vllm_up._request.folders import config_folder
 from vllm_up._request.invocation import Invocation
 from vllm_up._request.options import Options
-from vllm_up._request.request import Request, read_request
+from vllm_up._request.request import Request, read_endpoint, read_request
 from vllm_up._serve import events
 from vllm_up._serve.reporter import Reporter
 from vllm_up._situation.situation import Situation, runs_on_cpu

@@ -9,8 +9,8 @@ from pathlib import Path
 from vllm_up._errors import StateError
 from vllm_up._machine.cgroup import kills_whole_group
 from vllm_up._policy.actions import Began
-from vllm_up._request.command import flag_words
 from vllm_up._request.folders import names_repository, state_folder
+from vllm_up._request.grammar import flag_words
 from vllm_up._serve.reporter import Reporter
 from vllm_up._serve.surroundings import Probes
 from vllm_up._situation import Plan, Situation

@@ -14,10 +14,9 @@ from vllm_up._process.endpoint import describe_holder, is_taken, taken_error
 from vllm_up._process.parent import Parent, why_not_forkable
 from vllm_up._process.shortcuts import Kept, Shortcuts
 from vllm_up._process.supervisor import Supervisor, trim_heap
-from vllm_up._request.endpoint import Endpoint, read_endpoint
 from vllm_up._request.invocation import Invocation
 from vllm_up._request.options import Options
-from vllm_up._request.request import Request
+from vllm_up._request.request import Endpoint, Request, read_endpoint
 from vllm_up._serve import events
 from vllm_up._serve.observe import HostProbes, observe_line, read_line
 from vllm_up._serve.reporter import Reporter

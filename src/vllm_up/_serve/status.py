@@ -11,10 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from vllm_up._files import write_atomically
-from vllm_up._machine.host import read_text
-from vllm_up._machine.volumes import is_in_container
+from vllm_up._machine.host import is_in_container, read_text
 from vllm_up._process.tree import stat_fields
-from vllm_up._request.endpoint import Endpoint
+from vllm_up._request.request import Endpoint
 from vllm_up._store import stored
 
 HANDED_OVER, HUNG = "handed-over", "hung"

@@ -3,8 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
-from vllm_up._request.command import Value, flag_words
-from vllm_up._request.grammar import MAX_MODEL_LEN, QUIET_PATHS
+from vllm_up._request.grammar import MAX_MODEL_LEN, QUIET_PATHS, Value, flag_words
 
 
 @dataclass(frozen=True)

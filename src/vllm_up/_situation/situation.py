@@ -6,11 +6,10 @@ from dataclasses import dataclass, replace
 
 from vllm_up._engine import features
 from vllm_up._engine.release import Engine, Regime
+from vllm_up._machine.measure import vendor_of
 from vllm_up._machine.readings import Gpu, Machine, Vendor
-from vllm_up._machine.vendors.known import vendor_of
 from vllm_up._request import grammar
-from vllm_up._request.command import Value, flag_words, write_command
-from vllm_up._request.grammar import TENSOR_PARALLEL
+from vllm_up._request.grammar import TENSOR_PARALLEL, Value, flag_words, write_command
 from vllm_up._request.invocation import place_model
 from vllm_up._request.options import DEFAULT_STALL_TIMEOUT_S
 from vllm_up._request.request import Request

@@ -6,10 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from vllm_up._engine import features
-from vllm_up._request.endpoint import Endpoint, read_endpoint
 from vllm_up._request.grammar import KV_TRANSFER, QUIET_PATHS
 from vllm_up._request.options import DEFAULT_HANG_TIMEOUT_S
-from vllm_up._request.request import Request
+from vllm_up._request.request import Endpoint, Request, read_endpoint
 from vllm_up._situation.situation import Situation
 
 _SUSPECT_S = 60

@@ -13,8 +13,8 @@ from typing import Any
 from vllm_up import __version__
 from vllm_up._engine.release import Engine
 from vllm_up._errors import UsageError
+from vllm_up._machine.host import Disk
 from vllm_up._machine.readings import Gpu, Machine
-from vllm_up._machine.volumes import Disk
 from vllm_up._store.stored import FieldError, Omitted, from_json, to_json
 from vllm_up._units import MIB
 

@@ -11,9 +11,13 @@ import click
 
 from vllm_up._commands.container import container_env
 from vllm_up._commands.launcher import JSON_OPTION, Context
-from vllm_up._commands.plan.machines import compare_machines, offers_as_json, offers_as_text
-from vllm_up._commands.plan.output import preview_as_json, preview_as_text
-from vllm_up._commands.plan.preview import Preview, with_forecast
+from vllm_up._commands.plan.output import (
+    offers_as_json,
+    offers_as_text,
+    preview_as_json,
+    preview_as_text,
+)
+from vllm_up._commands.plan.preview import Preview, compare_machines, with_forecast
 from vllm_up._containers.line import read_run_line
 from vllm_up._engine.features import NEWEST_RELEASE
 from vllm_up._engine.flags import describe_flag, refused_flags
@@ -30,7 +34,7 @@ from vllm_up._memory.placement import on_permitted_gpus
 from vllm_up._policy.actions import Began, Recalled
 from vllm_up._policy.launch import begin
 from vllm_up._policy.state import Launch
-from vllm_up._request.grammar import asks_for_help
+from vllm_up._request.grammar import asks_for_help, end_of_flags
 from vllm_up._request.invocation import Invocation, find_server, read_invocation, split_variables
 from vllm_up._request.levers import KEEPABLE
 from vllm_up._request.options import Options, is_disabled, read_options
@@ -45,7 +49,7 @@ from vllm_up._store.snapshot import Snapshot, read_snapshot
 class _TakesALine(click.Command):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         """Doubles the first `--`: click drops one, and vLLM's line has to keep it."""
-        end = args.index("--") if "--" in args else len(args)
+        end = end_of_flags(args)
         return super().parse_args(ctx, [*args[:end], "--", *args[end:]])
 
 

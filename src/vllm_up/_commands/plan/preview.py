@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from vllm_up._machine.catalogue import CARDS, Card
 from vllm_up._machine.checkpoint import Checkpoint
 from vllm_up._memory.forecast.forecast import Forecast, forecast, read_need
 from vllm_up._policy.actions import Recalled
@@ -20,9 +21,11 @@ from vllm_up._units import MIB
 
 _MAX_RANKS = 16
 # A line may ask for any number, and no more than these are forecast.
-MAX_GPUS = 256
+_MAX_GPUS = 256
 # A shorter context than this is not worth suggesting.
 _LEAST_CONTEXT = 256
+# As machines are rented.
+_GPU_COUNTS = (1, 2, 4, 8)
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,15 @@ class Preview:
     needs_retry: bool = False
     # Why vLLM would not start, whatever the memory.
     refusals: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class Offer:
+    """The fewest GPUs of one kind that hold the line's context. If none do, the most context."""
+
+    card: Card
+    gpus: int
+    forecast: Forecast
 
 
 def with_forecast(shown: Preview, checkpoint: Checkpoint) -> Preview:
@@ -77,7 +89,7 @@ def alternatives(
         size = (load.cache_room_bytes or 0) // MIB * MIB
         if (
             size
-            and forecast_first_attempt(
+            and _forecast_first_attempt(
                 situation.with_flags({KV_CACHE_BYTES: size}), checkpoint
             ).fits
         ):
@@ -88,7 +100,7 @@ def alternatives(
     if ranks := next(_tensor_parallel_sizes(situation, checkpoint, found), None):
         ways.append(ranks)
     if not situation.on_cpu:
-        quantized = forecast_first_attempt(
+        quantized = _forecast_first_attempt(
             situation.with_flags({KV_CACHE_DTYPE: "fp8"}), checkpoint
         )
         effect = "an 8-bit cache, which changes answers slightly"
@@ -108,15 +120,31 @@ def _tensor_parallel_sizes(
     for ranks in filter(shape.splits_over, range(1, _MAX_RANKS + 1)):
         spread = situation.with_flags({TENSOR_PARALLEL: ranks})
         workers = spread.request.workers
-        if workers > MAX_GPUS:
+        if workers > _MAX_GPUS:
             return
         more = (idle,) * (workers - len(gpus))
         larger = replace(spread, machine=replace(spread.machine, gpus=gpus + more))
-        if forecast_first_attempt(larger, checkpoint).fits:
+        if _forecast_first_attempt(larger, checkpoint).fits:
             count = "1 GPU" if workers == 1 else f"{workers} GPUs"
             where = f"{count} like this one; the machine shows {len(gpus)}" if more else count
             yield Alternative(TENSOR_PARALLEL, ranks, f"on {where}")
 
 
-def forecast_first_attempt(situation: Situation, checkpoint: Checkpoint) -> Forecast:
+def compare_machines(situation: Situation, checkpoint: Checkpoint) -> Iterator[Offer]:
+    """`plan --machine all`: the forecast for each GPU of the catalogue."""
+    for card in CARDS:
+        offers = []
+        for ranks in (1,) if card.available_gib else _GPU_COUNTS:
+            spread = situation.with_flags({TENSOR_PARALLEL: ranks})
+            count = 1 if card.available_gib else min(spread.request.workers, _MAX_GPUS)
+            found = _forecast_first_attempt(
+                replace(spread, machine=card.machine(count)), checkpoint
+            )
+            offers.append(Offer(card, count, found))
+            if found.fits:
+                break
+        yield max(offers, key=lambda it: (bool(it.forecast.fits), it.forecast.max_context or 0))
+
+
+def _forecast_first_attempt(situation: Situation, checkpoint: Checkpoint) -> Forecast:
     return forecast(situation, first_plan(situation), read_need(situation, checkpoint))

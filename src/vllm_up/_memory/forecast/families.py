@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from vllm_up._engine import features
-from vllm_up._engine.spans import Releases
+from vllm_up._engine.features import Releases
 from vllm_up._machine.checkpoint import UnknownError
 from vllm_up._memory.forecast.dialects import translate
 from vllm_up._memory.forecast.fields import Fields

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from vllm_up._engine import features
+from vllm_up._engine.features import Releases
 from vllm_up._engine.release import Engine
-from vllm_up._engine.spans import Releases
 from vllm_up._machine.checkpoint import UnknownError, parse_object
 from vllm_up._memory import defaults
 from vllm_up._memory.forecast.families import text_part

@@ -3,7 +3,7 @@
 import enum
 from dataclasses import dataclass
 
-from vllm_up._engine.spans import Releases
+from vllm_up._engine.features import Releases
 from vllm_up._machine.checkpoint import UnknownError
 from vllm_up._memory.forecast.dialects import EACH_LAYER
 from vllm_up._memory.forecast.families import Language, State

@@ -7,7 +7,7 @@ from vllm_up._logs.components import COMPONENT_NAMED
 from vllm_up._policy.failed import FailedAttempt
 from vllm_up._policy.fixes import as_json, nested
 from vllm_up._request import grammar
-from vllm_up._request.command import Value
+from vllm_up._request.grammar import Value
 from vllm_up._situation import Detail, Plan
 
 
