@@ -14,7 +14,7 @@ from rigs.hardware import LLAMA_8B
 from rigs.installs import ROOT
 from rigs.process import descendants, is_running, read_proc, state_of, unavailable, wait_for
 from rigs.simulation import SPAWNING
-from vllm_up._process.deadlock import is_deadlocked
+from vllm_up._process.parent import is_deadlocked
 
 FAST = "--up-fast=on"
 

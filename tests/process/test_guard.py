@@ -10,8 +10,7 @@ from rigs.hardware import GEMMA_31B, GIB, ORIN_NANO, SPARK, THOR, model
 from rigs.process import children_of, wait_for
 from rigs.sim.vllm.ledger import Entry
 from vllm_up._machine.cgroup import read_oom_kills
-from vllm_up._memory.floor import GuardLimits
-from vllm_up._process.guard import Trend
+from vllm_up._process.guard import GuardLimits, Trend
 
 TINY = model(1.2, 28, 32768, peak_gib=0.3, graphs_gib=0.1)
 FINAL_ERROR = """\

@@ -12,9 +12,8 @@ from rigs.simulation import SERVE
 from vllm_up._logs.causes import RULES
 from vllm_up._logs.log import LogSummary, read_on
 from vllm_up._logs.scan import Scanner
-from vllm_up._memory.floor import GuardLimits
 from vllm_up._process import stall
-from vllm_up._process.guard import Guard
+from vllm_up._process.guard import Guard, GuardLimits
 from vllm_up._threads import report_faults_to
 
 # More than a pipe holds.

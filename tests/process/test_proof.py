@@ -13,8 +13,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from rigs.process import wait_for
-from vllm_up._process.processes import Processes
 from vllm_up._process.progress import Progress, Sign
+from vllm_up._process.stall import Processes
 from vllm_up._request.request import Endpoint
 from vllm_up._situation.watch import Watch
 

@@ -8,7 +8,7 @@ import pytest
 
 from rigs.process import is_running, state_of, wait_for
 from rigs.scripted import engine, first
-from vllm_up._process.sequencer import Sequencer
+from vllm_up._process.streams import Sequencer
 
 FOLLOWER = ("--nnodes=2", "--node-rank=1", "--headless")
 PROGRESS = "INFO 01-02 03:04:05 [gpu_worker.py:1] Available KV cache memory: 3.84 GiB"

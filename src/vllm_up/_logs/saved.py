@@ -12,8 +12,14 @@ from pathlib import Path
 import webencodings
 
 from vllm_up._errors import UsageError
-from vllm_up._logs.json_records import Record, as_bytes, logger_text, parse_json, plain_records
-from vllm_up._logs.lines import without_requests
+from vllm_up._logs.lines import (
+    Record,
+    as_bytes,
+    logger_text,
+    parse_json,
+    plain_records,
+    without_requests,
+)
 from vllm_up._logs.log import LogSummary, Meaning
 from vllm_up._logs.scan import Rule, Scanner
 from vllm_up._logs.starts import split_starts

@@ -8,18 +8,13 @@ from vllm_up._engine.features import CPU_READS_CGROUP
 from vllm_up._engine.release import Regime
 from vllm_up._machine.readings import Gpu, Ram
 from vllm_up._machine.vendors.nvidia import ORIN
+from vllm_up._memory.floor import reserve_bytes
 from vllm_up._request.grammar import ENFORCE_EAGER
 from vllm_up._situation.plan import Plan
 from vllm_up._situation.situation import EngineReading, Situation
 from vllm_up._units import GIB, MIB
 
 MIN_FRACTION = 0.01
-UNIFIED_RESERVE_SHARE = 0.10
-# Owners of a Spark serve daily with 1.5 GiB left. A small board has less to spare.
-_FLOOR_BYTES, _FLOOR_SHARE = GIB, 0.025
-_LEAST_FLOOR_BYTES = 128 * MIB
-# A plan stays this far above the floor.
-_ABOVE_FLOOR = 1.1
 # Of a budget in bytes, the most that is set aside for graphs, and for processes in unified memory.
 _BUDGET_GRAPH_SHARE, _BUDGET_PROCESS_SHARE = 0.15, 0.4
 # Serving allocates beyond the profiled peak, so a fraction of our choosing stops here.
@@ -109,36 +104,6 @@ def round_down(fraction: float) -> float:
 
 def round_up(fraction: float) -> float:
     return math.ceil(fraction * 1000) / 1000
-
-
-def reserve_bytes(situation: Situation) -> tuple[int, int]:
-    """The memory to leave for others, and the part of it that is never given up."""
-    options, ram = situation.request.options, situation.machine.ram
-    reserve = kept = options.reserve_bytes or 0
-    if options.reserve_bytes is None and situation.unified and ram:
-        reserve = int(ram.total_bytes * UNIFIED_RESERVE_SHARE)
-    is_planned = options.floor_bytes or options.reserve_bytes is None
-    floor = floor_bytes(situation) or _default_floor_bytes(situation)
-    least = int(_ABOVE_FLOOR * floor) if is_planned else 0
-    return max(reserve, least), max(kept, least)
-
-
-def floor_bytes(situation: Situation) -> int:
-    """The least memory that has to stay available, or 0 where none is guarded."""
-    options = situation.request.options
-    if options.floor_bytes is not None:
-        return options.floor_bytes if situation.unified or situation.on_cpu else 0
-    default = _default_floor_bytes(situation)
-    # A smaller reserve must not make the guard end a start that keeps it.
-    given = options.reserve_bytes
-    return default if given is None else min(default, max(given // 2, _LEAST_FLOOR_BYTES))
-
-
-def _default_floor_bytes(situation: Situation) -> int:
-    ram = situation.machine.ram
-    if not (situation.unified and ram):
-        return 0
-    return min(_FLOOR_BYTES, int(ram.total_bytes * _FLOOR_SHARE))
 
 
 def graph_bytes(situation: Situation) -> int:

@@ -6,8 +6,8 @@ Each line is one way. `fixes.py` has the advice for the other causes.
 from vllm_up._engine import features
 from vllm_up._machine.host import DROP_CACHES
 from vllm_up._machine.readings import Gpu
-from vllm_up._memory.budget import MIN_FRACTION, reserve_bytes, round_up
-from vllm_up._memory.floor import unowned_bytes
+from vllm_up._memory.budget import MIN_FRACTION, round_up
+from vllm_up._memory.floor import reserve_bytes, unowned_bytes
 from vllm_up._memory.placement import emptier_gpus
 from vllm_up._memory.shm_need import advised_gib
 from vllm_up._policy.failed import JITTER_BYTES, FailedAttempt, just_under

@@ -7,14 +7,8 @@ from dataclasses import dataclass, replace
 from vllm_up._engine import features
 from vllm_up._engine.release import Regime
 from vllm_up._memory import defaults
-from vllm_up._memory.budget import (
-    MIN_FRACTION,
-    Budget,
-    graph_bytes,
-    read_budget,
-    reserve_bytes,
-    round_down,
-)
+from vllm_up._memory.budget import MIN_FRACTION, Budget, graph_bytes, read_budget, round_down
+from vllm_up._memory.floor import reserve_bytes
 from vllm_up._request import grammar
 from vllm_up._request.request import Request
 from vllm_up._situation import Cause, Detail

@@ -13,22 +13,18 @@ from vllm_up._logs.causes import RULES
 from vllm_up._logs.events import AttemptEvent, Ended, Logged, Ready, Suspected
 from vllm_up._logs.log import LogReader, LogSummary
 from vllm_up._logs.scan import Scanner
-from vllm_up._memory.floor import memory_limits
 from vllm_up._output import Outputs
 from vllm_up._process import tree
-from vllm_up._process.background import find_orphans, kill_with_descendants, pass_stop_on
+from vllm_up._process.background import Witness, find_orphans, kill_with_descendants, pass_stop_on
 from vllm_up._process.exits import Exits
-from vllm_up._process.guard import Guard
+from vllm_up._process.guard import Guard, memory_limits
 from vllm_up._process.leftovers import Leftovers
 from vllm_up._process.readiness import Readiness
-from vllm_up._process.sequencer import Watcher
 from vllm_up._process.shortcuts import Shortcuts
 from vllm_up._process.stall import COMPILERS, Activity
-from vllm_up._process.streams import READER, Streams
+from vllm_up._process.streams import READER, Streams, Tail, Watcher
 from vllm_up._process.supervisor import STOP_SIGNALS, Supervisor
-from vllm_up._process.tail import Tail
 from vllm_up._process.watchdog import Watchdog
-from vllm_up._process.witness import Witness
 from vllm_up._request.request import read_endpoint
 from vllm_up._situation import Ending, Failure, Plan, Situation
 from vllm_up._situation.watch import read_watch

@@ -5,10 +5,13 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 
 from vllm_up._machine.host import read_ram
-from vllm_up._memory.floor import GuardLimits
+from vllm_up._memory.budget import read_budget
+from vllm_up._memory.floor import floor_bytes, reserve_bytes
+from vllm_up._situation import Plan, Situation
 from vllm_up._threads import contained, start_thread
 from vllm_up._units import GIB, show_bytes
 
@@ -22,6 +25,27 @@ _WINDOW_S, _HORIZON_S = 0.5, 1.0
 _STEPS = 2
 # A warning is repeated only after memory has been this far above the floor.
 _RECOVERED = 1.5
+
+
+@dataclass(frozen=True)
+class GuardLimits:
+    floor_bytes: int
+    # What the plan leaves available. A fall down to here is the plan at work, however steep.
+    planned_bytes: float
+    # The floor ends a server too, not only a start.
+    strict: bool
+
+
+def memory_limits(situation: Situation, plan: Plan) -> GuardLimits | None:
+    ram, budget, floor = situation.machine.ram, read_budget(situation), floor_bytes(situation)
+    strict = situation.request.options.floor_bytes is not None
+    if not floor or ram is None or budget is None:
+        return None
+    fraction = situation.fraction(plan)
+    left = ram.available_bytes - fraction * ram.total_bytes - budget.allowance_bytes
+    # The fraction does not tell what a cache of a given size leaves.
+    planned = max(0 if situation.cache_is_fixed else left, reserve_bytes(situation)[1], 1.5 * floor)
+    return GuardLimits(floor, planned, strict)
 
 
 class Trend:

@@ -2,6 +2,8 @@
 
 import contextlib
 import json
+import os
+import re
 import socket
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -9,8 +11,8 @@ from pathlib import Path
 from vllm_up._engine.features import FORKS
 from vllm_up._engine.locate import python_words
 from vllm_up._helper import HOOK_FOLDER
-from vllm_up._process.deadlock import is_deadlocked
 from vllm_up._process.supervisor import Supervisor
+from vllm_up._process.tree import read_proc
 from vllm_up._situation import Plan, Situation
 
 # `-c` puts the working folder on the path, where a script has its own folder. That is mended before
@@ -27,6 +29,12 @@ vllm_up_fork.main()
 """
 _ANSWER_TIMEOUT_S = 10.0
 _MAX_NOTE_BYTES = 4096
+
+_FUTEX_CALLS = {"x86_64": b"202", "aarch64": b"98", "ppc64le": b"221", "s390x": b"238"}
+_WAIT, _WAIT_BITSET, _PRIVATE, _REALTIME = 0, 9, 128, 256
+# ZeroMQ's threads only carry messages, and ours waits for a parent. They release no lock.
+_BYSTANDERS = (b"Name:\tZMQbg", b"Name:\tvllm-up-reaper")
+_SWITCHES = re.compile(rb"ctxt_switches:\s*(\d+)")
 
 
 def why_not_forkable(situation: Situation) -> str | None:
@@ -113,3 +121,37 @@ class Parent:
         self._channel.settimeout(_ANSWER_TIMEOUT_S)
         job = {"words": words, "env": dict(env)}
         return int(ask(self._channel, job, {1: stdout, 2: stderr}).get("pid", 0))
+
+
+def is_deadlocked(pid: int) -> bool:
+    """Whether each thread waits, with no deadline, for what only another of them could release.
+
+    One that sleeps, or waits for a file's lock, a socket or another process, may yet go on.
+    """
+    waits = _read_waits(pid)
+    if not waits or not all(_is_for_ever(call) for call, _runs in waits.values()):
+        return False
+    # The threads are read one by one. If none has run since, they all waited at once.
+    return waits == _read_waits(pid)
+
+
+def _read_waits(pid: int) -> dict[str, tuple[bytes, list[bytes]]]:
+    """Each thread's system call, and how often it has left a CPU."""
+    try:
+        tasks = os.listdir(f"/proc/{pid}/task")  # noqa: PTH208
+    except OSError:
+        return {}
+    return {
+        task: (read_proc(pid, f"task/{task}/syscall"), _SWITCHES.findall(status))
+        for task in tasks
+        if not (status := read_proc(pid, f"task/{task}/status")).startswith(_BYSTANDERS)
+    }
+
+
+def _is_for_ever(call: bytes) -> bool:
+    # "202 0x55d0c8 0x189 0x0 0x0 ...": the call, and its address, operation, value and deadline.
+    words = call.split()
+    if len(words) < 5 or words[0] != _FUTEX_CALLS.get(os.uname().machine):
+        return False
+    operation, deadline = int(words[2], 16) & ~_REALTIME, int(words[4], 16)
+    return operation in (_WAIT | _PRIVATE, _WAIT_BITSET | _PRIVATE) and not deadline

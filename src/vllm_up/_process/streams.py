@@ -10,16 +10,28 @@ import termios
 import threading
 import time
 import tty
+from collections import deque
 from collections.abc import Callable
 
 from vllm_up._output import Output, Outputs
-from vllm_up._process.sequencer import Sequencer, Watcher
 from vllm_up._threads import contained, start_thread
 
 READER = "the log reader"
 _CHUNK_BYTES = 64 * 1024
 # A write that takes this long has waited for whoever reads our output.
 _SLOW_WRITE_S = 0.2
+
+# A stalled reader of our stdout may keep stderr waiting for any time. A traceback is far smaller.
+_MAX_HELD_BYTES = 1024 * 1024
+
+# Is shown one stream as it passes, and then empty data.
+Watcher = Callable[[bytes], None]
+
+# After the error, each request in flight logs a traceback of its own.
+_MAX_TAIL_BYTES = 2 << 20
+_ENTRY_BYTES = 100
+# NCCL's watchdog can report a fault ten minutes before the process ends.
+_MAX_TAIL_AGE_S = 900
 
 
 class _Channel:
@@ -156,3 +168,78 @@ class Streams:
 def _name(fd: int) -> str:
     """The name by which /proc shows this pipe or terminal."""
     return os.ttyname(fd) if os.isatty(fd) else f"pipe:[{os.fstat(fd).st_ino}]"
+
+
+class Sequencer:
+    """Puts the two streams in order for the log reader. Their copies never wait for this.
+
+    vLLM logs its progress on stdout, and Python prints an uncaught error on stderr. Read the other
+    way round, that error would look like one that the start went on from.
+    """
+
+    def __init__(self, see_stdout: Watcher, see_stderr: Watcher) -> None:
+        self._see_stdout, self._see_stderr = see_stdout, see_stderr
+        self._lock = threading.Lock()
+        self._stdout_bytes: float = 0
+        self._held: deque[tuple[int, bytes]] = deque()
+        self._held_bytes = 0
+
+    def stdout(self, data: bytes) -> None:
+        with self._lock:
+            self._stdout_bytes += len(data) or math.inf
+            self._see_stdout(data)
+            self._release()
+
+    def stderr(self, data: bytes, after_bytes: int) -> None:
+        """Show `data` once this much of stdout has been shown."""
+        with self._lock:
+            self._held.append((after_bytes, data))
+            self._held_bytes += sys.getsizeof(data)
+            self._release()
+
+    def stop_waiting(self) -> None:
+        """Show what has come on stderr, although stdout is behind."""
+        with self._lock:
+            self._stdout_bytes = math.inf
+            self._release()
+
+    def _release(self) -> None:
+        held = self._held
+        while held and (held[0][0] <= self._stdout_bytes or self._held_bytes > _MAX_HELD_BYTES):
+            _, data = held.popleft()
+            self._held_bytes -= sys.getsizeof(data)
+            self._see_stderr(data)
+
+
+class Tail:
+    """The last output of a server. It costs only the copy, and is read only when it dies."""
+
+    def __init__(self) -> None:
+        self._entries: deque[tuple[float, int, bytes]] = deque()
+        self._bytes, self._lock = 0, threading.Lock()
+        # The streams whose first line that is left has lost its beginning.
+        self._cut: dict[int, bool] = {}
+
+    def add(self, stream: int, data: bytes) -> None:
+        with self._lock:
+            self._entries.append((time.monotonic(), stream, data))
+            self._bytes += sys.getsizeof(data) + _ENTRY_BYTES
+            while self._bytes > _MAX_TAIL_BYTES:
+                self._drop_oldest()
+
+    def read(self) -> bytes:
+        """Whole lines, in the order in which they were completed."""
+        with self._lock:
+            while self._entries and time.monotonic() - self._entries[0][0] > _MAX_TAIL_AGE_S:
+                self._drop_oldest()
+            lines, cut = [], dict(self._cut)
+            partial: dict[int, bytes] = {}
+            for _at, stream, data in self._entries:
+                *whole, partial[stream] = (partial.get(stream, b"") + (data or b"\n")).split(b"\n")
+                lines += whole[1:] if whole and cut.pop(stream, False) else whole
+            return b"\n".join(lines) + b"\n"
+
+    def _drop_oldest(self) -> None:
+        _at, stream, data = self._entries.popleft()
+        self._bytes -= sys.getsizeof(data) + _ENTRY_BYTES
+        self._cut[stream] = not data.endswith(b"\n")

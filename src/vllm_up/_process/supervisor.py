@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import os
+import select
 import signal
 import subprocess
 import time
@@ -13,14 +14,64 @@ from typing import TypeVar
 from vllm_up._errors import SpawnError, StoppedError
 from vllm_up._helper import module_command
 from vllm_up._process.private_shm import mounter
-from vllm_up._process.signals import Signals
 from vllm_up._threads import report_faults_to, start_thread
+
+# Faults are about this process, and a background write to the terminal must keep its default.
+_NOT_CAUGHT = {
+    signal.SIGKILL,
+    signal.SIGSTOP,
+    signal.SIGABRT,
+    signal.SIGBUS,
+    signal.SIGFPE,
+    signal.SIGILL,
+    signal.SIGSEGV,
+    signal.SIGSYS,
+    signal.SIGTRAP,
+    signal.SIGPIPE,
+    signal.SIGXFSZ,
+    signal.SIGTTIN,
+    signal.SIGTTOU,
+}
+# vLLM handles the first two even if it inherits them ignored, and we cannot do without the third.
+_ALWAYS_CAUGHT = {signal.SIGTERM, signal.SIGINT, signal.SIGCHLD}
 
 T = TypeVar("T")
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGQUIT, signal.SIGHUP)
 _PR_SET_CHILD_SUBREAPER = 36
 _BACKGROUND_WAIT_S = 0.5
+
+
+class Signals:
+    """Queues signals for the one wait loop, from now on. Create it on the main thread."""
+
+    def __init__(self) -> None:
+        self._read_fd, self._write_fd = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        # The interpreter writes each signal's number to this pipe, so handlers have nothing to do.
+        signal.set_wakeup_fd(self._write_fd, warn_on_full_buffer=False)
+        # As in a job that a script has put in the background.
+        self.came_ignoring_interrupts = signal.getsignal(signal.SIGINT) == signal.SIG_IGN
+        caught = signal.valid_signals() - _NOT_CAUGHT
+        for number in caught:
+            # Under nohup, vLLM must inherit SIGHUP ignored as well.
+            if number in _ALWAYS_CAUGHT or signal.getsignal(number) != signal.SIG_IGN:
+                signal.signal(number, lambda _number, _frame: None)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, _ALWAYS_CAUGHT)
+
+    def wait(self, timeout_s: float | None) -> list[int]:
+        """The signals that have arrived. A child's exit or `wake` ends the wait without one."""
+        poll = select.poll()
+        poll.register(self._read_fd, select.POLLIN)
+        if not poll.poll(None if timeout_s is None else max(0, timeout_s) * 1000):
+            return []
+        return [
+            number for number in os.read(self._read_fd, 4096) if number not in (0, signal.SIGCHLD)
+        ]
+
+    def wake(self) -> None:
+        """End the current wait, from any thread."""
+        with contextlib.suppress(BlockingIOError):
+            os.write(self._write_fd, b"\0")
 
 
 def trim_heap() -> None:

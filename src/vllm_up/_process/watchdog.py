@@ -7,9 +7,9 @@ from collections.abc import Callable
 
 from vllm_up._logs.events import Suspected
 from vllm_up._process.endpoint import has_unsent_output
-from vllm_up._process.processes import Processes
 from vllm_up._process.progress import LEAST_TIMEOUT_S, Progress, Sign
 from vllm_up._process.question import FEATURE
+from vllm_up._process.stall import Processes
 from vllm_up._situation import Cause, Failure
 from vllm_up._situation.watch import Watch
 from vllm_up._threads import contained, start_thread

@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from vllm_up._machine.checkpoint import Checkpoint, UnknownError
-from vllm_up._memory.budget import Pool, highest_fraction, pools, read_budget, reserve_bytes
+from vllm_up._memory.budget import Pool, highest_fraction, pools, read_budget
+from vllm_up._memory.floor import reserve_bytes
 from vllm_up._memory.forecast import room
 from vllm_up._memory.forecast.cache import Cache, lay_out
 from vllm_up._memory.forecast.families import read_language, text_part

@@ -4,7 +4,8 @@ from dataclasses import replace
 
 from vllm_up._engine.release import Regime
 from vllm_up._memory import defaults
-from vllm_up._memory.budget import ENGINE_MARGIN_BYTES, Pool, pools, reserve_bytes
+from vllm_up._memory.budget import ENGINE_MARGIN_BYTES, Pool, pools
+from vllm_up._memory.floor import reserve_bytes
 from vllm_up._memory.forecast.fields import MAX_LAYERS, Fields
 from vllm_up._memory.forecast.settings import batch_limits
 from vllm_up._memory.forecast.shape import HIDDEN_SIZE

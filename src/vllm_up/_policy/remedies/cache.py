@@ -4,7 +4,8 @@ import math
 from dataclasses import replace
 
 from vllm_up._engine.release import Regime
-from vllm_up._memory.budget import GRAPH_BYTES, MIN_FRACTION, reserve_bytes, round_down, round_up
+from vllm_up._memory.budget import GRAPH_BYTES, MIN_FRACTION, round_down, round_up
+from vllm_up._memory.floor import reserve_bytes
 from vllm_up._policy.failed import JITTER_BYTES, FailedAttempt, just_under
 from vllm_up._request.grammar import KV_CACHE_BYTES, UTILIZATION
 from vllm_up._situation import Cause, Plan
