@@ -20,6 +20,14 @@ def read_head(path: Path, most_bytes: int, *, follow_links: bool = True) -> byte
         return file.read(most_bytes)
 
 
+def read_head_text(path: str | Path, most_bytes: int = _HEAD_BYTES) -> str:
+    """The same as text, or nothing if it cannot be read."""
+    try:
+        return os.fsdecode(read_head(Path(path), most_bytes))
+    except (OSError, ValueError):
+        return ""
+
+
 def write_atomically(path: Path, text: str, *, sync: bool = False) -> None:
     scratch = path.with_name(f".{os.urandom(6).hex()}.tmp")
     try:

@@ -14,6 +14,7 @@ from vllm_up._engine.release import Engine
 from vllm_up._errors import EngineMissingError, UsageError
 from vllm_up._machine.host import DROP_CACHES, Disk, read_disk
 from vllm_up._machine.model_files import model_problems
+from vllm_up._machine.packages import package_problems
 from vllm_up._machine.readings import Gpu, Problem
 from vllm_up._machine.vendors.nvidia import NVIDIA
 from vllm_up._memory.budget import read_budget
@@ -24,7 +25,6 @@ from vllm_up._request.folders import cached_models, config_folder, hub_cache, st
 from vllm_up._request.options import Options, read_options
 from vllm_up._request.request import Request
 from vllm_up._serve.observe import observe
-from vllm_up._serve.reporter import Reporter
 from vllm_up._situation import Plan, Situation
 from vllm_up._store.snapshot import VARIABLES, Snapshot, snapshot_as_json
 from vllm_up._store.stored import pick
@@ -47,19 +47,14 @@ def command(context: Context, as_json: bool, model: str | None) -> None:
 
     The files of MODEL are checked too, or else those of the models in the cache.
     """
-    options = Options(state_dir=read_options(context.given, context.env).state_dir)
-    _show(Request(options, context.env, model=model), context.reporter, as_json=as_json)
-
-
-def _show(request: Request, reporter: Reporter, *, as_json: bool) -> None:
-    # Not at the top: it is slow to import, and `--help` has no need of it.
-    from vllm_up._machine.packages import package_problems
-
+    env, reporter = context.env, context.reporter
+    options = Options(state_dir=read_options(context.given, env).state_dir)
     if sys.platform != "linux":
         raise UsageError("only Linux can be measured; run doctor on the machine that has vLLM")
-    env, folder = request.env, config_folder(request)
-    if request.model and not (folder and os.path.lexists(folder)):
-        raise UsageError(f"{request.model!r} is neither a folder nor a model in the cache")
+    request = Request(options, env, model=model)
+    folder = config_folder(request)
+    if model and not (folder and os.path.lexists(folder)):
+        raise UsageError(f"{model!r} is neither a folder nor a model in the cache")
     try:
         program = find_program(env)
     except EngineMissingError:
@@ -71,8 +66,8 @@ def _show(request: Request, reporter: Reporter, *, as_json: bool) -> None:
     seen = Snapshot(situation.machine, engine, program, variables, cache, state)
     problems = find_problems(situation, cache, state, has_vllm=engine is not None)
     problems += package_problems(situation.engine, situation.machine)
-    for model in [request.model] if request.model else cached_models(env):
-        problems += model_problems(replace(request, model=model))
+    for each in [model] if model else cached_models(env):
+        problems += model_problems(replace(request, model=each))
     if as_json:
         listed = [pick(problem, "name", "problem", "fix") for problem in problems]
         reporter.show({**snapshot_as_json(seen), "problems": listed}, indent=2)

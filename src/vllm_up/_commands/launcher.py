@@ -7,10 +7,7 @@ import click
 
 from vllm_up import __version__
 from vllm_up._errors import UsageError
-from vllm_up._request.options import (
-    OPTIONS,
-    GivenOptions,
-)
+from vllm_up._request.options import OPTIONS, GivenOptions
 from vllm_up._serve.reporter import Reporter
 
 JSON_OPTION = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")

@@ -59,9 +59,7 @@ runpy.run_path(script, run_name="__main__")
 """
 
 
-@click.command(
-    context_settings={"allow_interspersed_args": False},
-)
+@click.command(context_settings={"allow_interspersed_args": False})
 @click.argument("program", metavar="COMMAND...", nargs=-1, required=True, type=click.UNPROCESSED)
 @click.pass_obj
 def command(context: Context, program: tuple[str, ...]) -> int:
@@ -153,8 +151,7 @@ def _make_shim(env: Mapping[str, str], python: str | None) -> str | None:
             # A script may run it as another user, who gets vLLM itself if ours is out of reach.
             shim.chmod(0o755)
             shim.parent.chmod(0o755)
+            return folder
         except OSError:
             shutil.rmtree(folder)
-            raise
-        return folder
     return None

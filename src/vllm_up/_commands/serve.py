@@ -9,12 +9,12 @@ import signal
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path, PurePath
+from pathlib import PurePath
 from typing import NoReturn
 
 from vllm_up._engine.locate import find_program, has_shim, likeliest_question, past_shim
 from vllm_up._errors import SpawnError
-from vllm_up._files import read_head
+from vllm_up._files import read_head_text
 from vllm_up._helper import ask_early, module_command, own_command, without_hooks
 from vllm_up._machine.vendors.nvidia import DRIVER_PROBE
 from vllm_up._request.grammar import asks_for_help
@@ -24,7 +24,6 @@ from vllm_up._request.wrappers import (
     DISTANT,
     WRAPPERS,
     starts_server,
-    unsupervised,
     why_shim_is_passed,
     why_shim_would_break,
 )
@@ -116,27 +115,23 @@ def _with_launcher_inside(
 def shell_text(words: Sequence[str]) -> str:
     """The line, and the scripts that it runs."""
     texts = [" ".join(words)]
-    program = _read_script(shutil.which(words[0]) or words[0])
+    program = read_head_text(shutil.which(words[0]) or words[0], _MAX_SCRIPT_BYTES)
     if program.partition("\n")[0].rstrip().endswith("sh"):
         texts.append(program)
     arguments = [word for word in words[1:] if not word.startswith("-")]
     if PurePath(words[0]).name in _SHELLS and arguments:
-        texts.append(_read_script(arguments[0]))
+        texts.append(read_head_text(arguments[0], _MAX_SCRIPT_BYTES))
     return "\n".join(filter(None, texts))
-
-
-def _read_script(name: str) -> str:
-    try:
-        return read_head(Path(name), _MAX_SCRIPT_BYTES).decode(errors="replace")
-    except (OSError, ValueError):
-        return ""
 
 
 def warn_if_unsupervised(words: Sequence[str], env: Mapping[str, str], reporter: Reporter) -> None:
     if is_disabled(env) or not starts_server(text := shell_text(words)):
         return
     if why := why_shim_is_passed(text) or (not has_shim(env) and why_shim_would_break(text)):
-        reporter.warn(unsupervised(why))
+        edit = "write `vllm-up` directly before that command"
     elif not has_shim(env):
+        why = f"{PurePath(words[0]).name} is what starts it"
         edit = "write `vllm-up` directly before `vllm serve`, or run a script by `vllm-up run --`"
-        reporter.warn(unsupervised(f"{PurePath(words[0]).name} is what starts it", edit))
+    else:
+        return
+    reporter.warn(f"this seems to start vLLM without the launcher, because {why}; {edit}")

@@ -11,7 +11,7 @@ import click
 from vllm_up._commands.launcher import JSON_OPTION, Context
 from vllm_up._errors import EXIT_FAILURE
 from vllm_up._serve.events import describe_cause, describe_change, describe_times
-from vllm_up._serve.reporter import Reporter, printable
+from vllm_up._serve.reporter import printable
 from vllm_up._serve.status import (
     HANDED_OVER,
     HUNG,
@@ -70,10 +70,7 @@ class Question:
 @click.pass_obj
 def command(context: Context, /, **given: Any) -> int:
     """Show the state, phase, changes and last failure of this container's launcher."""
-    return _show(Question(**given), context.env, context.reporter)
-
-
-def _show(question: Question, env: Mapping[str, str], reporter: Reporter) -> int:
+    question, env = Question(**given), context.env
     if question.wait_s is not None:
         _wait(question, env, question.wait_s)
     found, *others = question.find(env) or [Status(state="stopped", phase="none")]
@@ -89,7 +86,7 @@ def _show(question: Question, env: Mapping[str, str], reporter: Reporter) -> int
         for other in others
         if other.alive and other.phase != HANDED_OVER
     ]
-    reporter.show(status_as_json(found) if question.as_json else "\n".join(lines))
+    context.reporter.show(status_as_json(found) if question.as_json else "\n".join(lines))
     may_be_absent = question.allow_absent and not found.alive and not is_entrypoint()
     return 0 if is_well or may_be_absent else EXIT_FAILURE
 

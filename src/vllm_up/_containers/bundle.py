@@ -10,7 +10,6 @@ import importlib.util
 import io
 import marshal
 import os
-import shutil
 import sys
 import tempfile
 import zipfile
@@ -77,14 +76,12 @@ def cached_folder(env: Mapping[str, str]) -> Path:
     try:
         if not (folder / "vllm-up").exists():
             parent.mkdir(parents=True, exist_ok=True)
-            scratch = Path(tempfile.mkdtemp(dir=parent))
-            try:
+            with tempfile.TemporaryDirectory(dir=parent, ignore_cleanup_errors=True) as name:
+                scratch = Path(name)
                 write_folder(scratch)
                 (scratch / PROFILE).write_text(f"PATH={FOLDER}:$PATH\n")
                 (scratch / PROFILE).chmod(0o644)
                 scratch.replace(folder)
-            finally:
-                shutil.rmtree(scratch, ignore_errors=True)
     except OSError as error:
         # Unless another launcher has just made it.
         if not os.access(folder / "vllm-up", os.F_OK):

@@ -1,10 +1,11 @@
 """Finds a container runtime's client in a line, and asks it questions."""
 
+import json
 import re
 import subprocess
 from collections.abc import Mapping, Sequence
 from pathlib import PurePath
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from vllm_up._request.invocation import find_server
 from vllm_up._request.wrappers import WRAPPERS
@@ -56,6 +57,13 @@ def ask_switches(command: Sequence[str], env: Mapping[str, str]) -> frozenset[st
     text = ask((*command, "--help"), env).stdout
     rows = re.findall(r"(?m)^ {2}(?:(-\w), | {4})(--[\w.-]+)(?: {2}|$)", text)
     return frozenset(name for row in rows for name in row if name)
+
+
+def json_object(done: Done) -> dict[str, Any] | None:
+    try:
+        return dict(json.loads(done.stdout))
+    except (ValueError, TypeError):
+        return None
 
 
 def last_words(done: Done) -> str:

@@ -1,6 +1,5 @@
 """Asks the Docker daemon about itself and an image. Pulling and running are left to `docker`."""
 
-import contextlib
 import json
 import os
 import re
@@ -8,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from vllm_up._containers.client import Done, ask, last_words
+from vllm_up._containers.client import Done, ask, json_object, last_words
 from vllm_up._containers.line import RunLine, UncertainError
 from vllm_up._containers.rewrite import LAUNCHER, Additions, Host, Image, require_shim_catches
 
@@ -148,7 +147,7 @@ class DockerDaemon:
                 # `docker` says better why.
                 self._sdk = None
         done = self._docker("info", "--format={{json .}}")
-        info = _parsed(done.stdout)
+        info = json_object(done)
         if info and info.get("ServerVersion"):
             return info
         said = f"{done.stderr} {info and info.get('ServerErrors')}".lower()
@@ -204,9 +203,3 @@ def _connect(address: str) -> Any:
         return APIClient(address, version="auto", timeout=_TIMEOUT_S)
     except DockerException:
         return None
-
-
-def _parsed(text: str) -> Mapping[str, Any] | None:
-    with contextlib.suppress(ValueError, TypeError):
-        return dict(json.loads(text))
-    return None

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path, PurePath
 from typing import Any
 
-from vllm_up._containers.client import ask, ask_switches
+from vllm_up._containers.client import ask, ask_switches, json_object
 from vllm_up._containers.line import (
     Option,
     RunLine,
@@ -81,10 +81,7 @@ class Project:
         """The project with these files added to the line. None if compose refuses it."""
         head = (*self.head, *(f"--file={file}" for file in files))
         done = ask((*head, *(more or ("config",)), "--format=json"), self.env, text=text)
-        try:
-            return None if done.returncode else dict(json.loads(done.stdout))
-        except ValueError:
-            return None
+        return None if done.returncode else json_object(done)
 
     def started(self, files: Sequence[str] = ()) -> Config | None:
         """The part of the project that this line starts."""

@@ -67,7 +67,8 @@ class Service:
 
 
 def read_service(project: Project, config: Config, name: str) -> Service:
-    service = _unescaped(config["services"][name])
+    # Compose doubles each `$` in the JSON that it prints.
+    service = json.loads(json.dumps(config["services"][name]).replace("$$", "$"))
     env = {
         key: text for key, text in (service.get("environment") or {}).items() if text is not None
     }
@@ -116,12 +117,3 @@ def _pull_policy(project: Project, service: Mapping[str, Any]) -> str:
     if "build" in service:
         return "missing" if "image" in service and not project.has("--build") else "never"
     return "always" if policy == "always" else "missing"
-
-
-def _unescaped(value: Any) -> Any:
-    """A value of the project with single `$` again. Compose doubles each in what it prints."""
-    if isinstance(value, dict):
-        return {key: _unescaped(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_unescaped(item) for item in value]
-    return value.replace("$$", "$") if isinstance(value, str) else value

@@ -1,1 +1,1 @@
-"""What is known of vLLM: finding it, its features by release, and reading its log."""
+"""What is known of vLLM: finding it, and its features and flags by release."""

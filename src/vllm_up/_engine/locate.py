@@ -12,7 +12,7 @@ from pathlib import Path, PurePath
 
 from vllm_up._engine.release import Engine, describe_engine
 from vllm_up._errors import EngineMissingError, ProbeError
-from vllm_up._files import read_head
+from vllm_up._files import read_head_text
 from vllm_up._helper import ask
 from vllm_up._request.invocation import SERVER_MODULE, is_python
 
@@ -69,7 +69,7 @@ def python_words(command: Sequence[str], engine: Engine) -> tuple[str, ...] | No
     if is_python(program):
         return tuple(command[1:]) if command[1] == "-m" and program == engine.python else None
     # A script of pip's or uv's does nothing but call vLLM, with no option for Python.
-    head = _head(program)
+    head = read_head_text(program)
     lines = [line for line in head.splitlines()[1:] if line.startswith(("from ", "import "))]
     others = set(lines) - {"import re", "import sys", _ENTRY_POINT}
     is_plain = _ENTRY_POINT in lines and not others and "environ" not in head
@@ -79,10 +79,7 @@ def python_words(command: Sequence[str], engine: Engine) -> tuple[str, ...] | No
 
 def past_shim(command: Sequence[str], env: Mapping[str, str]) -> tuple[str, ...]:
     """`command`, with vLLM's own `vllm` where it would reach this launcher under that name."""
-    if not command or PurePath(command[0]).name != "vllm":
-        return tuple(command)
-    path = shutil.which(command[0], path=os.pathsep.join(os.get_exec_path(env)))
-    if not path or not _is_shim(path):
+    if not command or PurePath(command[0]).name != "vllm" or not has_shim(env, command[0]):
         return tuple(command)
     if script := _find_script(env):
         return (script, *command[1:])
@@ -106,27 +103,20 @@ def _find_script(env: Mapping[str, str]) -> str | None:
     return next((path for path in paths if path and not _is_shim(path)), None)
 
 
-def has_shim(env: Mapping[str, str]) -> bool:
-    """Whether a bare `vllm` leads to this launcher."""
-    path = shutil.which("vllm", path=os.pathsep.join(os.get_exec_path(env)))
+def has_shim(env: Mapping[str, str], program: str = "vllm") -> bool:
+    """Whether `program`, as PATH finds it, leads to this launcher."""
+    path = shutil.which(program, path=os.pathsep.join(os.get_exec_path(env)))
     return path is not None and _is_shim(path)
 
 
 def _is_shim(script: str) -> bool:
-    return "from vllm_up." in _head(script)
-
-
-def _head(script: str) -> str:
-    try:
-        return os.fsdecode(read_head(Path(script), 4096))
-    except OSError:
-        return ""
+    return "from vllm_up." in read_head_text(script)
 
 
 def _interpreters(script: str) -> Iterator[tuple[str, str]]:
     """The Pythons that may run `script`, likeliest first, each with the head of its path."""
     folder = Path(os.path.realpath(script)).parent
-    head = _head(script)
+    head = read_head_text(script)
     if not head.startswith("#!"):
         return
     # "#!/opt/venv/bin/python", "#!/usr/bin/env python3", or for a long path "#!/bin/sh" and then
@@ -179,6 +169,6 @@ def _records(path: Sequence[str]) -> dict[str, str]:
 
 
 def _version(records: Mapping[str, str], *names: str) -> str | None:
-    heads = (_head(records[name]) for name in names if name in records)
+    heads = (read_head_text(records[name]) for name in names if name in records)
     stated = (re.search(r"^Version: *(\S+)", head, re.MULTILINE) for head in heads)
     return next((match[1] for match in stated if match), None)

@@ -2,11 +2,12 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from vllm_up._machine import host
 from vllm_up._machine.cgroup import read_cgroup
-from vllm_up._machine.readings import Gpu, Machine, Vendor, Visible
+from vllm_up._machine.readings import Gpu, Machine, Vendor
 from vllm_up._machine.vendors import amd, nvidia
 
 # The makers of GPUs, in the order in which they are asked.
@@ -22,31 +23,29 @@ def measure(
     root: Path = Path("/"),
 ) -> Machine:
     """Reads the machine. `build` is vLLM's version, which may say whose GPUs it is for."""
-    visible = _read_gpus(env, device_ids, build, root) if gpus else Visible()
+    visible = _read_gpus(env, device_ids, build, root) if gpus else Machine()
     ram = host.read_ram(root)
     warnings = visible.warnings
     if ram is None and (not gpus or any(gpu.integrated for gpu in visible.gpus)):
         warnings += ("/proc/meminfo cannot be read, so no memory is measured",)
-    return Machine(
-        gpus=visible.gpus,
+    return replace(
+        visible,
         ram=ram,
         nodes=host.read_nodes(root, env.get("CPU_VISIBLE_MEMORY_NODES", "")),
         cgroup=read_cgroup(root),
         shm=host.read_shm(root),
         cpus=len(os.sched_getaffinity(0)),
         wsl=host.is_wsl(root),
-        peer_access=visible.peer_access,
         warnings=warnings,
-        driver_cuda=visible.driver_cuda,
         ptxas=host.find_ptxas(env) if visible.gpus else None,
         nameless_uid=host.nameless_uid(),
     )
 
 
-def _read_gpus(env: Mapping[str, str], device_ids: str | None, build: str, root: Path) -> Visible:
+def _read_gpus(env: Mapping[str, str], device_ids: str | None, build: str, root: Path) -> Machine:
     """The GPUs of the build's vendor, or else of the first vendor that has any."""
     only = built_for(build)
-    visible = Visible()
+    visible = Machine()
     for vendor in [only] if only else VENDORS:
         found = vendor.read(env, device_ids, root)
         if found and found.gpus:
@@ -55,7 +54,7 @@ def _read_gpus(env: Mapping[str, str], device_ids: str | None, build: str, root:
             visible = found
         elif found or only:
             warning = f"no {vendor.name.upper()} GPU is visible, so no memory is measured"
-            visible = Visible(warnings=(warning,))
+            visible = Machine(warnings=(warning,))
     return visible
 
 

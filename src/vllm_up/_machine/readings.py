@@ -87,22 +87,13 @@ class Machine:
 
 
 @dataclass(frozen=True)
-class Visible:
-    """The GPUs of one vendor that vLLM will see."""
-
-    gpus: tuple[Gpu, ...] = ()
-    peer_access: bool | None = None
-    warnings: tuple[str, ...] = ()
-    driver_cuda: tuple[int, ...] | None = None
-
-
-@dataclass(frozen=True)
 class Vendor:
     name: str
     # What stands in the version of a vLLM or a torch that is built for it alone, if anything.
     build_tag: str | None
-    # From the environment, `--device-ids` and the root. None where the machine has no such GPU.
-    read: Callable[[Mapping[str, str], str | None, Path], Visible | None]
+    # Reads the GPUs that vLLM will see, from the environment, `--device-ids` and the root. It
+    # gives a machine with nothing else filled in, or None where there is no such GPU.
+    read: Callable[[Mapping[str, str], str | None, Path], Machine | None]
     # The command that shows its GPUs, and what to check where it shows none.
     tool: str
     advice: str

@@ -7,7 +7,7 @@ import string
 from collections.abc import Collection, Mapping
 from pathlib import Path
 
-from vllm_up._files import read_head
+from vllm_up._files import read_head_text
 from vllm_up._request.request import Request
 
 # Where `vllm-up docker run --rm` mounts a volume, if the line has none for its models.
@@ -81,10 +81,7 @@ def cached_folder(cache: Path, request: Request) -> Path | None:
     repository = _repository(cache, request)
     commit = request.text("--revision") or "main"
     if not (len(commit) == 40 and set(commit) <= set("0123456789abcdef")):
-        try:
-            commit = read_head(repository / "refs" / commit, 64).decode(errors="replace").strip()
-        except (OSError, ValueError):
-            return None
+        commit = read_head_text(repository / "refs" / commit, 64).strip()
     return repository / "snapshots" / commit if commit.isalnum() else None
 
 

@@ -105,7 +105,3 @@ def _find(text: str) -> re.Match[str] | None:
         if not re.search(r"\b(?:vllm-up|echo|printf|grep|pgrep|pkill)\s", command):
             return found
     return None
-
-
-def unsupervised(why: str, edit: str = "write `vllm-up` directly before that command") -> str:
-    return f"this seems to start vLLM without the launcher, because {why}; {edit}"

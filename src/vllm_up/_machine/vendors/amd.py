@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from vllm_up._machine.host import read_text
-from vllm_up._machine.readings import Gpu, Vendor, Visible
+from vllm_up._machine.readings import Gpu, Machine, Vendor
 from vllm_up._units import GIB
 
 _TOPOLOGY = "sys/class/kfd/kfd/topology/nodes"
@@ -21,7 +21,7 @@ _APU_VRAM_BYTES, _APU_GTT_BYTES = 4 * GIB, 8 * GIB
 _APUS = (90002, 90009, 90012, 100303, *range(100305, 100308), 110003, *range(110500, 110504))
 
 
-def _read(env: Mapping[str, str], device_ids: str | None, root: Path) -> Visible | None:
+def _read(env: Mapping[str, str], device_ids: str | None, root: Path) -> Machine | None:
     """The GPUs that HIP will show, in its order."""
     # sysfs lists all of the host's. A container has the nodes of those that it was given.
     gpus = [
@@ -37,10 +37,9 @@ def _read(env: Mapping[str, str], device_ids: str | None, root: Path) -> Visible
     for listed in (env.get("ROCR_VISIBLE_DEVICES"), inner, device_ids):
         seen = tuple(_listed(seen, listed))
     if any(gpu.free_bytes is None for gpu in seen):
-        return Visible(
-            seen, None, ("sysfs does not tell the free memory of an APU or a partition",)
-        )
-    return Visible(seen)
+        warning = "sysfs does not tell the free memory of an APU or a partition"
+        return Machine(seen, warnings=(warning,))
+    return Machine(seen)
 
 
 def _nodes(root: Path) -> Iterator[tuple[int, Path | None]]:

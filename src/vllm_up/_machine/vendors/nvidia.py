@@ -10,7 +10,7 @@ from typing import Any
 from vllm_up._errors import ProbeError
 from vllm_up._helper import ask, module_command
 from vllm_up._machine.host import is_jetson, is_wsl
-from vllm_up._machine.readings import Gpu, Holder, Vendor, Visible
+from vllm_up._machine.readings import Gpu, Holder, Machine, Vendor
 
 Device = Mapping[str, Any]
 
@@ -24,7 +24,7 @@ _DRIVER_TIMEOUT_S = 20.0
 DRIVER_PROBE = "vllm_up._machine.vendors.nvidia_driver"
 
 
-def _read(env: Mapping[str, str], device_ids: str | None, root: Path) -> Visible:
+def _read(env: Mapping[str, str], device_ids: str | None, root: Path) -> Machine:
     try:
         answer = ask(module_command(DRIVER_PROBE), timeout_s=_DRIVER_TIMEOUT_S)
     except ProbeError as error:
@@ -58,7 +58,8 @@ def _read(env: Mapping[str, str], device_ids: str | None, root: Path) -> Visible
         warnings.append("the driver did not tell the free memory of every GPU")
     # 12080 is 12.8.
     version = divmod(number // 10, 100) if (number := answer.get("version")) else None
-    return Visible(gpus, _peer_access(seen, cards), tuple(warnings), version)
+    peer_access = _peer_access(seen, cards)
+    return Machine(gpus, peer_access=peer_access, warnings=tuple(warnings), driver_cuda=version)
 
 
 def _with_slices(cards: list[Device]) -> list[Device]:
