@@ -25,12 +25,6 @@ _EXCEPTION = (
 # These come before their frames, and the innermost of those first.
 _CRASH = r"Fatal Python error:|Segfault"
 _HTTP = r"(?m)^(?:httpx|httpcore|urllib3|requests|huggingface_hub)\w*/"
-_PLATFORMS = {
-    Marker.ON_XPU: Detail.XPU,
-    Marker.ON_ROCM: Detail.ROCM,
-    Marker.ON_SLURM: Detail.SLURM,
-    Marker.ON_RAY: Detail.RAY,
-}
 # A long prefill gives a line or two without tokens too, so these count for less than a wait.
 _STALL_SIGNS = {Marker.WAITING: 2, Marker.NO_TOKENS: 1}
 _SURE_STALL = 3
@@ -51,7 +45,7 @@ class Frame:
     name: str
 
 
-Meaning = Marker | Phase | Signature | Frame
+Meaning = Marker | Phase | Signature | Frame | Detail
 
 
 @dataclass(frozen=True)
@@ -153,6 +147,8 @@ class LogReader:
             self._see_signature(meaning, hit)
         elif isinstance(meaning, Frame):
             self._see_frame(meaning, hit)
+        elif isinstance(meaning, Detail):
+            self.summary = replace(self.summary, platform=self.summary.platform | {meaning})
         else:
             self._see_figures(hit.figures)
             if isinstance(meaning, Phase):
@@ -216,8 +212,9 @@ class LogReader:
             else:
                 others.append(seen)
         self.summary = replace(
-            self.summary,
+            summary,
             matches=(*outlived.values(), *others),
+            later_frames=summary.later_frames if summary.matches else frozenset(),
             raised=None,
             frames=frozenset(),
             traceback=False,
@@ -225,8 +222,6 @@ class LogReader:
         )
         self._forget_frames(hit)
         self._caught = False
-        if not self.summary.matches:
-            self.summary = replace(self.summary, later_frames=frozenset())
 
     def _see_progress(self, marker: Marker, hit: Hit[Meaning]) -> None:
         summary = self.summary
@@ -255,10 +250,6 @@ class LogReader:
             self.summary = replace(self.summary, on_arm=True)
         elif marker is Marker.CACHED_GRAPHS:
             self.summary = replace(self.summary, has_cached_graphs=True)
-        elif marker in _PLATFORMS:
-            self.summary = replace(
-                self.summary, platform=self.summary.platform | {_PLATFORMS[marker]}
-            )
 
     def _see_pace(self, marker: Marker, hit: Hit[Meaning]) -> None:
         summary = self.summary

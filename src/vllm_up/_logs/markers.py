@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from vllm_up._logs.scan import N, Rule
 from vllm_up._logs.signature import VllmMessage, only_in
+from vllm_up._situation import Detail
 
 
 class Marker(enum.Enum):
@@ -16,10 +17,6 @@ class Marker(enum.Enum):
     PROGRESS = enum.auto()
     ON_CPU = enum.auto()
     ON_ARM = enum.auto()
-    ON_XPU = enum.auto()
-    ON_ROCM = enum.auto()
-    ON_SLURM = enum.auto()
-    ON_RAY = enum.auto()
     # FlashInfer's autotuner has begun or taken a step, and has ended.
     TUNING = enum.auto()
     TUNED = enum.auto()
@@ -162,15 +159,6 @@ _MARKERS: dict[Marker, tuple[VllmMessage | str, ...]] = {
         only_in("0.32+", r"for KV cache on node"),
     ),
     Marker.ON_ARM: (r"aarch64",),
-    Marker.ON_XPU: (
-        r"XPU out of memory",
-        r"xpu_worker\.py",
-        r"intel_extension_for",
-        r"CCL_(?:WARN|ERROR)\|",
-    ),
-    Marker.ON_ROCM: (r"HIP out of memory", r"HIP error:", r"platforms/rocm\.py"),
-    Marker.ON_SLURM: (r"slurmstepd",),
-    Marker.ON_RAY: (r"executor/ray_",),
     Marker.TUNING: (r"Autotuning process starts", r"\[AutoTuner\]: Tuning"),
     Marker.TUNED: (r"Autotuning process ends",),
     Marker.WAITING: (only_in("0.11+", r"No available shared memory broadcast block"),),
@@ -241,6 +229,19 @@ _MARKERS: dict[Marker, tuple[VllmMessage | str, ...]] = {
     Marker.FORWARDS: (r"most recent call last\): File",),
 }
 
+# Words that show what vLLM runs on or under, which becomes a detail of any failure.
+_PLATFORMS = {
+    Detail.XPU: (
+        r"XPU out of memory",
+        r"xpu_worker\.py",
+        r"intel_extension_for",
+        r"CCL_(?:WARN|ERROR)\|",
+    ),
+    Detail.ROCM: (r"HIP out of memory", r"HIP error:", r"platforms/rocm\.py"),
+    Detail.SLURM: (r"slurmstepd",),
+    Detail.RAY: (r"executor/ray_",),
+}
+
 _ROWS: tuple[tuple[VllmMessage | str, Marker | Phase], ...] = (
     *((row, Phase(name)) for name, rows in _PHASES.items() for row in rows),
     *((row, marker) for marker, rows in _MARKERS.items() for row in rows),
@@ -254,8 +255,9 @@ def _rule(row: VllmMessage | str, meaning: Marker | Phase) -> Rule[Marker | Phas
     return Rule(pattern, meaning, repeats=repeats, in_context=meaning is Marker.EXCEPTION)
 
 
-RULES: tuple[Rule[Marker | Phase], ...] = (
+RULES: tuple[Rule[Marker | Phase | Detail], ...] = (
     *(_rule(row, meaning) for row, meaning in _ROWS),
+    *(Rule(pattern, detail) for detail, patterns in _PLATFORMS.items() for pattern in patterns),
     # Python's own form, with that of its handler for fatal signals, and a notebook's.
     Rule(r"\.py, line \d{1,9},? in[\w<]", Marker.FRAME, in_context=True),
     Rule(r"\.py:\d{1,9}, in[\w<]", Marker.FRAME, in_context=True),
