@@ -84,7 +84,7 @@ def answers(endpoint: Endpoint, timeout_s: float = _HEALTH_TIMEOUT_S) -> bool:
     if endpoint.protocol == "opaque":
         return accepts(endpoint)
     try:
-        return get(endpoint, "/health", timeout_s)[0] < 500
+        return exchange(endpoint, "/health", timeout_s)[0] < 500
     except OSError:
         return False
 
@@ -94,35 +94,30 @@ def offered_tokens(endpoint: Endpoint | None, api_key: str | None) -> int | None
     if endpoint is None or endpoint.protocol == "opaque":
         return None
     try:
-        _status, body = get(endpoint, "/v1/models", _MODELS_TIMEOUT_S, api_key)
+        _status, body = exchange(endpoint, "/v1/models", _MODELS_TIMEOUT_S, api_key)
         return int(json.loads(body)["data"][0]["max_model_len"])
     except (OSError, ValueError, LookupError, TypeError):
         return None
-
-
-def key_header(key: str | None) -> dict[str, str]:
-    return {"Authorization": f"Bearer {key}"} if key else {}
-
-
-def get(
-    endpoint: Endpoint, path: str, timeout_s: float, key: str | None = None
-) -> tuple[int, bytes]:
-    """The status and body of a path. Raises TimeoutError, or another OSError for other trouble."""
-    return exchange(endpoint, path, timeout_s, key_header(key))
 
 
 def exchange(
     endpoint: Endpoint,
     path: str,
     timeout_s: float,
-    headers: Mapping[str, str],
+    key: str | None = None,
+    headers: Mapping[str, str] | None = None,
     body: bytes | None = None,
     connected: Callable[[socket.socket], None] = lambda _socket: None,
 ) -> tuple[int, bytes]:
-    """Sends one request, a POST if it has a `body`. `connected` is shown the socket first."""
+    """Sends one request, a POST if it has a `body`, and gives the answer's status and body.
+
+    `connected` is shown the socket first. Raises TimeoutError, or else another OSError.
+    """
     import http.client
 
     method = "GET" if body is None else "POST"
+    authorization = {"Authorization": f"Bearer {key}"} if key else {}
+    headers = {"Connection": "close", **authorization, **(headers or {})}
     connection = http.client.HTTPConnection(
         "localhost" if endpoint.uds else _peer(endpoint), endpoint.port or None
     )
@@ -132,7 +127,7 @@ def exchange(
         connection.sock.settimeout(timeout_s)
         if endpoint.protocol == "https":
             connection.sock = _with_tls(connection.sock)
-        connection.request(method, path, body, {"Connection": "close", **headers})
+        connection.request(method, path, body, headers)
         with connection.getresponse() as response:
             return response.status, response.read(_MAX_BODY_BYTES)
     except (ValueError, http.client.HTTPException):

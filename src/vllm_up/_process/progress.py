@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from vllm_up._process.endpoint import get, peers_on
+from vllm_up._process.endpoint import exchange, peers_on
 from vllm_up._process.question import Answer, Question
 from vllm_up._situation.watch import Watch
 
@@ -190,7 +190,7 @@ class Progress:
     def _get(self, path: str) -> tuple[int, bytes]:
         assert self._watch.endpoint
         timeout_s = max(LEAST_TIMEOUT_S, self._watch.round_s)
-        return get(self._watch.endpoint, path, timeout_s, self._key)
+        return exchange(self._watch.endpoint, path, timeout_s, self._key)
 
 
 def _have_moved(before: Engines, now: Engines) -> bool:

@@ -9,7 +9,7 @@ import socket
 import threading
 from collections.abc import Iterator, Mapping
 
-from vllm_up._process.endpoint import exchange, key_header
+from vllm_up._process.endpoint import exchange
 from vllm_up._situation.watch import Watch
 from vllm_up._threads import start_thread
 
@@ -41,10 +41,8 @@ class Question:
         self.answer: Answer | None = None
         # It has become a request, which may queue behind others, or its dummy step has raised.
         self.is_request = self.has_failed = False
-        self._watch, self._in_doubt = watch, in_doubt
-        self._headers = key_header(key)
-        if rank:
-            self._headers["X-data-parallel-rank"] = rank
+        self._watch, self._key, self._in_doubt = watch, key, in_doubt
+        self._headers = {"X-data-parallel-rank": rank} if rank else {}
         self._lock, self._is_dropped = threading.Lock(), False
         self._socket: socket.socket | None = None
         self._thread = start_thread(FEATURE, self._run)
@@ -125,10 +123,11 @@ class Question:
     def _call(
         self, path: str, body: bytes | None = None, headers: Mapping[str, str] | None = None
     ) -> tuple[int, bytes]:
-        assert self._watch.endpoint
+        endpoint = self._watch.endpoint
+        assert endpoint
         timeout_s, headers = self._watch.timeout_s + _SLACK_S, {**self._headers, **(headers or {})}
         try:
-            return exchange(self._watch.endpoint, path, timeout_s, headers, body, self._hold)
+            return exchange(endpoint, path, timeout_s, self._key, headers, body, self._hold)
         finally:
             with self._lock:
                 if self._socket:
