@@ -9,7 +9,7 @@ from rigs.installs import ROOT
 from rigs.models import LLAMA, SNAPSHOT, printed_json
 from vllm_up._machine.catalogue import CARDS, find_machine
 from vllm_up._machine.checkpoint import Checkpoint
-from vllm_up._memory.forecast.estimate import with_estimated_weights
+from vllm_up._memory.forecast.weights import with_estimated_weights
 
 LLAMA_8B = {**LLAMA, "intermediate_size": 14336}
 SIZES = ("hidden_size", "num_hidden_layers", "num_attention_heads", "vocab_size")

@@ -76,6 +76,10 @@ class Pool:
     # Workers that each take the fraction from this same memory.
     sharers: int = 1
 
+    def room(self, reserved_bytes: int) -> int:
+        """What can be taken while `reserved_bytes` stay free."""
+        return min(self.free_bytes, self.spare_bytes - reserved_bytes)
+
 
 @dataclass(frozen=True)
 class Budget:
@@ -145,7 +149,7 @@ def read_budget(situation: Situation) -> Budget | None:
 
     budgeted = budgeted_fraction(situation)
     return Budget(
-        tightest=min(memory, key=lambda pool: _room(pool, reserve) / pool.total_bytes),
+        tightest=min(memory, key=lambda pool: pool.room(reserve) / pool.total_bytes),
         reserve_bytes=reserve,
         allowance_bytes=allowance.usual,
         plain_fits=plain_fits and asked <= budgeted,
@@ -163,7 +167,7 @@ def _fraction_leaving(
     """The highest fraction that leaves room for a reserve, and for what vLLM takes beside it."""
 
     def share(pool: Pool) -> float:
-        room = _room(pool, reserved_bytes)
+        room = pool.room(reserved_bytes)
         if _counts_neighbours(situation):
             # A cap would count their use twice.
             room = pool.total_bytes - reserved_bytes
@@ -296,11 +300,6 @@ def noise_bytes(situation: Situation, pool: Pool) -> float:
 def _process_bytes(pool: Pool) -> int:
     """What vLLM's processes take of unified memory: "a few GiB", and less on a small board."""
     return min(4 * GIB, pool.total_bytes // 5)
-
-
-def _room(pool: Pool, reserved: int) -> int:
-    """What can be taken of a pool while `reserved` bytes stay free."""
-    return min(pool.free_bytes, pool.spare_bytes - reserved)
 
 
 def _sizes_itself(situation: Situation, reserve: int) -> bool:

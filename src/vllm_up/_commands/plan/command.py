@@ -27,9 +27,9 @@ from vllm_up._errors import EngineMissingError, UsageError
 from vllm_up._machine.catalogue import CARDS, find_machine
 from vllm_up._machine.checkpoint import Checkpoint, UnknownError
 from vllm_up._machine.readings import Machine
-from vllm_up._memory.forecast.estimate import NOTE, with_estimated_weights
 from vllm_up._memory.forecast.forecast import Forecast, Need
 from vllm_up._memory.forecast.hub import find_checkpoint
+from vllm_up._memory.forecast.weights import ESTIMATE_NOTE, with_estimated_weights
 from vllm_up._memory.placement import on_permitted_gpus
 from vllm_up._policy.actions import Began, Recalled
 from vllm_up._policy.launch import begin
@@ -167,7 +167,7 @@ def _checkpoint(request: Request) -> tuple[Checkpoint, tuple[str, ...]]:
     """The model, and a note if the size of its weights had to be estimated."""
     found = find_checkpoint(request)
     estimated = with_estimated_weights(found) if found.file_bytes is None else None
-    return (estimated, (NOTE,)) if estimated else (found, ())
+    return (estimated, (ESTIMATE_NOTE,)) if estimated else (found, ())
 
 
 def _read_machine(name: str) -> Snapshot:

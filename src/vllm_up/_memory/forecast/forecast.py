@@ -10,7 +10,7 @@ from vllm_up._memory.floor import reserve_bytes
 from vllm_up._memory.forecast import room
 from vllm_up._memory.forecast.cache import Cache, lay_out
 from vllm_up._memory.forecast.families import read_language, text_part
-from vllm_up._memory.forecast.fields import MAX_TOKENS, Fields
+from vllm_up._memory.forecast.fields import MAX_LAYERS
 from vllm_up._memory.forecast.length import read_lengths
 from vllm_up._memory.forecast.settings import overridden, pipeline_stages, read_settings
 from vllm_up._memory.forecast.shape import Shape, read_shape
@@ -143,13 +143,13 @@ def read_need(situation: Situation, checkpoint: Checkpoint) -> Need:
     language = None if checkpoint.is_encoder else attempt(lambda: read_language(config))
     text = language.fields if language else text_part(config)
     shape = attempt(lambda: read_shape(language)) if language else None
-    context, limit = attempt(lambda: _lengths(situation, config, text)) or (None, None)
+    context, limit = attempt(lambda: read_lengths(situation, config, text)) or (None, None)
     cache = None
     if shape and context:
         cache = attempt(lambda: lay_out(shape, read_settings(situation, config, shape, context)))
 
     def weigh() -> tuple[int, ...]:
-        depth = shape.depth if shape else text.optional("num_hidden_layers", most=1024)
+        depth = shape.depth if shape else text.optional("num_hidden_layers", most=MAX_LAYERS)
         return stage_weights(
             situation, checkpoint, config, text, pipeline_stages(request, depth or 1)
         )
@@ -168,25 +168,6 @@ def read_need(situation: Situation, checkpoint: Checkpoint) -> Need:
         keeps_cache=not checkpoint.is_encoder,
         graph_bytes=graphs or 0,
     )
-
-
-def _lengths(situation: Situation, config: Fields, text: Fields) -> tuple[int, int | None]:
-    request = situation.request
-    given = request.count(MAX_MODEL_LEN)
-    mistyped = request.has(MAX_MODEL_LEN) and not given and not situation.asks_for_auto
-    if mistyped or (given or 0) > MAX_TOKENS:
-        raise UnknownError(f"{MAX_MODEL_LEN} is not a usable number of tokens")
-    try:
-        model_type = text.text("model_type") or config.text("model_type")
-        windowless = bool(request.switch("--disable-sliding-window"))
-        lengths = read_lengths(text, model_type, situation.engine, windowless=windowless)
-    except UnknownError:
-        if given is None:
-            raise
-        return given, None
-    if given and request.env.get("VLLM_ALLOW_LONG_MAX_MODEL_LEN", "").lower() in ("1", "true"):
-        return given, max(given, lengths.limit)
-    return given or lengths.default, lengths.limit
 
 
 def forecast(

@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import queue
 import threading
 from collections.abc import Iterator
 from dataclasses import replace
@@ -44,14 +43,10 @@ def read_hub(request: Request) -> Checkpoint:
         raise UnknownError(
             "the model is not in the cache, and asking the Hub needs `pip install huggingface_hub`"
         ) from None
-    answers: queue.SimpleQueue[Checkpoint | UnknownError] = queue.SimpleQueue()
-    worker = threading.Thread(target=lookup.run, args=(answers,), daemon=True)
+    worker = threading.Thread(target=lookup.run, daemon=True)
     worker.start()
     worker.join(DEADLINE_S)
-    answer: Checkpoint | UnknownError = UnknownError(f"the Hub gave no answer in {DEADLINE_S:g} s")
-    while not answers.empty():
-        answer = answers.get()
-    if isinstance(answer, UnknownError):
+    if isinstance(answer := lookup.answer, UnknownError):
         raise answer
     return answer
 
@@ -65,21 +60,23 @@ class _Lookup:
         self._hub: Any = huggingface_hub
         self._model, self._revision = request.model, request.text("--revision")
         self._token = request.text("--hf-token")
+        self.answer: Checkpoint | UnknownError = UnknownError(
+            f"the Hub gave no answer in {DEADLINE_S:g} s"
+        )
 
-    def run(self, answers: "queue.SimpleQueue[Checkpoint | UnknownError]") -> None:
-        """Puts the config in `answers`, and then a better answer if the list of files comes."""
+    def run(self) -> None:
+        """Makes the config the answer, and then a better one if the list of files comes."""
         try:
             config = parse_config(self._fetch("config.json", MAX_CONFIG_BYTES))
         except UnknownError as error:
-            answers.put(error)
-            return
+            self.answer = error
         # The errors are those of requests or httpx, by its release. Their text may hold a secret.
         except Exception as error:  # noqa: BLE001
-            answers.put(UnknownError(f"the Hub could not be reached ({type(error).__name__})"))
-            return
-        answers.put(checkpoint := Checkpoint(config, "the Hub"))
-        with contextlib.suppress(Exception):
-            answers.put(self._with_weights(checkpoint))
+            self.answer = UnknownError(f"the Hub could not be reached ({type(error).__name__})")
+        else:
+            self.answer = Checkpoint(config, "the Hub")
+            with contextlib.suppress(Exception):
+                self.answer = self._with_weights(self.answer)
 
     def _with_weights(self, checkpoint: Checkpoint) -> Checkpoint:
         api, how = self._hub.HfApi(), {"revision": self._revision, "token": self._token}

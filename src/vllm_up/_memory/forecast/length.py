@@ -1,12 +1,11 @@
 """The context that vLLM derives from a config, as in its `_get_and_verify_max_len`. Pure."""
 
-from dataclasses import dataclass
-
 from vllm_up._engine import features
-from vllm_up._engine.release import Engine
 from vllm_up._machine.checkpoint import UnknownError
 from vllm_up._memory.forecast.fields import MAX_TOKENS, Fields
 from vllm_up._memory.forecast.shape import sliding_window
+from vllm_up._request.grammar import MAX_MODEL_LEN
+from vllm_up._situation import Situation
 
 _LENGTH_NAMES = (
     "max_position_embeddings",
@@ -24,19 +23,32 @@ _YARN = ("yarn", "deepseek_yarn", "deepseek_llama_scaling")
 _MAX_FACTOR = 1 << 16
 
 
-@dataclass(frozen=True)
-class Lengths:
-    # What vLLM takes where the line names no length, and the most that it accepts.
-    default: int
-    limit: int
+def read_lengths(situation: Situation, config: Fields, text: Fields) -> tuple[int, int | None]:
+    """The context that the line gets, and the longest that vLLM accepts, if that is known."""
+    request = situation.request
+    given = request.count(MAX_MODEL_LEN)
+    mistyped = request.has(MAX_MODEL_LEN) and not given and not situation.asks_for_auto
+    if mistyped or (given or 0) > MAX_TOKENS:
+        raise UnknownError(f"{MAX_MODEL_LEN} is not a usable number of tokens")
+    try:
+        default, limit = _derive(situation, config, text)
+    except UnknownError:
+        if given is None:
+            raise
+        return given, None
+    if given and request.env.get("VLLM_ALLOW_LONG_MAX_MODEL_LEN", "").lower() in ("1", "true"):
+        return given, max(given, limit)
+    return given or default, limit
 
 
-def read_lengths(fields: Fields, model_type: str, engine: Engine, *, windowless: bool) -> Lengths:
+def _derive(situation: Situation, config: Fields, fields: Fields) -> tuple[int, int]:
+    """What vLLM takes where the line names no length, and the most that it accepts."""
+    engine, model_type = situation.engine, fields.text("model_type") or config.text("model_type")
     named = [length for name in _LENGTH_NAMES if (length := fields.optional(name, most=MAX_TOKENS))]
     limit = fields.optional("model_max_length", most=MAX_TOKENS) or min(named, default=0)
     if not limit:
         raise UnknownError("config.json does not give the model's context; pass --max-model-len")
-    if windowless:
+    if situation.request.switch("--disable-sliding-window"):
         limit = min(limit, sliding_window(fields) or limit)
     ropes = [] if "gemma3" in model_type else _ropes(fields)
     factor = 1.0
@@ -58,7 +70,7 @@ def read_lengths(fields: Fields, model_type: str, engine: Engine, *, windowless:
     original = None
     if is_long_rope and engine.has(features.LONG_ROPE_STAYS_SHORT):
         original = fields.optional("original_max_position_embeddings", most=MAX_TOKENS)
-    return Lengths(min(original or limit, limit), limit)
+    return min(original or limit, limit), limit
 
 
 def _ropes(fields: Fields) -> list[Fields]:

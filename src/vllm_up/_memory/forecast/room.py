@@ -86,7 +86,7 @@ def _outside_bytes(situation: Situation) -> int:
 
 def usable_bytes(situation: Situation, pool: Pool, fraction: float) -> int:
     """What one worker may take for weights, overhead and cache together."""
-    free = min(pool.free_bytes, pool.spare_bytes - reserve_bytes(situation)[1]) // pool.sharers
+    free = pool.room(reserve_bytes(situation)[1]) // pool.sharers
     share = fraction * pool.total_bytes
     if not situation.on_cpu:
         outside = _outside_bytes(situation)
