@@ -84,9 +84,12 @@ def compare(seed):
         present = _neighbour(draw, room_gib)
         if plain := _near_the_limit(draw, paper, words, present):
             break
-    words += draw.choice([[]] * 6 + [["--up-attempts", count] for count in "123"])
+    attempts = draw.choice([[]] * 6 + [["--up-attempts", count] for count in "123"])
+    words += attempts
     words += draw.choice([[], [], ["--up-fast", "on"]])
-    words += draw.choice([[], [], ["--up-cache-dir", str(paper.folder / "kept")]])
+    # By default code is kept in a container, unless there is only one attempt. This stands for that.
+    if draw.random() < 0.3 and attempts != ["--up-attempts", "1"]:
+        words += ["--up-cache-dir", str(paper.folder / "kept")]
     words += draw.choice([[], ["--up-restarts", "3"]])
     line = " ".join(words)
     history = [_earlier_launch(draw, paper, line, room_gib) for _ in range(draw.randint(0, 3))]

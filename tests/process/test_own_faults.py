@@ -55,7 +55,7 @@ def test_the_exception_after_3000_spaces_is_read_whole():
         "_process.readiness:is_held_by",
         "_process.leftovers:Leftovers.look",
         "_process.progress:Progress.look",
-        "_serve.process:VllmProcess.finish_start",
+        "_serve.server:VllmProcess.finish_start",
         "_policy.launch:_watch",
         "_policy.launch:_serve",
     ],

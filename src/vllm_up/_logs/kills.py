@@ -30,46 +30,41 @@ _TOLD_SIGNAL = r"\{\W?(\w{1,40})\W?: -(\d\d?)[,}]"
 
 @dataclass(frozen=True)
 class Kill:
-    # Either is None where only vLLM has seen it, and has not said.
-    process: str | None
-    by: signal.Signals | None
-
-    @property
-    def may_be_for_ram(self) -> bool:
-        return self.by in (None, signal.SIGKILL)
-
-    @property
-    def evidence(self) -> str:
-        process = self.process or "a process of vLLM's"
-        if self.by is None:
-            return f"{process} ended without an error, as it does on SIGTERM or SIGKILL"
-        return f"{process} was ended by {self.by.name}"
+    evidence: str
+    # It was SIGKILL, as the kernel sends for lack of RAM, or may have been.
+    may_be_for_ram: bool
+    # Else it counts only together with a sign that RAM was short.
+    is_sure: bool = True
 
 
 def find_kill(summary: LogSummary, ending: Ending) -> Kill | None:
     """None if the log names a cause, or if an error or a crash came first."""
-    causes = [it for it in summary.matches if it.signature.detail != Detail.SIGKILL]
-    if any(it.weight >= Weight.GENERAL and not it.outlived for it in causes) or summary.crashed:
+    matches = [each for each in summary.matches if not each.outlived]
+    sigkills = [each for each in matches if each.signature.detail == Detail.SIGKILL]
+    if summary.crashed or any(it.weight >= Weight.GENERAL and it not in sigkills for it in matches):
         return None
-    # Whatever was printed before a signal to the top process did not cause it.
-    if by := _signal(ending.exit_code):
-        return Kill("vLLM's main process", by)
-    raised = summary.raised
+    # Whatever was printed before a signal to the main process did not cause it.
+    if kill := _by_signal("vLLM's main process", ending.exit_code):
+        return kill
+    raised, first = summary.raised, ending.first_exit
     if raised and not (raised.is_wrapper or re.search(_ECHO, raised.line)):
         return None
-    first = ending.first_exit
-    child = f"{first.name} (process {first.pid})" if first else None
-    if first and (by := _signal(first.exit_code)):
-        return Kill(child, by)
-    if told := re.search(_TOLD_SIGNAL, summary.last_fatal):
-        by = _signal(128 + int(told[2]))
-        return Kill(child or told[1], by) if by else None
-    if any(it.signature.detail == Detail.SIGKILL and not it.outlived for it in summary.matches):
-        return Kill(child, signal.SIGKILL)
+    # It then kills its own children.
     if summary.stopped:
-        return Kill("vLLM's main process", signal.SIGTERM)
-    return None if first and first.exit_code else Kill(child, None)
+        return Kill("vLLM was told to stop, by SIGTERM or SIGINT", may_be_for_ram=False)
+    child = f"{first.name} (process {first.pid})" if first else "a process of vLLM's"
+    if first and first.exit_code:
+        return _by_signal(child, first.exit_code)
+    if told := re.search(_TOLD_SIGNAL, summary.last_fatal):
+        return _by_signal(child if first else told[1], 128 + int(told[2]))
+    if sigkills:
+        return _by_signal(child, 128 + signal.SIGKILL)
+    evidence = f"{child} ended without an error, as it does on SIGTERM or SIGKILL"
+    return Kill(evidence, may_be_for_ram=True, is_sure=bool(first) and not summary.served)
 
 
-def _signal(exit_code: int | None) -> signal.Signals | None:
-    return next((each for each in _FROM_OUTSIDE if exit_code == 128 + each), None)
+def _by_signal(process: str, exit_code: int | None) -> Kill | None:
+    for number in _FROM_OUTSIDE:
+        if exit_code == 128 + number:
+            return Kill(f"{process} was ended by {number.name}", number == signal.SIGKILL)
+    return None

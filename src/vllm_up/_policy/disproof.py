@@ -51,11 +51,7 @@ def _batches_would_fit(running: FailedAttempt, course: Course) -> bool:
     )
     if not (growth and is_for_batches and weights and cache and total and requests):
         return False
-    if (
-        running.situation.cache_is_fixed
-        or running.situation.uses_v0
-        or not running.situation.regime.checks
-    ):
+    if running.situation.cache_is_fixed or running.situation.uses_v0:
         return False
     beside = running.fraction * total - weights - cache
     return beside > 0 and cache - beside * (max(growth) - 1) >= _SPARE_REQUESTS * cache / requests

@@ -45,6 +45,7 @@ from vllm_up._policy.recall import (
     is_of_fixed_cache,
     is_of_memory,
     is_shortage,
+    may_outlast_cause,
     recall,
     shows_visitor,
     without_shortages,
@@ -108,6 +109,9 @@ def begin(launch: Launch) -> Transition:
         # With more attempts allowed, or by other rules, there may be a remedy after all.
         history = tuple(each for each in history if not each.was_in_vain)
     launch = launch.with_history(history)
+    if may_outlast_cause(launch.situation, launch.plan):
+        history = tuple(each for each in history if each.was_in_vain or not is_shortage(each))
+        launch = launch.with_history(history)
     actions: list[Action] = [Remember(Record())] if is_fresh else []
     if verdict:
         actions.append(Recalled(Outcome.HOPELESS, verdict, now.time - in_vain[-1].seen.time))

@@ -11,7 +11,14 @@ from vllm_up._memory.budget import graph_bytes, has_neighbours, noise_bytes, poo
 from vllm_up._policy.actions import Began
 from vllm_up._policy.responses import RESPONSES, Same
 from vllm_up._policy.shortcuts import is_cleared
-from vllm_up._situation import Cause, Detail, Failure, Situation
+from vllm_up._request.grammar import (
+    BATCHED_TOKENS,
+    ENFORCE_EAGER,
+    GRAPH_SIZES,
+    MAX_GRAPH_SIZE,
+    MAX_NUM_SEQS,
+)
+from vllm_up._situation import Cause, Detail, Failure, Plan, Situation
 from vllm_up._situation.failure import History, Incident, Memory, Outcome, Record, Seen
 from vllm_up._units import GIB, MIB
 
@@ -19,6 +26,8 @@ LAPSE_S = 7 * 24 * 3600
 # For this long a launch that gave up need not repeat all its attempts.
 HOPELESS_FOR_S = 600
 _SAME_FREE_SHARE = 0.05
+# A server that runs with these does not show what it could do without them.
+_UNPROVABLE_CUTS = (BATCHED_TOKENS, MAX_NUM_SEQS, MAX_GRAPH_SIZE, GRAPH_SIZES, ENFORCE_EAGER)
 # vLLM's own processes have a CUDA context each on a GPU that is not theirs.
 _CONTEXT_BYTES = GIB // 2
 
@@ -88,6 +97,18 @@ def recall(situation: Situation, began: Began, now: Seen) -> History:
     )
 
 
+def may_outlast_cause(situation: Situation, plan: Plan) -> bool:
+    """Whether this plan cuts batches or graphs for a neighbour that could leave unnoticed.
+
+    A vLLM that does not check for free memory at first can use what comes free while it loads.
+    """
+    is_shared = any(
+        it.spare_bytes < it.total_bytes * (1 - _SAME_FREE_SHARE) for it in pools(situation)
+    )
+    is_cut = not plan.flags.keys().isdisjoint(_UNPROVABLE_CUTS)
+    return is_shared and is_cut and not (situation.regime.checks or situation.is_capped_first)
+
+
 def without_shortages(situation: Situation, history: History, memory: Memory) -> History:
     """What is left of a history once more memory is free."""
     return tuple(
@@ -155,9 +176,11 @@ def _holds(incident: Incident, situation: Situation, began: Began, now: Seen) ->
 
 
 def _sees_change(situation: Situation) -> bool:
-    """Whether a neighbour that leaves during vLLM's imports would be noticed, and acted on."""
+    """Whether a neighbour that leaves in time for plain vLLM would be noticed, and acted on."""
+    if not has_neighbours(situation):
+        return True
     is_shown = situation.request.logs_progress or situation.may_be_mended
-    return not has_neighbours(situation) or (is_shown and situation.request.options.attempts > 1)
+    return is_shown and situation.request.options.attempts > 1
 
 
 def _same_memory(situation: Situation, incident: Incident) -> bool:

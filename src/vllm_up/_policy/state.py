@@ -15,7 +15,7 @@ from vllm_up._policy.recall import is_shortage, worth_remembering
 from vllm_up._policy.remedies.context import context_warning
 from vllm_up._policy.replay import Course, replay
 from vllm_up._request.grammar import KV_CACHE_BYTES, MAX_MODEL_LEN, UTILIZATION, Value
-from vllm_up._situation import Change, Failure, Plan, Situation
+from vllm_up._situation import Cause, Change, Failure, Plan, Situation
 from vllm_up._situation.failure import History, Outcome, Record, Seen
 
 Figures = Mapping[str, float]
@@ -148,6 +148,13 @@ class Launch:
     @property
     def forks(self) -> bool:
         return self.situation.wants_forking and self.plan.may_fork
+
+    @property
+    def uses_kept_code(self) -> bool:
+        """Not in the last of several starts, if nothing has shown that plain vLLM would fail."""
+        is_last = self.starts > 1 and self.attempts_left == 0
+        has_failed = any(each.failure.cause != Cause.FORKING for each in self.tried)
+        return self.plan.may_use_caches and (has_failed or not is_last)
 
     @property
     def was_mended(self) -> bool:

@@ -23,7 +23,7 @@ from vllm_up._request.folders import (
 from vllm_up._request.request import Request
 from vllm_up._serve import events
 from vllm_up._serve.reporter import Reporter
-from vllm_up._situation import Cause, Detail, Failure, Plan, Situation
+from vllm_up._situation import Cause, Detail, Failure, Situation
 from vllm_up._store.compiled import CompiledCode, require_safe_parents
 from vllm_up._store.key import build_digest
 
@@ -55,11 +55,11 @@ class Caches:
             return Failure(Cause.KEPT_CODE, details=frozenset([Detail.CLEARED]))
         return Failure(Cause.KEPT_CODE, stands_for=next((it for it in Cause if it == mark), None))
 
-    def for_attempt(self, plan: Plan) -> Kept:
+    def for_attempt(self, *, is_wanted: bool) -> Kept:
         code, bytecode = self._code, _image_bytecode(self._situation.request)
         if code is None:
             return Kept(bytecode)
-        if not plan.may_use_caches:
+        if not is_wanted:
             # A start without it cannot work for as long as it fills the disk.
             if code.is_disk_full:
                 code.evict(most_bytes=0)
@@ -93,7 +93,9 @@ class Caches:
 def _lost_caches(situation: Situation) -> list[str]:
     """The variables of those that would be lost."""
     request = situation.request
-    is_wanted = cache_folder(request) or (not request.options.cache_dir and _volumes(request))
+    # Unless it is asked for, it is used only where a retry could do without it.
+    is_auto = not request.options.cache_dir and request.options.attempts > 1
+    is_wanted = cache_folder(request) or (is_auto and _volumes(request))
     if not is_wanted or not situation.engine.version:
         return []
     lost = [name for name, usual in _usual_places(request) if _would_be_lost(name, usual, request)]

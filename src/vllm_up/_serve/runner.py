@@ -185,7 +185,9 @@ class Runner:
         situation, plan = launch.situation.as_run(launch.plan), launch.plan
         self._clock.sleep(0)
         self._status.update(attempt=launch.attempt, phase=LogSummary.phase)
-        self._kept = self._clock.perform(lambda: self._caches.for_attempt(plan))
+        self._kept = self._clock.perform(
+            lambda: self._caches.for_attempt(is_wanted=launch.uses_kept_code)
+        )
         self._reporter.emit(events.attempt_began(launch.attempt, situation))
         attempt = self._process.prepare(situation, plan, self._kept, forks=launch.forks)
         self._heartbeat.attempt = attempt
