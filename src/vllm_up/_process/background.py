@@ -10,8 +10,6 @@ from collections.abc import Callable
 from vllm_up._process import tree
 from vllm_up._process.supervisor import STOP_SIGNALS, Supervisor
 
-# These serve one process only. With that gone, they would hold the GPU for nobody.
-_ENGINE_TITLES = (b"VLLM::EngineCore", b"VLLM::Worker")
 _TICK_S = 0.1
 # A script that is signalled leaves orphans of its own in this time.
 _ORPHANS_S = 1.0
@@ -24,7 +22,8 @@ def find_orphans(supervisor: Supervisor, others: set[int]) -> tuple[set[int], se
     """
     supervisor.reap()
     orphans = tree.children(os.getpid()) - others
-    engines = {pid for pid in orphans if tree.read_proc(pid).startswith(_ENGINE_TITLES)}
+    # These serve one process only. With that gone, they would hold the GPU for nobody.
+    engines = {pid for pid in orphans if tree.read_proc(pid).startswith(tree.ENGINE_TITLES)}
     return orphans - engines - tree.trackers(orphans), engines
 
 

@@ -24,7 +24,6 @@ _START_POLL_S, _SERVING_POLL_S, _SEARCH_S = 0.05, 1.0, 0.5
 _RECENT_S = 3.0
 # With less than both available, the host's own killer may act. No cgroup counts what that does.
 _LOW_SHARE, _LOW_BYTES = 0.05, GIB
-_TITLES = (b"VLLM::EngineCore", b"VLLM::Worker")
 # Of the fields of /proc/PID/stat, from the state on.
 _EXIT_CODE_FIELD = 49
 
@@ -66,7 +65,7 @@ class Exits:
 
     def _search(self) -> None:
         for pid in self._members() - self._names.keys():
-            if (title := tree.read_proc(pid)).startswith(_TITLES):
+            if (title := tree.read_proc(pid)).startswith(tree.ENGINE_TITLES):
                 self._names[pid] = title.split(b"\0")[0].decode(errors="replace").strip()
 
     def _look_at_processes(self) -> None:

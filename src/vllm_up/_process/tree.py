@@ -6,6 +6,7 @@ The keeper imports this too, so it stays small and uses only `os`.
 import os
 import time
 
+ENGINE_TITLES = (b"VLLM::EngineCore", b"VLLM::Worker")
 _SIGKILL = 9
 _POLL_S = 0.02
 
