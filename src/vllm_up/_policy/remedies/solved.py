@@ -1,22 +1,22 @@
 """Remedies that are solved from what the engine has measured, so that one retry is enough."""
 
-from dataclasses import replace
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 
 from vllm_up._engine.release import Regime
-from vllm_up._hook.vllm_up_plugin.batches import LEAST_TOKENS
+from vllm_up._hook.vllm_up_plugin.batches import LEAST_SEQS, LEAST_TOKENS
 from vllm_up._memory.budget import ENGINE_MARGIN_BYTES, ENGINE_MARGIN_SHARE, GRAPH_BYTES
 from vllm_up._memory.defaults import SMALL_SEQS, SMALL_TOKENS
-from vllm_up._memory.peaks import Peaks, read_peaks
 from vllm_up._policy.failed import JITTER_BYTES, FailedAttempt
 from vllm_up._policy.remedies.batches import WORTH_SHARE, least_seqs
 from vllm_up._policy.remedies.cache import ceiling
 from vllm_up._policy.remedies.graphs import go_eager
+from vllm_up._policy.remedies.solved import Peaks
 from vllm_up._request.grammar import BATCHED_TOKENS, ENFORCE_EAGER, MAX_NUM_SEQS
 from vllm_up._situation import Cause, Detail, Plan
-from vllm_up._units import show_bytes
+from vllm_up._units import GIB, show_bytes
 
 Batch = tuple[int, int]
-
 # Batches are cut below a small GPU's defaults only to reach the minimum context.
 _FLOORS = ((SMALL_TOKENS, SMALL_SEQS), (LEAST_TOKENS, 16))
 # The measurements are of smaller batches, and of an allocator that has not been in use for long.
@@ -157,3 +157,41 @@ def _with_batch(failed: FailedAttempt, peaks: Peaks, batch: Batch) -> Plan:
         reason = f"{seqs} sequences take {show_bytes(peaks.of_seqs(seqs))}; fewer run at once"
         plan = plan.with_flag(MAX_NUM_SEQS, seqs, batch[1], reason)
     return plan
+
+
+@dataclass(frozen=True)
+class Peaks:
+    """Tokens take activations in the layers, and sequences take logits in the sampler.
+
+    The two come one after the other, so the smaller adds only a part of itself to the larger.
+    """
+
+    least_bytes: float
+    token_bytes: float
+    seq_bytes: float
+    overlap: float
+
+    def of_tokens(self, tokens: int) -> float:
+        return max(0, tokens - LEAST_TOKENS) * self.token_bytes
+
+    def of_seqs(self, seqs: int) -> float:
+        return max(0, seqs - LEAST_SEQS) * self.seq_bytes
+
+    def total(self, tokens: int, seqs: int) -> float:
+        smaller, larger = sorted((self.of_tokens(tokens), self.of_seqs(seqs)))
+        return self.least_bytes + larger + self.overlap * smaller
+
+
+def read_peaks(figures: Mapping[str, float]) -> Peaks | None:
+    names = ("least_peak_gib", "tokens_peak_gib", "seqs_peak_gib", "both_peak_gib")
+    if not figures.keys() >= {*names, "trial_tokens", "trial_seqs"}:
+        return None
+    least = figures[names[0]] * GIB
+    of_tokens, of_seqs, of_both = (max(0, figures[name] * GIB - least) for name in names[1:])
+    smaller, larger = sorted((of_tokens, of_seqs))
+    return Peaks(
+        least,
+        of_tokens / max(1, figures["trial_tokens"] - LEAST_TOKENS),
+        of_seqs / max(1, figures["trial_seqs"] - LEAST_SEQS),
+        min(1, max(0, of_both - larger) / smaller) if smaller else 1,
+    )
