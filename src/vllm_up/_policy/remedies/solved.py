@@ -11,7 +11,6 @@ from vllm_up._policy.failed import JITTER_BYTES, FailedAttempt
 from vllm_up._policy.remedies.batches import WORTH_SHARE, least_seqs
 from vllm_up._policy.remedies.cache import ceiling
 from vllm_up._policy.remedies.graphs import go_eager
-from vllm_up._policy.remedies.solved import Peaks
 from vllm_up._request.grammar import BATCHED_TOKENS, ENFORCE_EAGER, MAX_NUM_SEQS
 from vllm_up._situation import Cause, Detail, Plan
 from vllm_up._units import GIB, show_bytes
@@ -24,6 +23,44 @@ _PEAK_SLACK = 1.1
 # Each smaller size that is considered is this much of the one before.
 _STEP = 0.97
 _LEAST_GRAPH_SHARE = 0.25
+
+
+@dataclass(frozen=True)
+class Peaks:
+    """Tokens take activations in the layers, and sequences take logits in the sampler.
+
+    The two come one after the other, so the smaller adds only a part of itself to the larger.
+    """
+
+    least_bytes: float
+    token_bytes: float
+    seq_bytes: float
+    overlap: float
+
+    def of_tokens(self, tokens: int) -> float:
+        return max(0, tokens - LEAST_TOKENS) * self.token_bytes
+
+    def of_seqs(self, seqs: int) -> float:
+        return max(0, seqs - LEAST_SEQS) * self.seq_bytes
+
+    def total(self, tokens: int, seqs: int) -> float:
+        smaller, larger = sorted((self.of_tokens(tokens), self.of_seqs(seqs)))
+        return self.least_bytes + larger + self.overlap * smaller
+
+
+def read_peaks(figures: Mapping[str, float]) -> Peaks | None:
+    names = ("least_peak_gib", "tokens_peak_gib", "seqs_peak_gib", "both_peak_gib")
+    if not figures.keys() >= {*names, "trial_tokens", "trial_seqs"}:
+        return None
+    least = figures[names[0]] * GIB
+    of_tokens, of_seqs, of_both = (max(0, figures[name] * GIB - least) for name in names[1:])
+    smaller, larger = sorted((of_tokens, of_seqs))
+    return Peaks(
+        least,
+        of_tokens / max(1, figures["trial_tokens"] - LEAST_TOKENS),
+        of_seqs / max(1, figures["trial_seqs"] - LEAST_SEQS),
+        min(1, max(0, of_both - larger) / smaller) if smaller else 1,
+    )
 
 
 def may_measure(failed: FailedAttempt) -> bool:
@@ -157,41 +194,3 @@ def _with_batch(failed: FailedAttempt, peaks: Peaks, batch: Batch) -> Plan:
         reason = f"{seqs} sequences take {show_bytes(peaks.of_seqs(seqs))}; fewer run at once"
         plan = plan.with_flag(MAX_NUM_SEQS, seqs, batch[1], reason)
     return plan
-
-
-@dataclass(frozen=True)
-class Peaks:
-    """Tokens take activations in the layers, and sequences take logits in the sampler.
-
-    The two come one after the other, so the smaller adds only a part of itself to the larger.
-    """
-
-    least_bytes: float
-    token_bytes: float
-    seq_bytes: float
-    overlap: float
-
-    def of_tokens(self, tokens: int) -> float:
-        return max(0, tokens - LEAST_TOKENS) * self.token_bytes
-
-    def of_seqs(self, seqs: int) -> float:
-        return max(0, seqs - LEAST_SEQS) * self.seq_bytes
-
-    def total(self, tokens: int, seqs: int) -> float:
-        smaller, larger = sorted((self.of_tokens(tokens), self.of_seqs(seqs)))
-        return self.least_bytes + larger + self.overlap * smaller
-
-
-def read_peaks(figures: Mapping[str, float]) -> Peaks | None:
-    names = ("least_peak_gib", "tokens_peak_gib", "seqs_peak_gib", "both_peak_gib")
-    if not figures.keys() >= {*names, "trial_tokens", "trial_seqs"}:
-        return None
-    least = figures[names[0]] * GIB
-    of_tokens, of_seqs, of_both = (max(0, figures[name] * GIB - least) for name in names[1:])
-    smaller, larger = sorted((of_tokens, of_seqs))
-    return Peaks(
-        least,
-        of_tokens / max(1, figures["trial_tokens"] - LEAST_TOKENS),
-        of_seqs / max(1, figures["trial_seqs"] - LEAST_SEQS),
-        min(1, max(0, of_both - larger) / smaller) if smaller else 1,
-    )
