@@ -87,7 +87,7 @@ def compare(seed):
     attempts = draw.choice([[]] * 6 + [["--up-attempts", count] for count in "123"])
     words += attempts
     words += draw.choice([[], [], ["--up-fast", "on"]])
-    # By default code is kept in a container, unless there is only one attempt. This stands for that.
+    # This stands for a container, which keeps code unless there is only one attempt.
     if draw.random() < 0.3 and attempts != ["--up-attempts", "1"]:
         words += ["--up-cache-dir", str(paper.folder / "kept")]
     words += draw.choice([[], ["--up-restarts", "3"]])

@@ -90,6 +90,44 @@ def test_torchs_error_shows_a_neighbour_that_is_gone_again(holders, is_visited):
     assert shows_visitor(situation(), diagnose(read(log), 1)) == is_visited
 
 
+@pytest.mark.parametrize(("line", "level"), [("--up-attempts 1", "INFO"), ("", "WARNING")])
+def test_a_small_steady_neighbour_does_not_keep_a_death_from_teaching(line, level):
+    paper = Paper(machine=(L4.using(0.3),), env={"VLLM_LOGGING_LEVEL": level})
+    died = paper.launch(line, fates=[OVERLOAD])
+
+    assert paper.launch(line).served["cache"] < died.served["cache"]
+
+
+def test_remedies_of_a_launch_that_gave_up_are_not_served_later():
+    error = "CUDA error: peer access is not supported between these two devices"
+    paper = Paper(machine=(L4, L4), error=error, nccl_gpu=0)
+    assert paper.launch("-tp 2").causes == ["p2p"] * 3
+
+    assert paper.change(error=None).wait(days=1).launch("-tp 2").words == [""]
+
+
+def test_a_cap_for_a_small_neighbour_that_came_and_stayed_is_not_remembered():
+    paper, line = Paper(), "--gpu-memory-utilization 0.96 --enforce-eager"
+    assert paper.launch(line, Neighbour(import_s=0.6)).causes == ["free_memory"]
+
+    assert paper.launch(line).words == [""]
+
+
+def test_the_last_start_is_not_spent_on_a_line_that_still_cannot_fit():
+    paper = Paper()
+    paper.launch("--up-attempts 2", Neighbour(6))
+
+    assert paper.launch("--up-attempts 2", Neighbour(6, import_s=5)).served
+
+
+def test_a_kill_leaves_the_record_as_it_was():
+    paper = Paper(model=LLAMA_8B)
+    paper.launch()
+    paper.launch(killed=signal.SIGTERM)
+
+    assert paper.launch().events("recalled")[0]["outcome"] == "worked"
+
+
 def test_a_vague_error_of_nccls_is_not_remembered():
     paper = Paper(machine=(L4, L4), p2p="vague", nccl_gpu=0)
     assert "all_reduce" not in paper.launch("-tp 2").served["kernels"]

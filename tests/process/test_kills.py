@@ -72,6 +72,40 @@ def test_real_logs_of_a_kill_are_of_memory_only_with_a_sign_of_it(name, sign):
     assert failure.cause == ("host_oom" if sign and child else "killed")
 
 
+@pytest.mark.parametrize("code", [0, None])
+@pytest.mark.parametrize(("error", "cause"), [("cuda", "p2p"), ("system", "shm")])
+def test_a_worker_that_logs_a_vague_error_and_ends_was_not_killed(error, cause, code):
+    log = read(f"WorkerProc failed to start.\nRuntimeError: NCCL error: unhandled {error} error\n")
+
+    ending = Ending(1, first_exit=ProcessExit("VLLM::Worker", 7, code))
+
+    assert diagnose_attempt(log, ending).cause == cause
+
+
+def test_a_core_that_vanishes_is_started_unchanged_and_then_taken_to_crash(sim):
+    # It is reaped at once, so its signal is seldom seen.
+    vanishes = "core.send_signal(signal.SIGSEGV); core.wait()\ntime.sleep(0.5)\nraise"
+    engine(sim, TITLED.partition("record(")[0] + vanishes + TITLED.partition("raise")[2])
+    run = sim.serve()
+
+    (change, *_) = wait_for(lambda: run.events("change"))
+
+    assert change["setting"] == "--enforce-eager"
+    causes = [event["cause"] for event in run.events("attempt_failed")]
+    assert causes in (["killed", "other"], ["other"])
+
+
+@pytest.mark.parametrize(
+    "error",
+    ["torch._inductor.exc.InductorError: BrokenProcessPool: x", "RuntimeError: Executor failed."],
+)
+def test_an_echo_of_a_process_that_the_kernel_killed_is_a_lack_of_ram(error):
+    log = read(f"{error}\n")
+
+    assert diagnose_attempt(log, Ending(1, lack_of_ram="a kill")).cause == "host_oom"
+    assert diagnose_attempt(log, Ending(1)).cause not in ("host_oom", "killed")
+
+
 def test_another_process_that_the_kernel_killed_does_not_explain_an_error():
     ending = Ending(1, first_exit=ProcessExit("VLLM::Worker", 7, None), lack_of_ram="a kill")
 

@@ -52,6 +52,26 @@ def test_after_out_of_memory_under_load_spare_cache_makes_room(sim, version):
     assert fetch(sim.port, "/v1/completions", load)["choices"]
 
 
+def test_memory_that_returns_slowly_is_not_taken_for_a_neighbours(sim):
+    sim.install(linger_s=5)
+
+    dies_of(sim, scratch_bytes=50 * GIB)
+
+    assert flags_of_next_start(sim) != []
+
+
+def test_a_stop_while_that_is_waited_for_does_not_hide_the_death(sim):
+    sim.install(linger_s=600)
+    run = sim.serve()
+    run.ready()
+    send_request(sim.port, scratch_bytes=50 * GIB)
+    wait_for(lambda: run.events("engine_died"))
+
+    run.send(signal.SIGTERM)
+
+    assert (run.wait(), run.events("stopped")) == (1, [])
+
+
 def test_a_lesson_obeys_the_user_and_lapses(sim):
     sim.install()
     dies_of(sim, "--up-keep=utilization", scratch_bytes=50 * GIB)

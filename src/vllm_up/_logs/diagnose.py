@@ -156,8 +156,9 @@ def diagnose_attempt(summary: LogSummary, ending: Ending, least_tokens: int = 0)
     if not (ending.stalled and ending.first_exit is None) and (kill := find_kill(summary, ending)):
         if ending.lack_of_ram and kill.may_be_for_ram:
             return _unnamed(summary, Cause.HOST_OOM, ending.lack_of_ram)
-        if kill.is_sure:
-            return _unnamed(summary, Cause.KILLED, kill.evidence)
+        if kill.evidence:
+            details = [Detail.VANISHED] if kill.is_unseen else []
+            return _unnamed(summary, Cause.KILLED, kill.evidence, *details)
     if ending.stalled and not summary.named and not summary.connecting:
         return _hang(summary)
     if ending.stalled and not summary.named:

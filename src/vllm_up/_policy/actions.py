@@ -78,7 +78,7 @@ class Exit:
     code: int
     # The launcher's state from now on, and why, if there is more to say than the code.
     state: str
-    why: Verdict | Died | StoppedError | None = None
+    why: Verdict | StoppedError | None = None
 
 
 class Do(enum.Enum):

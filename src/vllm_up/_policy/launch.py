@@ -15,7 +15,7 @@ from dataclasses import replace
 
 from vllm_up._errors import StoppedError
 from vllm_up._logs.diagnose import chose_too_little, diagnose_attempt
-from vllm_up._logs.events import Ended, Logged, Ready, Reported, Suspected
+from vllm_up._logs.events import Ended, Logged, Ready, Reported
 from vllm_up._logs.log import LogSummary
 from vllm_up._machine.host import DROP_CACHES
 from vllm_up._machine.readings import Machine
@@ -36,10 +36,10 @@ from vllm_up._policy.actions import (
     Warn,
     await_return,
 )
-from vllm_up._policy.death import after_death, conclude_death
+from vllm_up._policy.death import after_death, follow_server
 from vllm_up._policy.decide import Verdict
 from vllm_up._policy.inspected import with_findings
-from vllm_up._policy.lost import gained_bytes, missing_bytes
+from vllm_up._policy.lost import gained_bytes, has_less_free, missing_bytes
 from vllm_up._policy.mend import answer_report, mismatch_warning, offered_too_much
 from vllm_up._policy.recall import (
     is_of_fixed_cache,
@@ -62,7 +62,7 @@ from vllm_up._policy.state import Launch, Stage, Told, Transition, report_change
 from vllm_up._request.grammar import UTILIZATION
 from vllm_up._situation import Cause, Detail, Failure, Situation
 from vllm_up._situation.failure import History, Incident, Outcome, Record
-from vllm_up._units import show_bytes
+from vllm_up._units import GIB, show_bytes
 
 # A neighbour that keeps freeing memory must leave some starts for the remedies.
 _MAX_REPLANS = 3
@@ -70,6 +70,8 @@ _MAX_REPLANS = 3
 _OWN_MEMORY_S = 5
 # About as long as vLLM's imports take, after which plain vLLM would look at the memory.
 _IMPORTS_S = 15
+# What an engine holds when it has only just begun.
+_CONTEXT_BYTES = GIB // 2
 _UNFINISHED = Failure(
     Cause.HOST_OOM,
     ("the last attempt began and never ended",),
@@ -93,9 +95,11 @@ def step(launch: Launch, event: Event) -> Transition:
             return _recover(launch, event)
         case Stage.REPLANNING, Measured(machine):
             return _replan(launch, machine)
-        case Stage.SERVING | Stage.DEAD | Stage.RESTARTING, _:
-            return _after_start(launch, event)
-    return launch, []
+        case Stage.RESTARTING, Began():
+            # Its own history, since there may have been nowhere to write it down.
+            began = replace(event, record=launch.record(Outcome.WORKED))
+            return _open(Launch(launch.situation, began=began, restarts=launch.restarts))
+    return follow_server(launch, event)
 
 
 def begin(launch: Launch) -> Transition:
@@ -223,7 +227,17 @@ def _reconsider(launch: Launch, machine: Machine) -> Transition:
     anew, _actions = _with_more_memory(launch, machine)
     if anew.plan.runs_like(launch.plan):
         return anew, []
+    if launch.attempts_left == 1 and _is_sure_to_be_refused(anew):
+        return launch, []
     return replace(launch, stage=Stage.REPLANNING), [Do.ABORT]
+
+
+def _is_sure_to_be_refused(launch: Launch) -> bool:
+    """Whether its fraction is not free, even without what the running engine holds so far."""
+    budget, fraction = read_budget(launch.situation), launch.situation.fraction(launch.plan)
+    if budget is None or not launch.situation.regime.checks:
+        return False
+    return fraction * budget.tightest.total_bytes > budget.tightest.free_bytes + _CONTEXT_BYTES
 
 
 def _with_more_memory(launch: Launch, machine: Machine) -> Transition:
@@ -252,21 +266,6 @@ def _serve(launch: Launch, offered_tokens: int | None) -> Transition:
     return launch, [remember, *changes, Do.SERVE]
 
 
-def _after_start(launch: Launch, event: Event) -> Transition:
-    match launch.stage, event:
-        case Stage.SERVING, Suspected():
-            return launch, [event]
-        case Stage.DEAD, Measured(machine) if launch.failure and launch.ended:
-            return conclude_death(launch, launch.failure, launch.ended, machine)
-        case Stage.RESTARTING, Measured(machine):
-            return launch.with_machine(machine), [Do.RECALL]
-        case Stage.RESTARTING, Began():
-            # Its own history, since there may have been nowhere to write it down.
-            began = replace(event, record=launch.record(Outcome.WORKED))
-            return _open(Launch(launch.situation, began=began, restarts=launch.restarts))
-    return launch, []
-
-
 def _end(launch: Launch, ended: Ended) -> Transition:
     """Tells a stop, an abort of ours, a death and a failed start apart."""
     code = ended.ending.exit_code
@@ -282,7 +281,12 @@ def _end(launch: Launch, ended: Ended) -> Transition:
         return _fail(launch, launch.failure, ended)
     if ended.was_ready and not (launch.situation.seems_ready_early and ended.summary.named):
         return after_death(launch, ended)
-    failure = diagnose_attempt(launch.with_told(ended.summary), ended.ending, launch.least_tokens)
+    ending, summary = ended.ending, launch.with_told(ended.summary)
+    failure = diagnose_attempt(summary, ending, launch.least_tokens)
+    has_vanished = [Detail.VANISHED in each.failure.details for each in launch.tried]
+    if Detail.VANISHED in failure.details and any(has_vanished):
+        # What vanishes a second time has crashed.
+        failure = diagnose_attempt(summary, replace(ending, first_exit=None), launch.least_tokens)
     failure = failure.quoted(launch.situation.request.secrets)
     response = RESPONSES[failure.cause]
     lacks_that_cache = response.wants_cache and launch.has_learned_less_cache
@@ -344,7 +348,8 @@ def _recover(launch: Launch, measured: Measured) -> Transition:
         return _replan(launch, measured.machine)
     lost = missing_bytes(before, measured.machine, last.failure)
     was_over, actions = launch.course.verdict is not None, list[Action]()
-    if lost or measured.waited_s > _OWN_MEMORY_S:
+    others_came = not before.on_cpu and has_less_free(before, measured.machine)
+    if others_came or measured.waited_s > _OWN_MEMORY_S:
         launch = launch.with_machine(measured.machine) if lost else launch
         launch = launch.with_history((*earlier, replace(last, had_visitor=True, lost_bytes=lost)))
         actions.append(Remember(launch.record(Outcome.TRYING)))
@@ -374,7 +379,9 @@ def _is_outdated(launch: Launch, before: Situation, now: Machine) -> bool:
 
 
 def _give_up(launch: Launch, verdict: Verdict) -> Transition:
-    actions: list[Action] = [Remember(launch.record(Outcome.HOPELESS))]
+    actions: list[Action] = []
+    if verdict.failure.cause != Cause.KILLED:
+        actions.append(Remember(launch.record(Outcome.HOPELESS)))
     if launch.began.code_set_aside and not is_code_at_fault(launch.history):
         # It still stays aside until a start has worked, or nodes could take turns at failing.
         actions.append(SetCodeAside(None))

@@ -39,6 +39,11 @@ def gained_bytes(before: Situation, now: Machine) -> float:
     return max((more for more, old in gains if more > noise_bytes(before, old)), default=0)
 
 
+def has_less_free(before: Situation, now: Machine) -> bool:
+    """Whether less is free than before, whoever has it."""
+    return gained_bytes(replace(before, machine=now), before.machine) > 0
+
+
 def lower_fraction(now: Situation, plan: Plan, why: str) -> Plan | None:
     """A lower fraction, if a plan that rests on an earlier reading needs one."""
     budget, fraction = read_budget(now.as_run(plan)), now.fraction(plan)

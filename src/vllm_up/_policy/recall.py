@@ -87,9 +87,10 @@ def recall(situation: Situation, began: Began, now: Seen) -> History:
     ]
     # Each of these failures met the plan that the one before it had led to.
     if any(map(is_shortage, lapsed)):
-        lapsed += filter(is_shortage, history)
+        lapsed += (each for each in history if is_of_memory(each.failure))
+    # No remedy of a launch that gave up is known to have helped.
     if any(each.was_in_vain for each in lapsed):
-        lapsed += (each for each in history if each.was_in_vain)
+        lapsed += (each for each in history if not each.is_death)
     return tuple(
         each if _same_memory(situation, each) else _seen_with(each, now.memory)
         for each in history
@@ -157,8 +158,8 @@ def _is_too_old(incident: Incident, history: History, now: Seen) -> bool:
 def _holds(incident: Incident, situation: Situation, began: Began, now: Seen) -> bool:
     then, failure = incident.seen, incident.failure
     same_model = None in (then.model, now.model) or then.model == now.model
-    if incident.is_death and not is_of_memory(failure):
-        return same_model
+    if incident.is_death:
+        return same_model and (not is_of_memory(failure) or _same_memory(situation, incident))
     match RESPONSES[failure.cause].remembered_while if _can_be_seen(failure) else None:
         case Same.LINE:
             return True

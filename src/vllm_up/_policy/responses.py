@@ -344,6 +344,8 @@ RESPONSES = {
     Cause.KILLED: Response(
         advice="nothing showed a lack of memory, so nothing was changed: start again\n"
         "if you did not end it, look for who did: a probe, a scheduler, earlyoom, or see `dmesg`",
+        remedies=(host.see_if_it_recurs,),
+        repeats_after_s=0,
         exit_code=None,
     ),
     Cause.OTHER: Response(

@@ -112,7 +112,7 @@ class Attempt:
                 guard.start()
         try:
             exit_code = yield from self._wait()
-            self._exits.note_failure()
+            self._exits.note_failure(is_seen=exit_code == 128 + signal.SIGKILL)
             # Those that end from here on do so by our hand.
             first_exit = self._exits.first
             if self._ready and self._stopped_by:

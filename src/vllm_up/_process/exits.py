@@ -20,8 +20,8 @@ from vllm_up._units import GIB, show_bytes
 _FEATURE = "watching vLLM's processes"
 # A dying process shows its exit code for as long as it takes to give up its memory.
 _START_POLL_S, _SERVING_POLL_S, _SEARCH_S = 0.05, 1.0, 0.5
-# vLLM notices a dead child within this long. An earlier lack of RAM was someone else's.
-_RECENT_S = 3.0
+# An earlier lack of RAM was someone else's. Old releases are slow to notice a dead child.
+_RECENT_S, _UNSEEN_S = 3.0, 15.0
 # With less than both available, the host's own killer may act. No cgroup counts what that does.
 _LOW_SHARE, _LOW_BYTES = 0.05, GIB
 # Of the fields of /proc/PID/stat, from the state on.
@@ -46,10 +46,11 @@ class Exits:
     def cancel(self) -> None:
         self._cancelled.set()
 
-    def note_failure(self) -> None:
-        """Something has just ended or failed, so a recent lack of RAM may be why."""
+    def note_failure(self, *, is_seen: bool = False) -> None:
+        """A kill has been seen, or something has failed. A recent lack of RAM may be why."""
         self._look_at_ram()
-        if time.monotonic() - self._sign_at < _RECENT_S:
+        is_timely = is_seen or self.first
+        if time.monotonic() - self._sign_at < (_RECENT_S if is_timely else _UNSEEN_S):
             self.lack_of_ram = self.lack_of_ram or self._sign
 
     def _watch(self) -> None:
@@ -77,7 +78,7 @@ class Exits:
             if fields and fields[0] != b"Z" and not status:
                 continue
             del self._names[pid]
-            self.note_failure()
+            self.note_failure(is_seen=True)
             # Of a server it would be seen only by chance, since it is looked at seldom.
             is_shown = fields and not self.is_serving
             # The main process is our child, so its exit code is known anyway.

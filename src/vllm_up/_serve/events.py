@@ -253,6 +253,9 @@ def announce(what: Report | Exit, launch: Launch, reporter: Reporter, status: St
         case Suspected():
             _note_suspicion(what, status)
             reporter.emit(suspected(what))
+        case Died(verdict, None):
+            status.update(state="failed", **_failure(verdict, reporter))
+            reporter.emit(engine_died(what))
         case Died(verdict):
             restarts = _counted(status.current.restarts, verdict.failure.cause)
             anew = {"state": "starting", "phase": "retry", "changes": [], "restarts": restarts}
@@ -263,14 +266,11 @@ def announce(what: Report | Exit, launch: Launch, reporter: Reporter, status: St
 
 
 def _announce_exit(end: Exit, launch: Launch, reporter: Reporter, status: StatusFile) -> None:
-    verdict = end.why.verdict if isinstance(end.why, Died) else end.why
-    why = _failure(verdict, reporter) if isinstance(verdict, Verdict) else {}
+    why = _failure(end.why, reporter) if isinstance(end.why, Verdict) else {}
     status.update(state=end.state, **why)
     match end.why:
         case Verdict() as verdict:
             reporter.emit(gave_up(verdict, launch.tried))
-        case Died() as died:
-            reporter.emit(engine_died(died))
         case StoppedError() as stop:
             reporter.emit(error(stop, end.code))
 

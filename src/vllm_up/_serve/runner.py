@@ -5,6 +5,7 @@ import functools
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
+from vllm_up._errors import StoppedError
 from vllm_up._logs.events import Ended, Logged, Ready
 from vllm_up._logs.log import LogSummary
 from vllm_up._machine.readings import Machine
@@ -24,6 +25,7 @@ from vllm_up._policy.actions import (
     Remember,
     SetCodeAside,
 )
+from vllm_up._policy.death import exit_code_of_death
 from vllm_up._policy.launch import step
 from vllm_up._policy.lost import gained_bytes
 from vllm_up._policy.shortcuts import is_code_at_fault
@@ -86,6 +88,11 @@ class Runner:
                     with self._sparing_server("acting on a decision"):
                         self._carry_out(action)
                 event = next(self._events)
+        except StoppedError:
+            # A stop that comes after a server has died does not make its death wanted.
+            if self._launch.stage is Stage.DEAD and self._launch.ended:
+                return exit_code_of_death(self._launch.ended.ending)
+            raise
         finally:
             self._clock.in_background(self._release)
 
@@ -143,9 +150,9 @@ class Runner:
                 self._save(lambda: self._record.write(record, launch.plan))
             case SetCodeAside(cause):
                 self._save(lambda: self._caches.set_aside(cause))
-            case Died(_, pause_s):
+            case Died(_, pause_s) if pause_s:
                 announce(action, launch, self._reporter, self._status)
-                clock.sleep(pause_s or 0)
+                clock.sleep(pause_s)
                 self._began = clock.monotonic()
                 self._heartbeat.start()
             case _:

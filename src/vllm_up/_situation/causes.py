@@ -150,6 +150,7 @@ class Detail(Word):
     UUID = "uuid"
     UVA = "uva"
     VOCABULARY = "vocabulary"
+    VANISHED = "vanished"
     WARM_UP = "warm_up"
     WEIGHTS_IN_FP8 = "weights_in_fp8"
     WRAPPED = "wrapped"

@@ -37,6 +37,11 @@ def try_again(failed: FailedAttempt) -> Plan | None:
     return failed.plan if failed.repeats < _MAX_REPEATS else None
 
 
+def see_if_it_recurs(failed: FailedAttempt) -> Plan | None:
+    """The same command, if a process has only vanished. A second time that counts as a crash."""
+    return failed.plan if failed.shows(Detail.VANISHED) else None
+
+
 def take_another_port(failed: FailedAttempt) -> Plan | None:
     """The same command, if a port between vLLM's own processes was lost in a race."""
     return try_again(failed) if failed.shows(Detail.INTERNAL_PORT) else None
