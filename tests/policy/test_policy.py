@@ -225,6 +225,12 @@ def test_the_users_own_graph_sizes_are_not_contradicted():
     assert after(case, "oom_graphs").flags == {"--enforce-eager": True}
 
 
+def test_measured_batches_that_cannot_be_smaller_are_left():
+    peaks = dict.fromkeys(TOLD.split(), 0) | {"request_gib": -1, "request_tokens": 0.01}
+
+    assert isinstance(after(situation(), "kv_too_small", **peaks), Verdict)
+
+
 FIGURE = st.sampled_from([0, 0.01, 1, 7.5, 22.05, 5000, 131072, 1e17, -1])
 NAMES = "free_gib total_gib cache_gib needed_gib available_gib max_model_len estimated_max_len"
 MORE_NAMES = (

@@ -89,7 +89,7 @@ def cut_measured_batches(failed: FailedAttempt) -> Plan | None:
         batches = _ever_smaller(failed, peaks, now, floor)
         caches = {batch: _cache_bytes(failed, peaks, batch) for batch in batches if batch != now}
         goal = min(wanted, max(caches.values(), default=0))
-        if goal >= least:
+        if caches and goal >= least:
             is_worth_it = goal >= wanted or goal >= (1 + WORTH_SHARE) * before
             if has_cache and before >= least and not is_worth_it:
                 return None
