@@ -228,7 +228,7 @@ def test_the_users_own_graph_sizes_are_not_contradicted():
 def test_measured_batches_that_cannot_be_smaller_are_left():
     peaks = dict.fromkeys(TOLD.split(), 0) | {"request_gib": -1, "request_tokens": 0.01}
 
-    assert isinstance(after(situation(), "kv_too_small", **peaks), Verdict)
+    assert after(situation(), "kv_too_small", **peaks).flags == {"--enforce-eager": True}
 
 
 FIGURE = st.sampled_from([0, 0.01, 1, 7.5, 22.05, 5000, 131072, 1e17, -1])
