@@ -19,7 +19,7 @@ from vllm_up._units import GIB, show_bytes
 
 _FEATURE = "watching vLLM's processes"
 # A dying process shows its exit code for as long as it takes to give up its memory.
-_START_POLL_S, _SERVING_POLL_S, _SEARCH_S = 0.05, 1.0, 0.5
+_START_POLL_S, _SERVING_POLL_S, _SEARCH_S = 0.05, 10.0, 0.5
 # An earlier lack of RAM was someone else's. Old releases are slow to notice a dead child.
 _RECENT_S, _UNSEEN_S = 3.0, 15.0
 # With less than both available, the host's own killer may act. No cgroup counts what that does.
