@@ -11,9 +11,11 @@ from prometheus_client.parser import text_string_to_metric_families
 from rigs.hardware import A6000, GIB, L4, LLAMA_8B
 from rigs.installs import ROOT
 from rigs.models import printed_json
+from rigs.paper import Fate, Paper
 from rigs.process import fetch, free_port, get, send_request, wait_for
 from vllm_up._store import records
 
+OVERLOAD = Fate({"scratch_bytes": 50 * GIB})
 BAIT = "my secret\nERROR 01-02 03:04:05 [core.py:1] RuntimeError: CUDA out of memory. Tried to"
 
 
@@ -72,52 +74,41 @@ def test_a_stop_while_that_is_waited_for_does_not_hide_the_death(sim):
     assert (run.wait(), run.events("stopped")) == (1, [])
 
 
-def test_a_lesson_obeys_the_user_and_lapses(sim):
-    sim.install()
-    dies_of(sim, "--up-keep=utilization", scratch_bytes=50 * GIB)
-    assert flags_of_next_start(sim, "--up-keep=utilization") == []
-    dies_of(sim, scratch_bytes=50 * GIB)
+def test_a_lesson_obeys_the_user_and_lapses():
+    paper = Paper()
+    paper.launch("--up-keep=utilization", fates=[OVERLOAD])
+    assert paper.launch("--up-keep=utilization").words == [""]
+    paper.launch(fates=[OVERLOAD])
 
-    sim.install("0.20.0")
-    assert flags_of_next_start(sim) == []
-    sim.plug([A6000, L4])
-    sim.install()
-    assert flags_of_next_start(sim) == []
-    sim.plug([L4])
-    sim.install()
-    assert flags_of_next_start(sim) != []
-    assert flags_of_next_start(sim, "--up-fresh") == []
-    assert flags_of_next_start(sim) == []
+    newer, other = Paper("0.20.0"), Paper(machine=(A6000, L4))
+    newer.folder = other.folder = paper.folder
+    newer.time = other.time = paper.time
+    assert newer.launch().words == other.launch().words == [""]
+    assert paper.launch().words != [""]
+    assert paper.launch("--up-fresh").words == [""]
+    assert paper.launch().words == [""]
 
 
-def test_a_lesson_that_would_cost_context_is_dropped(sim):
-    sim.install(model=LLAMA_8B)
-    line = ("--max-model-len=24000",)
+def test_a_lesson_that_would_cost_context_is_dropped():
     # A quiet log does not show that no cache is spare.
-    sim.env["VLLM_LOGGING_LEVEL"] = "WARNING"
-    dies_of(sim, *line, scratch_bytes=50 * GIB)
+    paper = Paper(model=LLAMA_8B, env={"VLLM_LOGGING_LEVEL": "WARNING"})
+    paper.launch("--max-model-len=24000", fates=[OVERLOAD])
 
-    run = sim.serve(*line)
+    launch = paper.launch("--max-model-len=24000")
 
-    assert run.ready()["flags"] == []
-    assert "forgotten" in run.events("warning")[0]["message"]
-    assert not list(sim.state.glob("*.deaths"))
+    assert launch.ready()["flags"] == []
+    assert "forgotten" in launch.warnings[0]
+    assert not list(paper.state.glob("*.deaths"))
 
 
-def test_repeated_faults_in_graphs_step_down_to_piecewise_and_then_eager(sim):
-    sim.install()
-    run = sim.serve("--up-restarts=3")
-
-    for count in (1, 2, 3):
-        wait_for(lambda count=count: len(run.events("ready")) == count)
-        send_request(sim.port, does="fault_in_any_graph")
-    wait_for(lambda: len(run.events("ready")) == 4)
+def test_repeated_faults_in_graphs_step_down_to_piecewise_and_then_eager():
+    launch = Paper().launch("--up-restarts=3", fates=[Fate({"does": "fault_in_any_graph"})] * 3)
 
     piecewise = '--compilation-config={"cudagraph_mode":"PIECEWISE"}'
     flags = [[], [], [piecewise], [piecewise, "--enforce-eager"]]
-    assert [event["flags"] for event in run.events("ready")] == flags
-    assert [event["restart_in_s"] for event in run.events("engine_died")] == [1, 2, 4]
-    assert {event["cause"] for event in run.events("engine_died")} == {"gpu_fault"}
+    assert [event["flags"] for event in launch.events("ready")] == flags
+    assert [event["restart_in_s"] for event in launch.events("engine_died")] == [1, 2, 4]
+    assert {event["cause"] for event in launch.events("engine_died")} == {"gpu_fault"}
 
 
 def test_a_prompt_is_no_evidence_and_is_not_stored(sim):

@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from rigs.hardware import L4, LLAMA_8B, SMALL
+from rigs.paper import Neighbour, Paper
 from rigs.process import free_port, wait_for
 from rigs.situations import situation
 from vllm_up._errors import StateError
@@ -58,30 +59,38 @@ def test_the_next_start_takes_one_attempt_on_any_port_and_with_any_key(sim, lear
     assert attempts(sim, "--up-fresh") == 2
 
 
-def test_the_context_comes_back_when_the_neighbour_has_gone(sim):
-    sim.plug([L4.using(17)])
-    sim.install(model={**SMALL, "token_bytes": 1 << 17})
-    attempts(sim)
-    assert attempts(sim) == 1
-    assert sim.served["max_model_len"] < SMALL["context"]
+def test_the_context_comes_back_when_the_neighbour_has_gone():
+    paper = Paper(model={**SMALL, "token_bytes": 1 << 17})
+    paper.launch("", Neighbour(17))
+    beside = paper.launch("", Neighbour(17))
+    assert len(beside.plans) == 1
+    assert beside.served["max_model_len"] < SMALL["context"]
 
-    sim.plug([L4])
-    sim.install(model={**SMALL, "token_bytes": 1 << 17})
+    alone = paper.launch()
 
-    assert attempts(sim) == 1
-    assert sim.served["max_model_len"] == SMALL["context"]
+    assert (len(alone.plans), alone.served["max_model_len"]) == (1, SMALL["context"])
 
 
-def test_the_context_comes_back_with_a_vllm_that_needs_less(sim, learned):
-    sim.install("0.19.1", model={**LLAMA_8B, "token_bytes": 1 << 14})
+def test_the_context_comes_back_with_a_vllm_that_needs_less():
+    paper = Paper(model=LLAMA_8B)
+    paper.digest = "the same files"
+    learned = paper.launch().served["max_model_len"]
+    paper.change(model={**LLAMA_8B, "token_bytes": 1 << 14}).version = "0.19.1"
 
-    assert attempts(sim) == 1
-    assert sim.served["max_model_len"] == LLAMA_8B["context"] > learned
+    launch = paper.launch()
+
+    assert len(launch.plans) == 1
+    assert launch.served["max_model_len"] == LLAMA_8B["context"] > learned
 
 
-def test_a_remembered_plan_crosses_no_limit_of_the_users(sim, learned):
-    assert starts_before_failing(sim, "--up-keep=context") >= 1
-    assert not any("--max-model-len" in str(start["argv"]) for start in sim.records("starts"))
+def test_a_remembered_plan_crosses_no_limit_of_the_users():
+    paper = Paper(model=LLAMA_8B)
+    paper.launch()
+
+    launch = paper.launch("--up-keep=context")
+
+    assert launch.exit_code == 75
+    assert not any("--max-model-len" in words for words in launch.words)
 
 
 def test_a_launcher_that_was_killed_in_mid_retry_resumes(sim):
@@ -100,24 +109,22 @@ def test_a_launcher_that_was_killed_in_mid_retry_resumes(sim):
     assert attempts(sim, "--up-attempts=2") == 1
 
 
-def test_being_stopped_uses_up_no_attempt(sim):
-    sim.install(model=LLAMA_8B, load_s=600)
-    for count in (1, 2, 3):
-        run = sim.serve("--up-attempts=2")
-        wait_for(lambda count=count: len(sim.records("cores")) == count)
-        run.end()
-    sim.install(model=LLAMA_8B)
+def test_being_stopped_uses_up_no_attempt():
+    paper = Paper(model=LLAMA_8B)
+    for _ in range(3):
+        assert paper.launch("--up-attempts=2", interrupted=1).exit_code == 130
 
-    assert attempts(sim, "--up-attempts=2") == 2
+    assert paper.launch("--up-attempts=2").ready()["attempt"] == 2
 
 
-def test_the_eager_guess_is_not_remembered(sim):
-    sim.install(crash_unless_eager=True)
-    assert attempts(sim) == 2
-    sim.install()
+def test_the_eager_guess_is_not_remembered():
+    paper = Paper(crash_unless_eager=True)
+    assert len(paper.launch().plans) == 2
 
-    assert attempts(sim) == 1
-    assert sim.served["graphs"] > 0
+    launch = paper.change(crash_unless_eager=False).launch()
+
+    assert len(launch.plans) == 1
+    assert launch.served["graphs"] > 0
 
 
 def test_a_hopeless_start_ends_after_one_attempt_with_the_same_words(sim):
@@ -138,20 +145,18 @@ def test_a_hopeless_start_ends_after_one_attempt_with_the_same_words(sim):
 
 
 @pytest.mark.parametrize("change", ["time", "boot", "memory"])
-def test_hopeless_holds_only_for_a_while_on_this_boot_and_this_memory(sim, change):
-    sim.plug([L4.using(12)])
-    sim.install(model=LLAMA_8B)
-    starts_before_failing(sim)
+def test_hopeless_holds_only_for_a_while_on_this_boot_and_this_memory(change):
+    paper = Paper(model=LLAMA_8B)
+    paper.launch("", Neighbour(12))
+    assert len(paper.launch("", Neighbour(12)).plans) == 1
 
     if change == "time":
-        data = json.loads(stored(sim).read_text())
-        stored(sim).write_text(json.dumps({**data, "saved_at": data["saved_at"] - 601}))
+        paper.time += 601
     elif change == "boot":
-        sim.reboot()
-    else:
-        sim.plug([L4.using(11.7)])
+        paper.place = "another"
+    launch = paper.launch("", Neighbour(11.7 if change == "memory" else 12))
 
-    assert starts_before_failing(sim) == 2
+    assert (len(launch.plans), launch.exit_code) == (2, 75)
 
 
 @pytest.mark.parametrize(
@@ -162,13 +167,14 @@ def test_hopeless_holds_only_for_a_while_on_this_boot_and_this_memory(sim, chang
         "something that nobody has seen before",
     ],
 )
-def test_what_can_heal_outside_our_sight_is_always_tried_again(sim, error):
-    sim.install(error=error)
-    starts_before_failing(sim)
-    sim.install()
+def test_what_can_heal_outside_our_sight_is_always_tried_again(error):
+    paper = Paper(error=error)
+    assert paper.launch().exit_code in (1, 75, 78)
 
-    assert attempts(sim) == 1
-    assert sim.served["graphs"] > 0
+    launch = paper.change(error=None).launch()
+
+    assert len(launch.plans) == 1
+    assert launch.served["graphs"] > 0
 
 
 def edit(change):

@@ -5,7 +5,8 @@ import socket
 
 import pytest
 
-from rigs.hardware import A6000, GEMMA_31B, L4, SPARK, model
+from rigs.hardware import A6000, GEMMA_31B, GIB, L4, SPARK, model
+from rigs.paper import Neighbour, Paper
 from rigs.process import wait_for
 from rigs.scripted import DOCKER_GRACE_S, first
 
@@ -13,13 +14,23 @@ KUBERNETES = {"KUBERNETES_SERVICE_HOST": "192.0.2.1"}
 
 
 @pytest.mark.parametrize("version", ["0.30.0", "0.35.0"])
-@pytest.mark.parametrize("machine", [A6000, SPARK], ids=["card", "board"])
-def test_memory_that_returns_during_vllms_imports_costs_nothing(sim, machine, version):
-    if machine is SPARK:
-        sim.be(SPARK)
-    else:
-        sim.plug([machine])
-    shape = {**GEMMA_31B, "context": 131072}
+@pytest.mark.parametrize("machine", [(A6000,), SPARK], ids=["card", "board"])
+def test_memory_that_returns_during_vllms_imports_costs_nothing(machine, version):
+    paper = Paper(version, {**GEMMA_31B, "context": 131072}, machine)
+    paper.launch()
+    before = paper.launch().served
+
+    launch = paper.launch("", Neighbour(before["held"] / GIB, import_s=0))
+
+    assert launch.ready()["attempt"] == 1
+    assert launch.events("measured")[0]["memory"][0]["free_bytes"] < before["held"]
+    assert (launch.served["max_model_len"], launch.served["graphs"]) == (131072, before["graphs"])
+    assert not launch.events("attempt_failed")
+
+
+def test_nor_does_that_of_a_real_server_that_has_just_been_stopped(sim):
+    sim.plug([A6000])
+    version, shape = "0.30.0", {**GEMMA_31B, "context": 131072}
     # This learns the plan. A failed attempt that lingered could be taken for a neighbour.
     sim.install(version, shape)
     learner = sim.serve()
