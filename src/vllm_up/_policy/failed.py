@@ -23,8 +23,8 @@ _BLOCK_TOKENS = 16
 JITTER_BYTES = 64 * MIB
 
 
-# A CUDA context, where the plugin has not told what is left.
-_CONTEXT_BYTES = 512 * MIB
+# What a process holds on a GPU for its CUDA context alone, where nothing has measured that.
+CONTEXT_BYTES = 512 * MIB
 # The least batch of text takes far less.
 _ENCODER_BYTES = 512 * MIB
 # Free memory moves between a failed check and the next one; host RAM moves most.
@@ -168,7 +168,7 @@ class FailedAttempt:
         """What the weights have left for batches, graphs and the cache."""
         room, weights = self.figure_bytes("room_gib"), self.figure_bytes("weights_gib")
         if room is None and weights and (budget := self.budget):
-            outside = budget.allowance_bytes if self.situation.unified else _CONTEXT_BYTES
+            outside = budget.allowance_bytes if self.situation.unified else CONTEXT_BYTES
             return budget.tightest.spare_bytes - weights - outside
         return room
 

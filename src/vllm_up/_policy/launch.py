@@ -38,6 +38,7 @@ from vllm_up._policy.actions import (
 )
 from vllm_up._policy.death import after_death, follow_server
 from vllm_up._policy.decide import Verdict
+from vllm_up._policy.failed import CONTEXT_BYTES
 from vllm_up._policy.inspected import with_findings
 from vllm_up._policy.lost import gained_bytes, has_less_free, missing_bytes
 from vllm_up._policy.mend import answer_report, mismatch_warning, offered_too_much
@@ -48,6 +49,7 @@ from vllm_up._policy.recall import (
     may_outlast_cause,
     recall,
     shows_visitor,
+    without_in_vain,
     without_shortages,
 )
 from vllm_up._policy.replay import replay
@@ -62,7 +64,7 @@ from vllm_up._policy.state import Launch, Stage, Told, Transition, report_change
 from vllm_up._request.grammar import UTILIZATION
 from vllm_up._situation import Cause, Detail, Failure, Situation
 from vllm_up._situation.failure import History, Incident, Outcome, Record
-from vllm_up._units import GIB, show_bytes
+from vllm_up._units import show_bytes
 
 # A neighbour that keeps freeing memory must leave some starts for the remedies.
 _MAX_REPLANS = 3
@@ -70,8 +72,6 @@ _MAX_REPLANS = 3
 _OWN_MEMORY_S = 5
 # About as long as vLLM's imports take, after which plain vLLM would look at the memory.
 _IMPORTS_S = 15
-# What an engine holds when it has only just begun.
-_CONTEXT_BYTES = GIB // 2
 _UNFINISHED = Failure(
     Cause.HOST_OOM,
     ("the last attempt began and never ended",),
@@ -111,7 +111,7 @@ def begin(launch: Launch) -> Transition:
     verdict = replay(launch.situation, began.checkpoint, history).verdict if in_vain else None
     if verdict is None:
         # With more attempts allowed, or by other rules, there may be a remedy after all.
-        history = tuple(each for each in history if not each.was_in_vain)
+        history = without_in_vain(history)
     launch = launch.with_history(history)
     if may_outlast_cause(launch.situation, launch.plan):
         history = tuple(each for each in history if each.was_in_vain or not is_shortage(each))
@@ -237,7 +237,7 @@ def _is_sure_to_be_refused(launch: Launch) -> bool:
     budget, fraction = read_budget(launch.situation), launch.situation.fraction(launch.plan)
     if budget is None or not launch.situation.regime.checks:
         return False
-    return fraction * budget.tightest.total_bytes > budget.tightest.free_bytes + _CONTEXT_BYTES
+    return fraction * budget.tightest.total_bytes > budget.tightest.free_bytes + CONTEXT_BYTES
 
 
 def _with_more_memory(launch: Launch, machine: Machine) -> Transition:
@@ -325,7 +325,7 @@ def _fail(launch: Launch, failure: Failure, ended: Ended) -> Transition:
 def _history_after(launch: Launch, failure: Failure, ended: Ended) -> History:
     if launch.gave_up_after(failure):
         # What followed then would follow again, so a crash loop is saved those loads.
-        before = (each for each in launch.history if each.is_remembered and not each.was_in_vain)
+        before = (each for each in without_in_vain(launch.history) if each.is_remembered)
         again = (each for each in launch.history if each.was_in_vain)
         return (*before, *(replace(it, was_in_vain=False, is_remembered=False) for it in again))
     if launch.attempts_left and not launch.situation.one_of_several_nodes:
@@ -337,7 +337,7 @@ def _history_after(launch: Launch, failure: Failure, ended: Ended) -> History:
         exit_code=ended.ending.exit_code,
         had_visitor=shows_visitor(launch.situation, failure),
     )
-    return (*(each for each in launch.history if not each.was_in_vain), incident)
+    return (*without_in_vain(launch.history), incident)
 
 
 def _recover(launch: Launch, measured: Measured) -> Transition:

@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from vllm_up._memory.budget import graph_bytes, has_neighbours, noise_bytes, pools, read_budget
 from vllm_up._policy.actions import Began
+from vllm_up._policy.failed import CONTEXT_BYTES
 from vllm_up._policy.responses import RESPONSES, Same
 from vllm_up._policy.shortcuts import is_cleared
 from vllm_up._request.grammar import (
@@ -28,8 +29,6 @@ HOPELESS_FOR_S = 600
 _SAME_FREE_SHARE = 0.05
 # A server that runs with these does not show what it could do without them.
 _UNPROVABLE_CUTS = (BATCHED_TOKENS, MAX_NUM_SEQS, MAX_GRAPH_SIZE, GRAPH_SIZES, ENFORCE_EAGER)
-# vLLM's own processes have a CUDA context each on a GPU that is not theirs.
-_CONTEXT_BYTES = GIB // 2
 
 
 def is_of_memory(failure: Failure) -> bool:
@@ -50,7 +49,8 @@ def shows_visitor(situation: Situation, failure: Failure) -> bool:
     """Whether, by torch's error, other processes held more than they did before the start."""
     before = max((pool.total_bytes - pool.spare_bytes for pool in pools(situation)), default=None)
     others = failure.figures.get("others_gib", 0) * GIB
-    ours = (1 + situation.request.workers) * _CONTEXT_BYTES
+    # vLLM's own processes have a CUDA context each on a GPU that is not theirs.
+    ours = (1 + situation.request.workers) * CONTEXT_BYTES
     return before is not None and others > before + ours
 
 
@@ -110,13 +110,17 @@ def may_outlast_cause(situation: Situation, plan: Plan) -> bool:
     return is_shared and is_cut and not (situation.regime.checks or situation.is_capped_first)
 
 
+def without_in_vain(history: History) -> History:
+    """The failures that count for the plan, unlike those of a launch that gave up."""
+    return tuple(each for each in history if not each.was_in_vain)
+
+
 def without_shortages(situation: Situation, history: History, memory: Memory) -> History:
     """What is left of a history once more memory is free."""
     return tuple(
         _seen_with(each, memory)
-        for each in history
-        if not each.was_in_vain
-        and (not is_of_memory(each.failure) or is_of_fixed_cache(situation, each.failure))
+        for each in without_in_vain(history)
+        if not is_of_memory(each.failure) or is_of_fixed_cache(situation, each.failure)
     )
 
 

@@ -350,7 +350,7 @@ RESPONSES = {
     ),
     Cause.OTHER: Response(
         advice=fixes.find_the_cause,
-        remedies=(host.skip_compile_cache, kernels.use_piecewise_graphs, graphs.try_eager),
+        remedies=_FEWER_GRAPHS,
         inspects=True,
         may_be_our_flag=True,
         exit_code=None,

@@ -11,7 +11,7 @@ from vllm_up._memory.budget import pools
 from vllm_up._policy.actions import Action, Began
 from vllm_up._policy.disproof import is_disproved
 from vllm_up._policy.failed import Tried
-from vllm_up._policy.recall import is_shortage, worth_remembering
+from vllm_up._policy.recall import is_shortage, without_in_vain, worth_remembering
 from vllm_up._policy.remedies.context import context_warning
 from vllm_up._policy.replay import Course, replay
 from vllm_up._request.grammar import KV_CACHE_BYTES, MAX_MODEL_LEN, UTILIZATION, Value
@@ -92,8 +92,7 @@ class Launch:
     ended: Ended | None = None
 
     def with_history(self, history: History) -> "Launch":
-        counted = tuple(each for each in history if not each.was_in_vain)
-        course = replay(self.situation, self.began.checkpoint, counted)
+        course = replay(self.situation, self.began.checkpoint, without_in_vain(history))
         return replace(self, history=history, course=course)
 
     def with_machine(self, machine: Machine) -> "Launch":
@@ -114,7 +113,7 @@ class Launch:
         # Nodes have to match, so none may go by what it alone has learned.
         if self.situation.one_of_several_nodes:
             return Record()
-        history = tuple(each for each in self.history if not each.was_in_vain)
+        history = without_in_vain(self.history)
         if outcome is Outcome.WORKED and self.cut_is_disproved:
             history = tuple(each for each in history if not is_shortage(each))
         return worth_remembering(history, outcome)
@@ -122,9 +121,10 @@ class Launch:
     @property
     def plan(self) -> Plan:
         """Once it serves, with a number for `auto`, so that its flags give that server again."""
-        plan, figures = self.course.plan, self.summary.figures
+        plan = self.course.plan
         if self.stage is not Stage.SERVING or plan.flags.get(MAX_MODEL_LEN) != "auto":
             return plan
+        figures = self.summary.figures
         if "fitted_len" not in figures:
             flags = {flag: value for flag, value in plan.flags.items() if flag != MAX_MODEL_LEN}
             return replace(plan, flags=flags)

@@ -27,7 +27,7 @@ from vllm_up._policy.actions import (
 )
 from vllm_up._policy.death import exit_code_of_death
 from vllm_up._policy.launch import step
-from vllm_up._policy.lost import gained_bytes
+from vllm_up._policy.lost import gained_bytes, has_less_free
 from vllm_up._policy.shortcuts import is_code_at_fault
 from vllm_up._policy.state import Launch, Stage
 from vllm_up._policy.warnings import budget_warnings
@@ -222,11 +222,11 @@ class Runner:
             readings.append(clock.perform(self._measure))
             return readings[-1]
 
-        def is_moving() -> float:
+        def is_moving() -> bool:
             first = replace(situation, machine=look())
             clock.sleep(_STEADY_S)
-            second = replace(situation, machine=look())
-            return gained_bytes(first, second.machine) or gained_bytes(second, first.machine)
+            second = look()
+            return gained_bytes(first, second) > 0 or has_less_free(first, second)
 
         wait_while(
             lambda: wish.lacks(look()), wish.timeout_s, _POLL_S, clock.sleep, clock.monotonic

@@ -92,7 +92,8 @@ class _Checks(dict[Any, Callable[[Any], Any]]):
         item_kind = get_args(kind)[0]
         if get_origin(kind) is frozenset and isinstance(item_kind, enum.EnumMeta):
             # A later release may know more members.
-            values = [value for value in values if value in to_json(list(item_kind))]
+            known = to_json(list(item_kind))
+            values = [value for value in values if value in known]
         for index, value in enumerate(values):
             if not (isinstance(item_kind, type) and dataclasses.is_dataclass(item_kind)):
                 yield value

@@ -74,7 +74,7 @@ def drop_failed_encoder(failed: FailedAttempt) -> Plan | None:
 def use_more_gpus(failed: FailedAttempt) -> Plan | None:
     """`more-gpus`."""
     situation, request = failed.situation, failed.situation.request
-    size = request.count(TENSOR_PARALLEL) or 1
+    size = request.tensor_ranks
     wider = situation.with_flags({TENSOR_PARALLEL: 2 * size})
     free = [gpu.free_bytes or 0 for gpu in wider.gpus]
     if situation.unified or len(free) < wider.request.workers or not (budget := read_budget(wider)):
