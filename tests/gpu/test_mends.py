@@ -7,7 +7,6 @@ import pytest
 from rigs.hardware import GIB, RTX_4090, model
 from rigs.null_gpu.environments import JETSON, NEWEST
 from rigs.paper import Paper
-from rigs.process import wait_for
 from rigs.real import START_TIMEOUT_S, context
 from tests.gpu.releases import on
 from tests.gpu.servers import (
@@ -43,10 +42,7 @@ def test_beside_a_neighbour_the_first_attempt_serves_all_that_fits_and_its_flags
     assert length >= 0.98 * (36704 if gpus.release == JETSON else 27584)
     assert "gpu_memory_utilization" not in re.search("non-default args.*", run.output)[0]
     run.end()
-    plain = gpus.start(machine, *line, *run.ready()["flags"])
-    wait_for(
-        lambda: "startup complete" in plain.output or plain.process.poll(), START_TIMEOUT_S, 0.5
-    )
+    gpus.serve_plainly(machine, (*line, *run.ready()["flags"]))
     assert context(gpus.port) == length
 
 

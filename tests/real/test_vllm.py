@@ -119,10 +119,10 @@ def test_three_workers_on_64_mib_give_the_answers_of_a_large_shm(bench, installe
     plain = serve("64m", VLLM / "vllm", "serve")
     assert plain.wait(START_TIMEOUT_S) == 1
     assert "Insufficient space in /dev/shm" in plain.output
-    with_margins = serve("4g", installed("wheel"))
-    assert with_margins.ready(START_TIMEOUT_S)["env"] == {}
+    roomy = serve("4g", installed("wheel"))
+    assert roomy.ready(START_TIMEOUT_S)["env"] == {}
     expected = answers()
-    with_margins.end()
+    roomy.end()
 
     run = serve("64m", installed("wheel"))
 
