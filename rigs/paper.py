@@ -309,7 +309,7 @@ class _Stage:
         self.attempt = _Attempt(self, plan, kept, forks)
         return self.attempt
 
-    def finish_start(self):
+    def finish_start(self, _plan):
         self.launch.servers.append(self.attempt.start.served)
         return Saved()
 

@@ -23,7 +23,7 @@ def context() -> None:
 def fork() -> object:
     """What the launcher's guard says before and after CUDA starts, and if a fork can use it."""
     sys.path.insert(0, str(Path(__file__).parents[1] / "src/vllm_up/_hook"))
-    from vllm_up_fork import why_unsafe
+    from vllm_up_fork.guards import why_unsafe
 
     # As vLLM asks, through NVML.
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"

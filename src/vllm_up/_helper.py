@@ -16,6 +16,19 @@ ARCHIVE: str | None = getattr(__spec__.loader, "archive", None)
 # What runs inside vLLM is imported from here.
 HOOK_FOLDER = ARCHIVE or f"{__file__.rpartition('/')[0]}/_hook"
 
+# `-c` puts the working folder on the path, where a script has its own folder. That is mended before
+# any import. The hook's folder leaves the path again, since vLLM's children would inherit it.
+_BOOT = """\
+import sys
+head = sys.argv.pop(1)
+if sys.path[0] == "":
+    sys.path[0] = head
+sys.path.insert(0, sys.argv.pop(1))
+from {module} import main
+del sys.path[0]
+main()
+"""
+
 _early: dict[tuple[str, ...], "subprocess.Popen[bytes]"] = {}
 
 
@@ -25,6 +38,11 @@ def module_command(module: str) -> list[str]:
     # From 3.13 on, Python imports a module before the code, with the working folder on the path.
     options = ["-S", "-P"] if sys.version_info >= (3, 11) else ["-S"]
     return [sys.executable, *options, "-c", code, *sys.path]
+
+
+def hook_command(python: str, module: str, *, head: str) -> list[str]:
+    """A command that runs `main()` of a hook in vLLM's Python, with `head` first on its path."""
+    return [python, "-c", _BOOT.format(module=module), head, HOOK_FOLDER]
 
 
 def own_command() -> tuple[str, ...]:

@@ -129,6 +129,10 @@ MAY_BE_MENDED = Releases("0.14+")
 # Plugins are loaded with the arguments of `LLM(...)`, and so can still change them.
 PLUGINS_BEFORE_CONFIG = Releases("0.6.3+")
 FORKS = Releases("0.11+")
+# Which weights the default loader downloads: those that the index lists, but by default Mistral's
+# `consolidated` ones where a repository has both.
+DOWNLOADS_BY_INDEX = Releases("0.11.1+")
+PREFERS_MISTRAL_WEIGHTS = Releases("0.12+")
 
 # Default batch sizes and lengths.
 FEW_CPU_SEQUENCES = Releases("0.9.2")

@@ -150,6 +150,12 @@ def is_on_volume(path: Path) -> bool:
     return volume_of(path) is not None
 
 
+def is_local(path: Path) -> bool:
+    """Whether it is on a file system that no other host shares, as the root is taken to be."""
+    volume = volume_of(path)
+    return volume is None or volume.is_local
+
+
 def volume_of(path: Path) -> Volume | None:
     """The volume that holds a path. None on the container's own file system, and in memory."""
     real, kinds = Path(os.path.realpath(path)), {}

@@ -55,7 +55,7 @@ def read_local(request: Request) -> Checkpoint | None:
         if not os.path.isdir(model):  # noqa: PTH112 (pathlib's raises where access is denied)
             raise UnknownError(f"{model!r} is neither a folder nor the name of a Hub repository")
         checkpoint = Checkpoint(parse_config(read_config(Path(model))), "its folder")
-    elif request.env.get("VLLM_USE_MODELSCOPE", "").lower() in ("1", "true"):
+    elif uses_modelscope(request):
         raise UnknownError("the launcher does not read ModelScope's cache")
     elif folder and os.path.lexists(folder / "config.json"):
         checkpoint = Checkpoint(parse_config(read_config(folder)), "the Hugging Face cache")
@@ -102,6 +102,29 @@ def is_whole_in_cache(request: Request) -> bool:
     if "config.json" not in sizes or sizes.keys().isdisjoint(_TOKENIZERS):
         return False
     return bool(_weight_files(weights, thorough=True).names) and not any(_faults(request))
+
+
+def uses_modelscope(request: Request) -> bool:
+    return request.env.get("VLLM_USE_MODELSCOPE", "").lower() in ("1", "true")
+
+
+def weight_paths(request: Request) -> list[Path]:
+    """The files that vLLM would load, as far as this machine knows of them. Some may be missing."""
+    if (folder := _weights_folder(request)) is None:
+        return []
+    return [folder / name for name in _weight_files(folder, thorough=False).names]
+
+
+def downloaded_bytes(repository: Path | None) -> int:
+    """What the Hub's cache has of one model, files that are still downloading included."""
+    size = 0
+    with contextlib.suppress(OSError, ValueError), os.scandir(f"{repository}/blobs") as blobs:
+        for blob in blobs if repository else ():
+            with contextlib.suppress(OSError):
+                # Some downloaders make the whole file first, and then fill it.
+                info = blob.stat()
+                size += min(info.st_size, info.st_blocks * 512)
+    return size
 
 
 def _weights_folder(request: Request) -> Path | None:

@@ -138,7 +138,7 @@ class Attempt:
         was_ready |= self._readiness.listening and self._stopped_by is not None
         ending = Ending(exit_code, self._stalled, guarded, self._building, hang=self._hang)
         ending = replace(ending, first_exit=first_exit, lack_of_ram=self._exits.lack_of_ram)
-        ending = self._shortcuts.finish(situation, ending)
+        ending = self._shortcuts.finish(ending)
         last = (self._tail.read(), time.time(), self._is_unwanted)
         yield Ended(summary, ending, was_ready, self._stopped_by, *last)
 
@@ -172,7 +172,11 @@ class Attempt:
                 tree.send(pid, signal.SIGKILL)
 
     def _new_activity(self, *, counts_cpu: bool = False) -> Activity:
-        return Activity(self._members, self._streams.was_held_up, counts_cpu=counts_cpu)
+        def at_work() -> set[int]:
+            weights = self._shortcuts.weights
+            return self._members() | (weights.pids if weights else set())
+
+        return Activity(at_work, self._streams.was_held_up, counts_cpu=counts_cpu)
 
     def _leave_background(self, ended_by: int, others: set[int]) -> None:
         """What a program has left running goes on, as it would without the launcher."""
@@ -233,6 +237,7 @@ class Attempt:
 
     def _follow_start(self) -> Iterator[AttemptEvent]:
         yield Logged(summary := self._summary())
+        self._shortcuts.follow(summary)
         if summary.fatal:
             self._exits.note_failure()
         with contained("noting shared memory"):

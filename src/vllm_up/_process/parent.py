@@ -1,4 +1,4 @@
-"""The launcher's side of forking: `_hook/vllm_up_fork.py`, in vLLM's Python, is the other."""
+"""The launcher's side of forking: `_hook/vllm_up_fork/`, in vLLM's Python, is the other."""
 
 import contextlib
 import json
@@ -10,23 +10,11 @@ from pathlib import Path
 
 from vllm_up._engine.features import FORKS
 from vllm_up._engine.locate import python_words
-from vllm_up._helper import HOOK_FOLDER
+from vllm_up._helper import hook_command
 from vllm_up._process.supervisor import Supervisor
 from vllm_up._process.tree import read_proc
 from vllm_up._situation import Plan, Situation
 
-# `-c` puts the working folder on the path, where a script has its own folder. That is mended before
-# any import. The hook's folder leaves the path again, since vLLM's children would inherit it.
-_BOOT = """\
-import sys
-head = sys.argv.pop(1)
-if sys.path[0] == "":
-    sys.path[0] = head
-sys.path.insert(0, sys.argv.pop(1))
-import vllm_up_fork
-del sys.path[0]
-vllm_up_fork.main()
-"""
 _ANSWER_TIMEOUT_S = 10.0
 _MAX_NOTE_BYTES = 4096
 
@@ -58,7 +46,11 @@ class Parent:
 
     def __init__(self, supervisor: Supervisor) -> None:
         self._supervisor = supervisor
-        self._channel: socket.socket | None = None
+        # On the first an attempt tells of its forks. On the second a parent is asked for another.
+        self._notes: socket.socket | None = None
+        self._starts: socket.socket | None = None
+        # The number under which vLLM's Python holds its end of the first.
+        self._notes_fd = 0
         self._shm_bytes: int | None = None
         # How long the imports took, if forks can be made of them, and what became of each request.
         self.imports_s: float | None = None
@@ -78,49 +70,74 @@ class Parent:
     ) -> int:
         command = situation.command(plan)
         words = python_words(command, situation.engine) or ()
-        self.listen()
+        self.finish_start()
         self.forked, self.declined = [], []
-        if plan.shm_bytes == self._shm_bytes and (pid := self._fork(words, env, stdout, stderr)):
-            self.forked.append(pid)
-            self._supervisor.tell_keeper(pid)
-            return pid
-        self.close()
-        self._channel, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-        self._shm_bytes, self.imports_s = plan.shm_bytes, None
-        with theirs:
-            theirs.set_inheritable(True)
-            how = (HOOK_FOLDER, str(theirs.fileno()), "cpu" if situation.on_cpu else "gpu")
-            boot = (situation.engine.python or "", "-c", _BOOT, _path_head(words), *how, *words)
-            return self._supervisor.spawn(
-                boot, env, stdout, stderr, shm_bytes=plan.shm_bytes, dies_first=situation.unified
-            )
+        self._notes, notes = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        with notes:
+            fds = {1: stdout, 2: stderr, self._notes_fd: notes.fileno()}
+            if plan.shm_bytes == self._shm_bytes and (pid := self._fork(words, env, fds)):
+                self.forked.append(pid)
+                self._supervisor.tell_keeper(pid)
+                return pid
+            self._close_starts()
+            self._starts, starts = socket.socketpair(type=socket.SOCK_SEQPACKET)
+            self._shm_bytes, self._notes_fd, self.imports_s = plan.shm_bytes, notes.fileno(), None
+            with starts:
+                notes.set_inheritable(True)
+                starts.set_inheritable(True)
+                python, head = situation.engine.python or "", _path_head(words)
+                boot = hook_command(python, "vllm_up_fork.main", head=head)
+                boot += [str(notes.fileno()), str(starts.fileno()), _device(situation), *words]
+                return self._supervisor.spawn(
+                    boot,
+                    env,
+                    stdout,
+                    stderr,
+                    shm_bytes=plan.shm_bytes,
+                    dies_first=situation.unified,
+                )
 
     def listen(self) -> None:
         with contextlib.suppress(OSError, ValueError):
-            while self._channel:
-                self._channel.setblocking(False)
-                note = json.loads(self._channel.recv(_MAX_NOTE_BYTES))
+            while self._notes:
+                note = json.loads(self._notes.recv(_MAX_NOTE_BYTES, socket.MSG_DONTWAIT))
                 self.imports_s = note.get("imports_s", self.imports_s)
                 if "pid" in note:
                     self.forked.append(note["pid"])
                 if "declined" in note:
                     self.declined.append(note["declined"])
 
-    def close(self) -> None:
-        """Hangs up, at which every parent ends."""
+    def finish_start(self) -> None:
+        """Hangs up on the parents inside the attempt, at which they end."""
         self.listen()
-        if self._channel:
-            self._channel.close()
-        self._channel = None
+        if self._notes:
+            self._notes.close()
+        self._notes = None
 
-    def _fork(self, words: Sequence[str], env: Mapping[str, str], stdout: int, stderr: int) -> int:
-        if not (self._channel and self.imports_s and self._supervisor.adopts_orphans):
+    def close(self) -> None:
+        """Hangs up on the parent for further starts too."""
+        # First, or that parent would begin to prepare for them.
+        self._close_starts()
+        self.finish_start()
+
+    def _close_starts(self) -> None:
+        if self._starts:
+            self._starts.close()
+        self._starts = None
+
+    def _fork(self, words: Sequence[str], env: Mapping[str, str], fds: Mapping[int, int]) -> int:
+        if not (self._starts and self.imports_s and self._supervisor.adopts_orphans):
             return 0
-        from vllm_up._hook.vllm_up_fork import ask
+        from vllm_up._hook.vllm_up_fork.parent import ask
 
-        self._channel.settimeout(_ANSWER_TIMEOUT_S)
-        job = {"words": words, "env": dict(env)}
-        return int(ask(self._channel, job, {1: stdout, 2: stderr}).get("pid", 0))
+        self._starts.settimeout(_ANSWER_TIMEOUT_S)
+        return int(ask(self._starts, {"words": words, "env": dict(env)}, fds).get("pid", 0))
+
+
+def _device(situation: Situation) -> str:
+    if situation.on_cpu:
+        return "cpu"
+    return "unified" if situation.unified else "gpu"
 
 
 def is_deadlocked(pid: int) -> bool:

@@ -27,6 +27,11 @@ def user_cache(env: Mapping[str, str]) -> Path:
     return _expanded(env.get("XDG_CACHE_HOME") or "~/.cache", env)
 
 
+def vllm_cache(env: Mapping[str, str]) -> Path:
+    given = env.get("VLLM_CACHE_ROOT")
+    return _with_home(given, env).absolute() if given else user_cache(env) / "vllm"
+
+
 def hf_home(env: Mapping[str, str]) -> Path:
     given = env.get("HF_HOME")
     return _expanded(given, env) if given else user_cache(env) / "huggingface"

@@ -156,14 +156,14 @@ class Options:
         "--up-fast auto|on|off",
         _checked(str.lower, lambda name: name in ("auto", "on", "off")),
         "auto, on or off",
-        "Import vLLM once, and fork its processes. Default auto: on for the CPU backend.",
+        "Fork from one import, and fetch weights meanwhile. Default auto: where that is safe.",
         default="auto",
     )
     cache_dir: str | None = _option(
         "--up-cache-dir DIR|off",
         _checked(lambda text: "off" if text.lower() == "off" else text, bool),
         "a folder, or off",
-        "Where compiled code is kept. Default: in a container, on the volume of the models.",
+        "Where compiled code is kept. Default: on the models' volume, else in vLLM's cache.",
     )
     state_dir: str | None = _option(
         "--up-state-dir DIR",

@@ -1,4 +1,4 @@
-"""Finds the caches that a container would lose, and the volume that can keep them."""
+"""Keeps the caches that a container would lose, and the kernels that all starts can share."""
 
 import contextlib
 import os
@@ -9,7 +9,8 @@ from pathlib import Path
 from vllm_up._engine.release import Engine
 from vllm_up._errors import StateError
 from vllm_up._helper import ARCHIVE
-from vllm_up._machine.host import Volume, is_in_container, is_on_volume, volume_of
+from vllm_up._hook.vllm_up_plugin import kernels
+from vllm_up._machine.host import Volume, is_in_container, is_local, is_on_volume, volume_of
 from vllm_up._process.shortcuts import Kept
 from vllm_up._request.folders import (
     SPARE_VOLUME,
@@ -18,17 +19,21 @@ from vllm_up._request.folders import (
     hf_home,
     home,
     hub_cache,
-    user_cache,
+    vllm_cache,
 )
 from vllm_up._request.request import Request
 from vllm_up._serve import events
 from vllm_up._serve.reporter import Reporter
-from vllm_up._situation import Cause, Detail, Failure, Situation
+from vllm_up._situation import Cause, Detail, Failure, Plan, Situation
 from vllm_up._store.compiled import CompiledCode, require_safe_parents
-from vllm_up._store.key import build_digest
+from vllm_up._store.key import build_digest, compile_digest
+from vllm_up._threads import start_thread
 
 BYTECODE = "PYTHONPYCACHEPREFIX"
+_TRITON = "TRITON_CACHE_DIR"
 _CLEARED = "nothing"
+# A search of many kernels goes on beside vLLM's imports, which use none of them.
+_SEARCH_WAIT_S = 0.05
 
 
 class Caches:
@@ -45,17 +50,24 @@ class Caches:
         if self._code:
             self._code.close()
         self._code, self._is_announced = None, False
-        try:
-            self._code = _open_code(self._situation) if self._lost else None
-        except StateError as error:
-            self._reporter.warn(f"compiled code is not kept: {error}; see --up-cache-dir")
+        situation = self._situation
+        if _has_given_place(situation.request):
+            try:
+                is_needed = self._lost or _shares_kernels(situation)
+                self._code = _open_code(situation) if is_needed else None
+            except StateError as error:
+                self._reporter.warn(f"compiled code is not kept: {error}; see --up-cache-dir")
+        elif _shares_kernels(situation):
+            # Nothing is lost without it, so its trouble is not worth a warning.
+            with contextlib.suppress(StateError):
+                self._code = _open_beside_vllms(situation)
         if self._code is None or (mark := self._code.suspected_of) is None:
             return None
         if mark == _CLEARED:
             return Failure(Cause.KEPT_CODE, details=frozenset([Detail.CLEARED]))
         return Failure(Cause.KEPT_CODE, stands_for=next((it for it in Cause if it == mark), None))
 
-    def for_attempt(self, *, is_wanted: bool) -> Kept:
+    def for_attempt(self, plan: Plan, *, is_wanted: bool) -> Kept:
         code, bytecode = self._code, _image_bytecode(self._situation.request)
         if code is None:
             return Kept(bytecode)
@@ -67,14 +79,27 @@ class Caches:
                 self._code = None
             return Kept(bytecode)
         env = {name: str(code.folder / name.lower()) for name in self._lost}
+        plugin_env = {}
+        if _shares_kernels(situation := self._situation):
+            triton, request = str(code.folder / _TRITON.lower()), situation.request
+            graphs = code.folder / "inductor" / compile_digest(situation, plan)
+            plugin_env[kernels.VARIABLE] = str(graphs)
+            if _TRITON not in request.env:
+                plugin_env[kernels.TRITON_VARIABLE] = triton
+            usual = dict(_usual_places(request)).get(_TRITON)
+            if usual and _would_be_lost(_TRITON, usual, request):
+                env[_TRITON] = triton
         if not self._is_announced:
             self._is_announced = True
             self._reporter.emit(events.caches(str(code.folder), env, code.is_warm))
+        start_thread("checking kept code", lambda: self._check(code)).join(_SEARCH_WAIT_S)
+        return Kept(env | bytecode, str(code.folder), plugin_env, code.is_warm)
+
+    def _check(self, code: CompiledCode) -> None:
         if count := code.remove_unfinished():
             self._reporter.warn(
                 f"{count} files of compiled code were unfinished, and are made anew"
             )
-        return Kept(env | bytecode, str(code.folder), code.is_warm)
 
     def set_aside(self, cause: Cause | None) -> None:
         if self._code:
@@ -90,13 +115,25 @@ class Caches:
         return code.evict if code.suspected_of is None else code.restore
 
 
+def _is_wanted(situation: Situation) -> bool:
+    """Unless it is asked for, it is used only where a retry could do without it."""
+    request = situation.request
+    is_auto = not request.options.cache_dir and request.options.attempts > 1
+    return bool(situation.engine.version) and (is_auto or cache_folder(request) is not None)
+
+
+def _shares_kernels(situation: Situation) -> bool:
+    return _is_wanted(situation) and bool(situation.gpus) and not situation.on_cpu
+
+
+def _has_given_place(request: Request) -> bool:
+    return bool(cache_folder(request) or _volumes(request))
+
+
 def _lost_caches(situation: Situation) -> list[str]:
     """The variables of those that would be lost."""
     request = situation.request
-    # Unless it is asked for, it is used only where a retry could do without it.
-    is_auto = not request.options.cache_dir and request.options.attempts > 1
-    is_wanted = cache_folder(request) or (is_auto and _volumes(request))
-    if not is_wanted or not situation.engine.version:
+    if not (_is_wanted(situation) and _has_given_place(request)):
         return []
     lost = [name for name, usual in _usual_places(request) if _would_be_lost(name, usual, request)]
     may_write = not request.env.get("PYTHONDONTWRITEBYTECODE") and BYTECODE not in request.env
@@ -128,14 +165,12 @@ def _volumes(request: Request) -> dict[Volume, Path]:
 def _open_code(situation: Situation) -> CompiledCode:
     """In the folder that the user named, or in the first that is safe. Raises StateError."""
     request, build = situation.request, build_digest(situation.engine)
-    # Kubernetes' fsGroup lets a group of the pod's own write everywhere on a volume.
-    in_pod = "KUBERNETES_SERVICE_HOST" in request.env
-    groups = frozenset([os.getegid(), *os.getgroups()] if in_pod else [])
+    groups = _own_groups(request)
     if given := cache_folder(request):
         return CompiledCode(given, build, groups)
     errors = []
     for volume, place in _volumes(request).items():
-        root = place / "vllm-up" / f"compiled-{os.geteuid()}"
+        root = _root_in(place)
         try:
             # Between hosts `flock` may be local to each, and their compilers then race.
             if not volume.is_local:
@@ -147,13 +182,35 @@ def _open_code(situation: Situation) -> CompiledCode:
     raise errors[0] if errors else StateError("its volume is gone")
 
 
+def _open_beside_vllms(situation: Situation) -> CompiledCode | None:
+    """In vLLM's own cache, so that it lasts as long as that and goes with it. Raises StateError."""
+    request, groups = situation.request, _own_groups(situation.request)
+    root = _root_in(vllm_cache(request.env))
+    # Nodes have to match, and could not all do without it at once.
+    if situation.one_of_several_nodes or not is_local(root):
+        return None
+    volume = volume_of(root)
+    require_safe_parents(root, volume.mount_point if volume else Path("/"), groups)
+    return CompiledCode(root, build_digest(situation.engine), groups)
+
+
+def _root_in(place: Path) -> Path:
+    return place / "vllm-up" / f"compiled-{os.geteuid()}"
+
+
+def _own_groups(request: Request) -> frozenset[int]:
+    """Kubernetes' fsGroup lets a group of the pod's own write everywhere on a volume."""
+    in_pod = "KUBERNETES_SERVICE_HOST" in request.env
+    return frozenset([os.getegid(), *os.getgroups()] if in_pod else [])
+
+
 def _usual_places(request: Request) -> Iterator[tuple[str, Path]]:
     env, user = request.env, "unknown"
     with contextlib.suppress(KeyError):
         user = env.get("LOGNAME") or env.get("USER") or pwd.getpwuid(os.geteuid()).pw_name
-    yield "VLLM_CACHE_ROOT", user_cache(env) / "vllm"
+    yield "VLLM_CACHE_ROOT", vllm_cache(env)
     if "TRITON_HOME" not in env:
-        yield "TRITON_CACHE_DIR", home(env) / ".triton/cache"
+        yield _TRITON, home(env) / ".triton/cache"
     yield "FLASHINFER_WORKSPACE_BASE", home(env) / ".cache/flashinfer"
     yield "TORCHINDUCTOR_CACHE_DIR", Path(env.get("TMPDIR") or "/tmp", f"torchinductor_{user}")
     yield "CUDA_CACHE_PATH", home(env) / ".nv/ComputeCache"

@@ -1,11 +1,10 @@
 """Shows that a silent start is alive: to the reader of the log, and to launchers that wait."""
 
-import contextlib
-import os
 import threading
 import time
 from pathlib import Path
 
+from vllm_up._machine.model_files import downloaded_bytes
 from vllm_up._serve import events
 from vllm_up._serve.reporter import Reporter
 from vllm_up._serve.status import StatusFile
@@ -55,7 +54,7 @@ class Heartbeat:
     def _beat(self, stopped: threading.Event) -> None:
         size, interval_s, last_beat = None, _FIRST_BEAT_S, 0.0
         while not stopped.wait(_TICK_S):
-            attempt, before, size = self.attempt, size, _cached_bytes(self._folder)
+            attempt, before, size = self.attempt, size, downloaded_bytes(self._folder)
             growth = size - before if size and before is not None else 0
             downloaded = size if growth > 0 else None
             idle_s = attempt.idle_s() if attempt else 0
@@ -70,15 +69,3 @@ class Heartbeat:
                 interval_s, last_beat = min(2 * interval_s, _SLOWEST_BEAT_S), time.monotonic()
                 phase = self._status.current.phase
                 self._reporter.emit(events.heartbeat(phase, silent_s, downloaded, growth / _TICK_S))
-
-
-def _cached_bytes(folder: Path | None) -> int:
-    """What the Hub's cache has of one model, files that are still downloading included."""
-    size = 0
-    with contextlib.suppress(OSError, ValueError), os.scandir(f"{folder}/blobs") as blobs:
-        for blob in blobs if folder else ():
-            with contextlib.suppress(OSError):
-                # Some downloaders make the whole file first, and then fill it.
-                info = blob.stat()
-                size += min(info.st_size, info.st_blocks * 512)
-    return size

@@ -193,7 +193,7 @@ class Runner:
         self._clock.sleep(0)
         self._status.update(attempt=launch.attempt, phase=LogSummary.phase)
         self._kept = self._clock.perform(
-            lambda: self._caches.for_attempt(is_wanted=launch.uses_kept_code)
+            lambda: self._caches.for_attempt(plan, is_wanted=launch.uses_kept_code)
         )
         self._reporter.emit(events.attempt_began(launch.attempt, situation))
         attempt = self._process.prepare(situation, plan, self._kept, forks=launch.forks)
@@ -259,7 +259,7 @@ class Runner:
         self._heartbeat.stop()
         saved = None
         with contained("finishing the start"):
-            saved = self._process.finish_start()
+            saved = self._process.finish_start(launch.plan)
             saved = replace(
                 saved, fitted_in_place=launch.was_mended, compiled_code=self._kept.is_warm
             )

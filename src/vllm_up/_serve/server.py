@@ -23,6 +23,7 @@ from vllm_up._serve.reporter import Reporter
 from vllm_up._serve.runner import Runner
 from vllm_up._serve.status import Saved, StatusFile
 from vllm_up._serve.systemd import Notifier
+from vllm_up._serve.weights import EarlyWeights
 from vllm_up._situation import Plan, Situation
 from vllm_up._waiting import wait_while
 
@@ -88,12 +89,14 @@ def _await_address(
 
 class VllmProcess:
     def __init__(self, situation: Situation, supervisor: Supervisor, reporter: Reporter) -> None:
-        self._situation, self._supervisor, self._outputs = situation, supervisor, reporter.outputs
+        self._situation, self._supervisor, self._reporter = situation, supervisor, reporter
         self._obstacle = why_not_forkable(situation)
         if self._obstacle and situation.request.options.fast == "on":
             reporter.warn(f"--up-fast is not applied, because {self._obstacle}")
         self._parent: Parent | None = None
         self._channel: Channel | None = None
+        self._weights: EarlyWeights | None = None
+        self._has_started = False
 
     def prepare(self, situation: Situation, plan: Plan, kept: Kept, *, forks: bool) -> Attempt:
         if forks and not self._obstacle:
@@ -103,25 +106,28 @@ class VllmProcess:
             self._parent = None
         if situation.may_be_mended:
             self._channel = self._channel or Channel()
-        shortcuts = Shortcuts(self._parent, self._channel, kept)
-        return Attempt(self._supervisor, self._outputs, situation, plan, shortcuts)
+        # A retry comes to the weights in a moment, and may be for trouble with the Hub.
+        is_early = situation.fetches_weights_early and not self._has_started
+        self._weights = EarlyWeights(situation, self._reporter.warn) if is_early else None
+        self._has_started = True
+        shortcuts = Shortcuts(self._parent, self._channel, kept, self._weights)
+        return Attempt(self._supervisor, self._reporter.outputs, situation, plan, shortcuts)
 
-    def finish_start(self) -> Saved:
-        parent, channel = self._parent, self._channel
-        self._parent = self._channel = None
-        if channel:
-            channel.close()
+    def finish_start(self, plan: Plan) -> Saved:
+        if self._channel:
+            self._channel.close()
+        self._channel = None
+        if self._weights:
+            self._weights.end()
         trim_heap()
-        if parent is None:
-            return Saved(note=self._hint())
-        parent.close()
+        if (parent := self._parent) is None:
+            return Saved()
+        # A private /dev/shm would last with it, and so would all that a dead server has left there.
+        if self._situation.keeps_parent and not plan.shm_bytes:
+            parent.finish_start()
+        else:
+            parent.close()
         note = (
             f"not every process was forked, since {parent.declined[0]}" if parent.declined else None
         )
         return Saved(parent.forks, round(parent.imports_s or 0, 1), note=note)
-
-    def _hint(self) -> str | None:
-        situation = self._situation
-        if situation.request.options.fast != "auto" or situation.on_cpu or self._obstacle:
-            return None
-        return "--up-fast on imports vLLM once and may start sooner; it has not run on a GPU yet"

@@ -74,5 +74,5 @@ class Process(Protocol):
 
     def prepare(self, situation: Situation, plan: Plan, kept: Kept, *, forks: bool) -> Running: ...
 
-    def finish_start(self) -> Saved:
+    def finish_start(self, plan: Plan) -> Saved:
         """The server is ready, and what served only its start can go. Returns what that saved."""

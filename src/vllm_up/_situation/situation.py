@@ -8,6 +8,7 @@ from vllm_up._engine import features
 from vllm_up._engine.release import Engine, Regime
 from vllm_up._machine.measure import vendor_of
 from vllm_up._machine.readings import Gpu, Machine, Vendor
+from vllm_up._machine.vendors.nvidia import NVIDIA
 from vllm_up._request import grammar
 from vllm_up._request.grammar import TENSOR_PARALLEL, Value, flag_words, write_command
 from vllm_up._request.invocation import place_model
@@ -241,11 +242,25 @@ class Situation:
         """Whether vLLM's processes are to be forked.
 
         `auto` needs room to repeat a start the ordinary way, and to try a remedy after that.
+        WSL's NVML does not survive a fork, and other vendors' drivers have not been tried.
         """
         options = self.request.options
+        is_nvidia = bool(self.gpus) and self.vendor is NVIDIA and not self.machine.wsl
         is_alone = not (self.one_of_several_nodes or self.request.is_omni)
-        may_repeat = options.attempts > 2 and is_alone
-        return options.fast == "on" or (options.fast == "auto" and self.on_cpu and may_repeat)
+        is_safe = (self.on_cpu or is_nvidia) and options.attempts > 2 and is_alone
+        return options.fast == "on" or (options.fast == "auto" and is_safe)
+
+    @property
+    def keeps_parent(self) -> bool:
+        """Whether a parent stays for restarts. It holds RAM, so not where the cache is in RAM."""
+        return self.request.options.restarts > 0 and not (self.unified or self.on_cpu)
+
+    @property
+    def fetches_weights_early(self) -> bool:
+        """Whether the weights are downloaded, or read ahead, during vLLM's imports."""
+        is_alone = not (self.one_of_several_nodes or self.request.is_omni)
+        is_known = self.engine.has(features.DOWNLOADS_BY_INDEX) and bool(self.engine.version)
+        return self.request.options.fast != "off" and is_alone and is_known
 
     @property
     def may_be_mended(self) -> bool:

@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from vllm_up._engine.release import Engine
@@ -14,9 +14,15 @@ from vllm_up._machine.model_files import read_config
 from vllm_up._memory.budget import pools
 from vllm_up._request.config_file import config_settings
 from vllm_up._request.folders import config_folder
-from vllm_up._request.grammar import find_model, split_flags
+from vllm_up._request.grammar import (
+    KV_CACHE_BYTES,
+    MAX_MODEL_LEN,
+    UTILIZATION,
+    find_model,
+    split_flags,
+)
 from vllm_up._request.request import Request
-from vllm_up._situation import Situation
+from vllm_up._situation import Plan, Situation
 from vllm_up._units import MIB
 
 # Flags that only say how the server is reached, named or logged.
@@ -24,6 +30,8 @@ _IGNORED_FLAG = re.compile(
     r"port|host|uds|api-key|hf-token|ssl-[a-z-]+|served-model-name|root-path|allowed-[a-z]+"
     r"|uvicorn-log-level|(?:no-)?(?:enable|disable)-log-[a-z]+|config"
 )
+# Flags that change no compiled graph, or only in ways that Inductor's own key holds.
+_SIZE_FLAGS = (MAX_MODEL_LEN, UTILIZATION, KV_CACHE_BYTES)
 _VARIABLE = re.compile(r"(?:VLLM|NCCL|PYTORCH|TORCH|TRITON)_|MAX_JOBS$")
 # Those of secrets and addresses, and those that Kubernetes sets for a Service.
 _IGNORED_VARIABLE = re.compile(r"KEY|TOKEN$|SECRET|PASSWORD|_PORT|_HOST|_SERVICE_|_LOGGING_")
@@ -35,16 +43,8 @@ def launch_key(situation: Situation) -> str:
         "model": request.model,
         "config.json": _config_text(request.model),
         "flags": sorted(_flags(situation.args, request.model)),
-        "config": {
-            name: value
-            for name, value in config_settings(request.args).items()
-            if not _is_ignored(name)
-        },
-        "env": {
-            name: value
-            for name, value in request.env.items()
-            if _VARIABLE.match(name) and not _IGNORED_VARIABLE.search(name)
-        },
+        "config": _settings(request),
+        "env": _variables(request.env),
         "vllm": situation.engine.version,
         "memory": [pool.total_bytes >> 28 for pool in pools(situation)],
         "gpus": [gpu.name for gpu in situation.gpus],
@@ -55,6 +55,22 @@ def launch_key(situation: Situation) -> str:
         "stall": options.stall_timeout_s,
     }
     return _digest(json.dumps(parts, sort_keys=True))
+
+
+def compile_digest(situation: Situation, plan: Plan) -> str:
+    """A name for all of an attempt but its model, context and memory.
+
+    Inductor's key holds a graph and vLLM's passes, but not each setting that those passes go by.
+    """
+    request = situation.request
+    flags = {**dict(_flags(situation.args, request.model)), **plan.flags}
+    parts = {
+        "flags": {name: value for name, value in flags.items() if name not in _SIZE_FLAGS},
+        "config": _settings(request),
+        "env": _variables({**request.env, **plan.env}),
+        "gpus": [gpu.name for gpu in situation.gpus],
+    }
+    return _digest(json.dumps(parts, sort_keys=True))[:16]
 
 
 def gpu_places(situation: Situation) -> list[str]:
@@ -105,6 +121,19 @@ def _flags(args: Sequence[str], model: str | None) -> list[tuple[str, list[str]]
             ("", values[1:]) for name, values in found.items() if _is_ignored(name) and values[1:]
         ]
     return flags
+
+
+def _settings(request: Request) -> dict[str, object]:
+    found = config_settings(request.args)
+    return {name: value for name, value in found.items() if not _is_ignored(name)}
+
+
+def _variables(env: Mapping[str, str]) -> dict[str, str]:
+    return {
+        name: value
+        for name, value in env.items()
+        if _VARIABLE.match(name) and not _IGNORED_VARIABLE.search(name)
+    }
 
 
 def _is_ignored(name: str) -> bool:

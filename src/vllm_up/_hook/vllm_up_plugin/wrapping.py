@@ -11,7 +11,7 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from . import channel, core, program, queues, server, worker
+from . import channel, collector, core, kernels, program, queues, server, tokenizer, uploads, worker
 
 
 class Target(NamedTuple):
@@ -59,8 +59,46 @@ RING = Target(
 ARGUMENTS = Target(
     "vllm.engine.arg_utils", "EngineArgs.create_engine_config", program.cap, ("self",)
 )
+_COLLECTOR = (
+    Target(_WORKER, "Worker.compile_or_warm_up_model", collector.release, ("self",)),
+    Target(_WORKER, "init_worker_distributed_environment", collector.hold, _CONFIG),
+)
+_KERNELS = (
+    Target("vllm.compilation.decorators", "_try_load_aot_compiled_fn", kernels.before_loading, ()),
+    Target(
+        "vllm.compilation.compiler_interface",
+        "InductorStandaloneAdaptor.initialize_cache",
+        kernels.after_choosing,
+        ("self",),
+    ),
+)
+_TOKENIZER = (
+    Target("vllm.v1.engine.utils", "wait_for_engine_startup", tokenizer.fill_meanwhile, ()),
+    Target(
+        "vllm.renderers.base",
+        "maybe_make_thread_pool",
+        tokenizer.make_empty_pool,
+        ("tokenizer", "copies"),
+    ),
+)
+_UPLOADS = Target(
+    "vllm.model_executor.model_loader.default_loader",
+    "safetensors_weights_iterator",
+    uploads.clone,
+    ("hf_weights_files",),
+)
+# Without one of these a start is only slower.
+SPEEDING = (*_COLLECTOR, *_KERNELS, *_TOKENIZER, _UPLOADS)
 # The launcher sets each variable where that part is wanted.
-_PARTS = {channel.VARIABLE: MENDING, queues.VARIABLE: (RING,), program.VARIABLE: (ARGUMENTS,)}
+_PARTS = {
+    channel.VARIABLE: MENDING,
+    queues.VARIABLE: (RING,),
+    program.VARIABLE: (ARGUMENTS,),
+    collector.VARIABLE: _COLLECTOR,
+    kernels.VARIABLE: _KERNELS,
+    tokenizer.VARIABLE: _TOKENIZER,
+    uploads.VARIABLE: (_UPLOADS,),
+}
 
 
 def install() -> None:

@@ -1,0 +1,32 @@
+"""Whether this process may be forked."""
+
+import contextlib
+import ctypes
+import os
+import threading
+from pathlib import Path
+
+from .parent import fork
+
+# NVML opens /dev/nvidiactl and /dev/nvidia0, and is safe to fork. CUDA opens these.
+_DEVICES = ("/dev/nvidia-uvm", "/dev/kfd", "/dev/dxg", "/dev/nvgpu", "/dev/nvhost", "/dev/dri/")
+_CUDA_NOT_INITIALIZED = 3
+
+
+def why_unsafe() -> str | None:
+    """Why a fork of this process could hang or lose its GPU, if it could."""
+    for fd in Path("/proc/self/fd").iterdir():
+        with contextlib.suppress(OSError):
+            if (path := str(fd.readlink())).startswith(_DEVICES):
+                return f"{path} is open"
+    with contextlib.suppress(OSError):
+        cuda = ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD)
+        if cuda.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) != _CUDA_NOT_INITIALIZED:
+            return "CUDA is initialised"
+    if threading.active_count() > 1:
+        return "a Python thread runs"
+    # Pools that are made for forking, such as OpenBLAS's, end their threads now.
+    if not (pid := fork()):
+        os._exit(0)
+    os.waitpid(pid, 0)
+    return "a native thread runs" if len(list(Path("/proc/self/task").iterdir())) > 1 else None

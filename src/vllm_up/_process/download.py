@@ -1,0 +1,52 @@
+"""The launcher's side of the early download. `_hook/vllm_up_download.py` is the other."""
+
+import contextlib
+import json
+import subprocess
+from collections.abc import Mapping
+
+from vllm_up._helper import hook_command
+
+_END_TIMEOUT_S = 0.5
+
+
+class Download:
+    def __init__(self, python: str, env: Mapping[str, str], job: Mapping[str, str | None]) -> None:
+        """Asks the Hub which files there are to take. Raises OSError."""
+        self._process = subprocess.Popen(
+            hook_command(python, "vllm_up_download", head="/"),
+            env=env,
+            bufsize=0,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,
+        )
+        self.pid = self._process.pid
+        # Not as an argument, since it may hold a token.
+        self._tell(json.dumps(job))
+
+    def total_bytes(self) -> int | None:
+        """Waits for the size of those files. None if the Hub has not told."""
+        with contextlib.suppress(OSError, ValueError):
+            if output := self._process.stdout:
+                with output:
+                    return int(json.loads(output.readline())["total_bytes"])
+        return None
+
+    def go_on(self) -> None:
+        self._tell("")
+
+    def end(self) -> None:
+        """Afterwards it holds none of the client's locks."""
+        if self._process.stdin:
+            self._process.stdin.close()
+        try:
+            self._process.wait(_END_TIMEOUT_S)
+        except subprocess.TimeoutExpired:
+            self._process.kill()
+
+    def _tell(self, line: str) -> None:
+        with contextlib.suppress(OSError, ValueError):
+            if self._process.stdin:
+                self._process.stdin.write(f"{line}\n".encode())
