@@ -190,10 +190,10 @@ def tensors(shape: Shape) -> dict[str, tuple[int, ...]]:
     return found
 
 
-def write_weights(path: Path, shape: Shape) -> None:
+def write_weights(path: Path, sizes: dict[str, tuple[int, ...]]) -> None:
     """Writes a header and a hole, which takes no disk and shows the forecast the model's size."""
     header, end = {}, 0
-    for name, size in tensors(shape).items():
+    for name, size in sizes.items():
         start, end = end, end + 2 * math.prod(size)
         header[f"{name}.weight"] = {"dtype": "BF16", "shape": size, "data_offsets": [start, end]}
     text = json.dumps(header).encode()
@@ -214,9 +214,20 @@ def model_folder(name: str) -> Path:
                 source = huggingface_hub.hf_hub_download(real.MODEL, file, revision=real.revision())
                 shutil.copyfile(source, folder / file)
             if not MODELS[name].more:
-                write_weights(folder / "model.safetensors", MODELS[name])
+                write_weights(folder / "model.safetensors", tensors(MODELS[name]))
             if "vision_config" in MODELS[name].more:
                 for file, settings in _PROCESSOR.items():
                     (folder / file).write_text(json.dumps(settings))
             written.write_text(text)
     return folder
+
+
+def write_shards(name: str, folder: Path, count: int = 3) -> None:
+    """A copy of a model as the Hub would have it, with weights of zero in shards and an index."""
+    shutil.copytree(model_folder(name), folder, ignore=shutil.ignore_patterns("*.safetensors"))
+    sizes, weight_map = list(tensors(MODELS[name]).items()), {}
+    for index in range(count):
+        file, part = f"model-{index + 1:05}-of-{count:05}.safetensors", dict(sizes[index::count])
+        write_weights(folder / file, part)
+        weight_map |= {f"{tensor}.weight": file for tensor in part}
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))

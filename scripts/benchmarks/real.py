@@ -5,18 +5,16 @@ import os
 import shutil
 import statistics
 import subprocess
-import sys
 import time
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from rigs.docker import Docker, run_options
 from rigs.installs import ROOT
-from rigs.process import descendants, fetch, free_port
+from rigs.process import descendants, free_port
 from rigs.real import ENV, FLAGS, VLLM, VOLUMES, derive_real_base, download, from_hub
-from scripts.benchmarks.timing import Timed, ratios, spread
+from scripts.benchmarks.timing import Timed, in_turns, ratios, spread, wait_for_answer
 
 HEAD = ("Start", "Seconds", "Plain", "Ratio", "CPU seconds", "Memory, GiB")
 SMALL_CACHE = ("--kv-cache-memory-bytes=250M", "--max-model-len=8192")
@@ -30,7 +28,6 @@ ROWS = {
     "A failure after the load, and a retry": "plain",
     "The second fresh container": "plain, in a container",
 }
-_QUESTION = {"prompt": "The capital of France is", "max_tokens": 4, "temperature": 0}
 # The parents of a forked start end once the launcher has seen the server ready.
 _SETTLE_S = 1.5
 
@@ -65,15 +62,7 @@ class Starts:
         return Cost(seconds, cpu_s, sum(map(_memory_gib, [pid, *descendants(pid)])))
 
     def wait(self, run: Timed) -> None:
-        while not self._answers():
-            if run.process.poll() is not None:
-                run.seen_s("a server")
-            time.sleep(0.05)
-
-    def _answers(self) -> bool:
-        with contextlib.suppress(OSError):
-            return bool(fetch(self.port, "/v1/completions", _QUESTION))
-        return False
+        wait_for_answer(run, self.port)
 
 
 class Containers:
@@ -121,19 +110,9 @@ def measure(launcher: str, folder: Path, rounds: int) -> Iterator[Sequence[str]]
             "The second fresh container": lambda: containers.serve(ours=True),
             "plain, in a container": lambda: containers.serve(ours=False),
         }
-        found = _in_turns(steps, rounds)
+        found = in_turns(steps, rounds)
     for ours, plain in ROWS.items():
         yield ours, *_cells(found[ours], found[plain])
-
-
-def _in_turns(steps: Mapping[str, Callable[[], Cost]], rounds: int) -> dict[str, list[Cost]]:
-    """Every other round runs backwards, so that a drift of the machine favours neither side."""
-    found = defaultdict(list)
-    for number in range(rounds):
-        for name in reversed(list(steps)) if number % 2 else steps:
-            found[name].append(steps[name]())
-            print(f"{name}: {found[name][-1]}", file=sys.stderr)
-    return found
 
 
 def _cells(ours: Sequence[Cost], plain: Sequence[Cost]) -> list[str]:

@@ -9,8 +9,9 @@ from vllm_up._errors import StoppedError
 from vllm_up._logs.events import AttemptEvent, Suspected
 from vllm_up._machine.checkpoint import Checkpoint
 from vllm_up._machine.readings import Machine, Problem
+from vllm_up._memory.budget import has_neighbours
 from vllm_up._policy.decide import Verdict
-from vllm_up._policy.lost import missing_bytes
+from vllm_up._policy.lost import gained_bytes, has_less_free, missing_bytes
 from vllm_up._situation import Cause, Change, Failure, Situation
 from vllm_up._situation.failure import Outcome, Record, Seen
 
@@ -55,8 +56,8 @@ class AwaitMemory:
 
     lacks: Callable[[Machine], object]
     timeout_s: float
-    # Then go on until it has stopped moving, too.
-    until_steady: bool = False
+    # If it may be moving by that reading, go on until it has stopped, too.
+    may_move: Callable[[Machine], object] = lambda _machine: False
 
 
 @dataclass(frozen=True)
@@ -104,9 +105,15 @@ Action = Do | Answer | AwaitMemory | Pause | Remember | SetCodeAside | Exit | Re
 
 def await_return(before: Situation, failure: Failure | None = None) -> list[Action]:
     """Waits until an ended attempt's memory is back, and steady if it has been seen to move."""
-    has_moved = failure is None or failure.cause == Cause.MEMORY_CHANGED
     lacks = functools.partial(missing_bytes, before, failure=failure)
-    return [Do.TAKE_TURN, AwaitMemory(lacks, _RETURN_S, until_steady=has_moved)]
+
+    def may_move(now: Machine) -> bool:
+        if failure:
+            return failure.cause == Cause.MEMORY_CHANGED
+        is_as_before = not (gained_bytes(before, now) or has_less_free(before, now))
+        return has_neighbours(before) or not is_as_before
+
+    return [Do.TAKE_TURN, AwaitMemory(lacks, _RETURN_S, may_move)]
 
 
 @dataclass(frozen=True)

@@ -149,7 +149,7 @@ def _open(launch: Launch) -> Transition:
     why = f"too little is free for this line; with --up-attempts 1, waiting {_IMPORTS_S} s for more"
     return replace(launch, stage=Stage.WAITING), [
         Warn(why),
-        AwaitMemory(is_short, _IMPORTS_S, until_steady=True),
+        AwaitMemory(is_short, _IMPORTS_S, may_move=lambda _machine: True),
     ]
 
 

@@ -59,7 +59,7 @@ class Attempt:
     ) -> None:
         # Set where a program has left processes that go on: their output, by `Streams.hand_over`.
         self.left_behind: dict[int, int] | None = None
-        self._shortcuts = shortcuts
+        self._shortcuts, self._older = shortcuts, tree.census()
         self._supervisor, self._situation, self._plan = supervisor, situation, plan
         # The user's own program has no readiness, and is stopped only by itself.
         self._is_server = situation.request.is_server
@@ -350,7 +350,7 @@ class Attempt:
             return self._reader.summary
 
     def _members(self) -> set[int]:
-        return tree.members(self._pid, self._streams.names)
+        return tree.members(self._pid, self._streams.names, self._older)
 
     def _clear(self) -> None:
         for watcher in (self._readiness, self._guard, self._watchdog, self._exits):

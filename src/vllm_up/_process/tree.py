@@ -6,6 +6,9 @@ The keeper imports this too, so it stays small and uses only `os`.
 import os
 import time
 
+# Each process with the inode of its folder, which another process of the same id would not have.
+Census = frozenset[tuple[int, int]]
+
 ENGINE_TITLES = (b"VLLM::EngineCore", b"VLLM::Worker")
 _SIGKILL = 9
 _POLL_S = 0.02
@@ -28,16 +31,19 @@ def open_files(pid: int) -> set[str] | None:
     return {target for name in names if (target := link(pid, name))}
 
 
-def members(session: int, outputs: frozenset[str] = frozenset()) -> set[int]:
+def members(
+    session: int, outputs: frozenset[str] = frozenset(), older: Census = frozenset()
+) -> set[int]:
     """The living processes of a session, and all that descend from them.
 
     An orphan that left the session counts if this process adopted it and it still writes to one
     of `outputs`. Other children are not ours to end: PID 1 also inherits what the entrypoint
-    script started, and the orphans of `docker exec`.
+    script started, and the orphans of `docker exec`. Processes that are `older` than the session
+    are not even read, since a host may have thousands.
     """
     children: dict[int, list[int]] = {}
     found = []
-    for pid in pids():
+    for pid, _inode in census() - older:
         fields = stat_fields(pid)
         # A zombie with threads left is still letting go of its memory and sockets.
         if len(fields) < 18 or (fields[0] == b"Z" and fields[17] == b"1"):
@@ -120,8 +126,15 @@ def proc_is_ours() -> bool:
         return False
 
 
+def census() -> Census:
+    if not proc_is_ours():
+        return frozenset()
+    with os.scandir("/proc") as entries:
+        return frozenset((int(it.name), it.inode()) for it in entries if it.name.isdigit())
+
+
 def pids() -> list[int]:
-    return [int(name) for name in os.listdir("/proc") if name.isdigit()] if proc_is_ours() else []
+    return sorted(pid for pid, _inode in census())
 
 
 def read_proc(pid: int, name: str = "cmdline") -> bytes:

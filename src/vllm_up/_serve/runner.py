@@ -232,7 +232,7 @@ class Runner:
             lambda: wish.lacks(look()), wish.timeout_s, _POLL_S, clock.sleep, clock.monotonic
         )
         waited_s = clock.monotonic() - began
-        if wish.until_steady:
+        if wish.may_move(readings[-1]):
             wait_while(is_moving, wish.timeout_s, _POLL_S, clock.sleep, clock.monotonic)
         return Measured(readings[-1], waited_s)
 

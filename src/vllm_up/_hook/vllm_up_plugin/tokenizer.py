@@ -6,7 +6,6 @@ from the same moment as ever. Borrowing several at once then fills it.
 
 import contextlib
 import inspect
-import multiprocessing
 import threading
 from typing import Any
 
@@ -22,6 +21,9 @@ _unfilled: list[tuple[Any, int]] = []
 
 
 def make_empty_pool(original: Any, tokenizer: Any, copies: int = 1) -> Any:
+    # Not at the top, since the launcher imports this file.
+    import multiprocessing
+
     # Of several API servers, none waits for the engine's start.
     if multiprocessing.parent_process() or _BORROW not in original.__code__.co_cellvars:
         return original(tokenizer, copies)
