@@ -37,9 +37,10 @@ BEHAVIOUR = {
     # Or "broken" or "damaged".
     "compiler": "sound",
     "compile_s": 0,
-    # These four are for the entry point that spawns: see `sim/vllm/entrypoints/cli/`.
+    # These five are for the entry point that spawns: see `sim/vllm/entrypoints/cli/`.
     "child": "sound",
     "imports_leave": (),
+    "worker_import": "sound",
     "numactl": None,
     "sets_for_children": {},
     "connect_s": 0,
@@ -128,7 +129,10 @@ class Simulation:
             "PATH": f"{folder}/bin:{Path(sys.executable).parent}:{os.defpath}",
             "PYTHONPATH": str(folder / "site"),
             "PYTHONUNBUFFERED": "1",
+            # Nothing listens there.
+            "HF_ENDPOINT": "http://127.0.0.1:1",
             "HF_HOME": str(folder / "hf"),
+            "HOME": str(folder / "home"),
             "LANG": "C.UTF-8",
             "SIM_DIR": str(folder),
             "TMPDIR": str(folder / "tmp"),

@@ -65,6 +65,7 @@ _PROCESSOR = {
 
 MODELS = {
     "tiny": Shape(2, 512, 1024, 8, 4, vocab_size=49152),
+    "tiny-qwen": Shape(2, 512, 1024, 8, 4, 49152, 40960, "qwen3"),
     "1b": Shape(16, 2048, 8192, 32),
     "8b": Shape(32, 4096, 14336, 32),
     "qwen-8b": Shape(36, 4096, 12288, 32, 8, 151936, 40960, "qwen3"),

@@ -21,6 +21,8 @@ from scripts.benchmarks.timing import Timed, cpu_s, in_turns, ratios, spread, wa
 
 HEAD = ("Start", "Seconds", "Plain", "Ratio", "The launcher's CPU seconds", "Cache, tokens")
 _BEGUN = "the command begins"
+# With the nanoseconds of CPU that the rig has taken, in the process that becomes the command.
+_ANNOUNCE = f'echo {_BEGUN} $(cat /proc/$$/schedstat); exec "$@"'
 _BYTES_PER_S = 100e6
 _TIGHT = "--gpu-memory-utilization=0.26"
 
@@ -82,7 +84,7 @@ class Side:
 
     def _start(self, line: Sequence[str], cards: int, **more: str) -> Timed:
         rig = [f"{ROOT}/scripts/null-gpu", "--release", self._release, "--card=h100"]
-        rig += [f"--count={cards}", "sh", "-c", f'echo {_BEGUN}; exec "$@"', "-"]
+        rig += [f"--count={cards}", "sh", "-c", _ANNOUNCE, "-"]
         command = ["vllm", "serve", *line, "--host=127.0.0.1", f"--port={self._port}"]
         env = {name: value for name, value in os.environ.items() if name != "XDG_CACHE_HOME"}
         env |= {"HOME": str(self._home), "TMPDIR": str(self._home), **more}
@@ -92,7 +94,8 @@ class Side:
     def _cost(self, run: Timed, began_s: float) -> Cost:
         wait_for_answer(run, self._port)
         tokens = re.findall(r"KV cache size: ([\d,]+) tokens", run.text)[-1].replace(",", "")
-        return Cost(run.elapsed_s - began_s, cpu_s(run.process.pid), int(tokens))
+        rig_s = int(re.findall(rf"{_BEGUN} (\d+)", run.text)[0]) / 1e9
+        return Cost(run.elapsed_s - began_s, cpu_s(run.process.pid) - rig_s, int(tokens))
 
 
 def measure(
@@ -116,7 +119,8 @@ def measure(
         return cost
 
     def too_long() -> tuple[Step, Step]:
-        right = f"--max-model-len={ours.served_tokens(*qwen, _TIGHT)}"
+        # With less, since plain vLLM has less room in the start that compiles.
+        right = f"--max-model-len={ours.served_tokens(*qwen, _TIGHT) * 85 // 100}"
         return lambda: ours.serve(*qwen, _TIGHT), lambda: plain.serve(*qwen, _TIGHT, right)
 
     def warm(model: str, *flags: str, cards: int = 1) -> tuple[Step, Step]:

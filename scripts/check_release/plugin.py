@@ -8,7 +8,7 @@ from pathlib import Path
 from vllm_up._engine import features
 from vllm_up._engine.features import Releases
 from vllm_up._helper import HOOK_FOLDER
-from vllm_up._hook.vllm_up_plugin.wrapping import ARGUMENTS, MENDING, Target, takes
+from vllm_up._hook.vllm_up_plugin.wrapping import ARGUMENTS, MENDING, SPEEDING, Target, takes
 
 from .subject import Finding, Findings, Subject, unless
 from .wheel import Wheel
@@ -21,12 +21,16 @@ _RELEASES = {
     "get_kv_cache_configs": Releases("to 0.35"),
     "measure_kv_cache_blocks": features.EXTENSIBLE_CACHE,
     "finalize_extensible_kv_cache": features.EXTENSIBLE_CACHE,
+    "_try_load_aot_compiled_fn": Releases("0.19+"),
+    "maybe_make_thread_pool": Releases("0.35+"),
 }
 _ALL, _WORKER = features.EVERY_RELEASE, r"v1/worker/gpu_worker\.py"
 _RUNNERS = r"v1/worker/(?:gpu_model_runner|gpu/model_runner)\.py"
 _EXTENSIBLE = r"v1/worker/extensible_kv_cache\.py"
 # What the wrappers use: in which releases, in which files, and as patterns that each must hold.
 _USES = (
+    (Releases("0.35+"), r"tokenizers/hf\.py", ("def _borrow_from_pool", r"except queue\.Empty")),
+    (Releases("0.35+"), r"compilation/decorators\.py", ('"inductor_cache"',)),
     (_ALL, r"v1/engine/core\.py", ('"update_max_model_len"', "def collective_rpc")),
     (_ALL, r"config/model\.py", ("original_max_model_len", "def get_num_layers")),
     (_ALL, r"config/__init__\.py", ("set_current_vllm_config",)),
@@ -74,7 +78,7 @@ def check_plugin(subject: Subject) -> Findings:
     if not assumed:
         return
     yield from check_loading(wheel)
-    for target in MENDING:
+    for target in (*MENDING, *SPEEDING):
         if subject.is_among(_RELEASES.get(target.name, _ALL)):
             yield check_target(wheel, target)
     for releases, files, patterns in _USES:

@@ -125,3 +125,70 @@ def test_a_function_that_has_changed_is_left_as_it_is(start):
     output, errors = start(code, changed, VLLMUP_QUEUE_CHUNK_BYTES="100").communicate()
 
     assert (output, errors.count("has changed, and is left as it is")) == ("500\n", 1)
+
+
+COLLECTING = {
+    WORKER: """
+        import gc
+        class Worker:
+            def compile_or_warm_up_model(self, work):
+                gc.freeze(), gc.unfreeze(), gc.collect(), work(), gc.freeze()
+        def init_worker_distributed_environment(vllm_config): pass
+    """
+}
+
+
+def test_the_imports_stay_frozen_while_all_that_is_made_later_is_collected(start):
+    code = """
+import gc, weakref
+from vllm.v1.worker.gpu_worker import *
+real, worker = (gc.freeze, gc.unfreeze), Worker()
+init_worker_distributed_environment(None)
+worker.tensor = tensor = Worker()
+tensor.cycle, is_alive = tensor, weakref.ref(tensor)
+gc.freeze()
+del tensor, worker.tensor
+worker.compile_or_warm_up_model(lambda: print(gc.get_freeze_count() > 1000, is_alive()))
+print(real == (gc.freeze, gc.unfreeze), len(gc.get_objects()) < 10)
+"""
+    output = start(code, COLLECTING, VLLMUP_FREEZE_IMPORTS="1").communicate()
+
+    assert output == ("True None\nTrue True\n", "")
+
+
+def test_the_collector_is_left_alone_where_nothing_would_end_the_hold(start):
+    changed = {WORKER: COLLECTING[WORKER].replace("compile_or_warm_up_model", "warm_up")}
+    code = """
+from vllm.v1.worker.gpu_worker import *
+init_worker_distributed_environment(None)
+print(gc.freeze.__name__, gc.get_freeze_count())
+"""
+    assert start(code, changed, VLLMUP_FREEZE_IMPORTS="1").communicate() == ("freeze 0\n", "")
+
+
+@pytest.mark.parametrize(
+    ("own_file", "is_users", "folders"),
+    [
+        (None, False, "graphs kernels"),
+        (None, True, "graphs mine"),
+        ("fxgraph/a", False, "key/inductor_cache kernels"),
+        ("triton/1/a", False, "key/inductor_cache key/inductor_cache/triton/1"),
+    ],
+)
+def test_kernels_are_shared_unless_the_key_has_its_own(
+    start, tmp_path, own_file, is_users, folders
+):
+    own = tmp_path / "key/inductor_cache"
+    (own / (own_file or "")).mkdir(parents=True)
+    env = {"TORCHINDUCTOR_CACHE_DIR": str(own), "VLLMUP_SHARED_INDUCTOR": "graphs"}
+    env |= {"TRITON_CACHE_DIR": "mine"} if is_users else {"VLLMUP_SHARED_TRITON": "kernels"}
+    sources = {"vllm/compilation/decorators.py": "def _try_load_aot_compiled_fn(): pass"}
+    code = """
+sys.modules["torch"] = SimpleNamespace(cuda=SimpleNamespace(current_device=lambda: 1))
+from vllm.compilation.decorators import _try_load_aot_compiled_fn
+_try_load_aot_compiled_fn()
+print(os.environ["TORCHINDUCTOR_CACHE_DIR"], os.environ["TRITON_CACHE_DIR"], end="")
+"""
+    output, errors = start(code, sources, **env).communicate()
+
+    assert (output.replace(f"{tmp_path}/", ""), errors) == (folders, "")

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from rigs.hardware import LLAMA_8B
+from rigs.hardware import LLAMA_8B, SPARK
 from rigs.installs import ROOT
 from rigs.process import descendants, is_running, read_proc, state_of, unavailable, wait_for
 from rigs.simulation import SPAWNING
@@ -115,13 +115,85 @@ def test_a_failure_that_comes_without_forking_too_does_not_turn_it_off(sim):
     assert sim.serve(FAST).ready()["saved"]["forks"] == 3
 
 
-def test_on_a_gpu_it_is_off_until_asked_for(sim):
+@pytest.mark.parametrize(
+    ("flags", "forks"), [((), 3), (("--up-fast=off",), 0), (("--up-attempts=2",), 0)]
+)
+def test_on_a_gpu_it_is_on_wherever_an_ordinary_start_could_follow(sim, flags, forks):
     install(sim)
 
-    saved = sim.serve().ready()["saved"]
+    saved = sim.serve(*flags).ready()["saved"]
 
-    assert saved["forks"] == 0
-    assert "--up-fast on" in saved["note"]
+    assert (saved["forks"], saved["note"]) == (forks, None)
+    assert [each["imported_ahead"] for each in sim.records("spawned")] == [forks > 0] * 2
+
+
+@pytest.mark.parametrize("trouble", ["cuda", "thread", "fails", "crashes", "variable", "plugin"])
+def test_a_spare_that_is_unfit_gives_way_to_the_ordinary_parent(sim, trouble):
+    later = {"SIM_READ_BY_WORKER": "new"} if trouble == "variable" else {}
+    install(sim, worker_import=trouble, sets_for_children=later)
+    if trouble == "plugin":
+        plugins = "[vllm.general_plugins]\npatch = stranger:patch\n"
+        next(sim.folder.glob("site/nvidia*")).joinpath("entry_points.txt").write_text(plugins)
+
+    ready = sim.serve().ready()
+
+    core = sim.records("spawned")[0]
+    assert (ready["attempt"], core["is_fork"], core["imported_ahead"]) == (1, True, False)
+    assert core["read_by_worker"] == later.get("SIM_READ_BY_WORKER")
+
+
+def test_a_fork_is_bound_as_numactl_would_bind_it(sim):
+    cpu = max(os.sched_getaffinity(0))
+    numactl = ["numactl", f"--physcpubind={cpu}", "--preferred=0"]
+    if not shutil.which("numactl") or subprocess.run([*numactl, "true"]).returncode:
+        unavailable("needs numactl, and the right to set a memory policy")
+    install(sim, numactl="bin/numa_wrapper.sh")
+    sim.script("numa_wrapper.sh", f'exec {" ".join(numactl)} {sys.executable} "$@"', "/bin/sh")
+
+    sim.serve().ready()
+
+    core, worker = sim.records("spawned")
+    assert (core["is_fork"], core["cpus"], core["memory_policy"]) == (True, [cpu], "prefer:0")
+    assert (worker["is_fork"], worker["cpus"], worker["memory_policy"]) == (True, [cpu], "prefer:0")
+    assert os.sched_getaffinity(sim.served["pid"]) == os.sched_getaffinity(0)
+
+
+def kill_and_await_restart(sim, run):
+    before = len(run.events("ready"))
+    os.kill(sim.served["pid"], signal.SIGKILL)
+    wait_for(lambda: len(run.events("ready")) > before)
+
+
+def test_restarts_come_from_the_same_import_until_a_file_of_it_changes(sim):
+    install(sim)
+    sim.copy_without_bytecode()
+    run = sim.serve("--up-restarts=3")
+    run.ready()
+
+    kill_and_await_restart(sim, run)
+    kill_and_await_restart(sim, run)
+    assert len(sim.records("imports")) == 1
+    with (sim.folder / "site/vllm/server.py").open("a") as source:
+        source.write("# An upgrade.\n")
+    kill_and_await_restart(sim, run)
+
+    assert len(sim.records("imports")) == 2
+    assert [event["attempt"] for event in run.events("ready")] == [1] * 4
+    run.end()
+    wait_for(sim.is_idle)
+
+
+def test_on_unified_memory_no_parent_holds_any_once_the_engine_has_begun(sim):
+    sim.be(SPARK)
+    install(sim)
+    with sim.paused():
+        run = sim.serve("--up-restarts=1")
+        wait_for(lambda: sim.records("cores"))
+
+        wait_for(lambda: not parents(run))
+
+    run.ready()
+    assert sim.records("spawned")[0]["is_fork"]
 
 
 def test_a_script_that_does_more_than_call_vllm_is_run_as_it_is(sim):

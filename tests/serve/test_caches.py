@@ -6,8 +6,14 @@ from pathlib import Path
 import pytest
 
 from rigs.process import with_mounts
+from vllm_up._engine.release import Engine
 from vllm_up._errors import StateError
+from vllm_up._machine.readings import Machine
+from vllm_up._request.options import Options
+from vllm_up._request.request import read_request
+from vllm_up._situation import Plan, Situation
 from vllm_up._store.compiled import CompiledCode, require_safe_parents
+from vllm_up._store.key import compile_digest
 
 CACHES = {
     "VLLM_CACHE_ROOT",
@@ -154,3 +160,44 @@ def test_by_default_only_a_local_file_system_keeps_it(sim, kind, is_kept):
 
     assert bool(run.events("caches")) == is_kept
     assert (kind in run.stderr) != is_kept
+
+
+def test_outside_a_container_only_kernels_are_shared_and_inside_vllms_own_cache(sim):
+    sim.install()
+
+    env = env_of_start(sim, env={"VLLM_CACHE_ROOT": "mine"})
+
+    assert CACHES & env.keys() == {"VLLM_CACHE_ROOT", "TRITON_CACHE_DIR"}
+    assert Path(env["TRITON_CACHE_DIR"]).is_relative_to(sim.folder / "mine/vllm-up")
+
+
+@pytest.mark.parametrize("why", ["--up-cache-dir=off", "--up-attempts=1", "kernels", "others"])
+def test_no_kernels_are_hidden_and_none_kept_where_that_is_not_safe(sim, why):
+    sim.install()
+    if why == "kernels":
+        (sim.folder / "home/.triton/cache").mkdir(parents=True)
+        (sim.folder / "home/.triton/cache/tuned.json").write_text("{}")
+    elif why == "others":
+        (sim.folder / "home/.cache").mkdir(parents=True)
+        (sim.folder / "home/.cache").chmod(0o777)
+
+    env = env_of_start(sim, *[why] if why.startswith("--") else [])
+
+    assert "TRITON_CACHE_DIR" not in env
+    assert not sim.running[0].events("warning")
+
+
+@pytest.mark.parametrize(
+    ("line", "env", "is_shared"),
+    [
+        ("org/other --max-model-len 8192 --gpu-memory-utilization 0.8 --port 1", {}, True),
+        ("org/model --attention-backend FLASHINFER", {}, False),
+        ("org/model", {"VLLM_BATCH_INVARIANT": "1"}, False),
+    ],
+)
+def test_graphs_are_shared_only_between_models_contexts_and_fractions(line, env, is_shared):
+    def digest(words, env):
+        request = read_request(words.split(), Options(), env)
+        return compile_digest(Situation(request, Machine(), Engine()), Plan())
+
+    assert (digest("org/model", {}) == digest(line, env)) == is_shared

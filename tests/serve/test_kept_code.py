@@ -1,6 +1,7 @@
 """Kept code never costs a server, and is deleted only once a start without it has worked."""
 
 import os
+import signal
 import subprocess
 import time
 from pathlib import Path
@@ -153,6 +154,18 @@ def test_after_a_death_it_goes_before_any_graphs_do(sim):
     assert [event["warm"] for event in run.events("caches")] == [False, True]
     assert "VLLM_CACHE_ROOT" not in sim.records("starts")[-1]["env"]
     assert run.events("ready")[-1]["flags"] == []
+
+
+def test_a_death_with_no_error_of_its_own_leaves_it_in_use(sim):
+    artifact = plant(sim, "sound")
+    run = sim.serve(KEPT, "--up-restarts=1")
+    run.ready()
+
+    os.kill(sim.records("cores")[-1]["pid"], signal.SIGKILL)
+
+    wait_for(lambda: len(run.events("ready")) == 2)
+    assert run.events("engine_died")[0]["cause"] == "other"
+    assert artifact.is_relative_to(sim.records("starts")[-1]["env"]["VLLM_CACHE_ROOT"])
 
 
 @pytest.fixture(scope="module")

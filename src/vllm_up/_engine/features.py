@@ -132,7 +132,7 @@ FORKS = Releases("0.11+")
 # Which weights the default loader downloads: those that the index lists, but by default Mistral's
 # `consolidated` ones where a repository has both.
 DOWNLOADS_BY_INDEX = Releases("0.11.1+")
-PREFERS_MISTRAL_WEIGHTS = Releases("0.12+")
+PREFERS_CONSOLIDATED = Releases("0.12+")
 
 # Default batch sizes and lengths.
 FEW_CPU_SEQUENCES = Releases("0.9.2")

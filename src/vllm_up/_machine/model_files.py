@@ -9,7 +9,7 @@ import os
 import re
 import shlex
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -79,10 +79,9 @@ def model_problems(request: Request) -> list[Problem]:
     """Each file that is cut short, missing or a git-lfs pointer, with the way to mend it."""
     model, found = request.model or "", []
     is_cached = names_repository(model)
-    is_offline = request.env.get("HF_HUB_OFFLINE", "").lower() in ("1", "on", "true", "yes")
     for folder, name, fault in _faults(request):
         # vLLM downloads what the cache lacks.
-        if is_cached and fault in (_IS_MISSING, _LEADS_NOWHERE) and not is_offline:
+        if is_cached and fault in (_IS_MISSING, _LEADS_NOWHERE) and not is_offline(request.env):
             continue
         fix = "copy or download it again"
         if is_cached:
@@ -104,14 +103,20 @@ def is_whole_in_cache(request: Request) -> bool:
     return bool(_weight_files(weights, thorough=True).names) and not any(_faults(request))
 
 
+def is_offline(env: Mapping[str, str]) -> bool:
+    return env.get("HF_HUB_OFFLINE", "").lower() in ("1", "on", "true", "yes")
+
+
 def uses_modelscope(request: Request) -> bool:
     return request.env.get("VLLM_USE_MODELSCOPE", "").lower() in ("1", "true")
 
 
-def weight_paths(request: Request) -> list[Path]:
+def weight_paths(request: Request, *, prefers_consolidated: bool) -> list[Path]:
     """The files that vLLM would load, as far as this machine knows of them. Some may be missing."""
     if (folder := _weights_folder(request)) is None:
         return []
+    if prefers_consolidated and (found := sorted(folder.glob("consolidated*.safetensors"))):
+        return found
     return [folder / name for name in _weight_files(folder, thorough=False).names]
 
 

@@ -4,6 +4,7 @@ import contextlib
 import json
 import subprocess
 from collections.abc import Mapping
+from pathlib import Path
 
 from vllm_up._helper import hook_command
 
@@ -14,7 +15,7 @@ class Download:
     def __init__(self, python: str, env: Mapping[str, str], job: Mapping[str, str | None]) -> None:
         """Asks the Hub which files there are to take. Raises OSError."""
         self._process = subprocess.Popen(
-            hook_command(python, "vllm_up_download", head="/"),
+            hook_command(python, "vllm_up_download", head=str(Path(python).parent)),
             env=env,
             bufsize=0,
             stdin=subprocess.PIPE,

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from vllm_up._engine import features
 from vllm_up._machine.host import is_local, read_disk
-from vllm_up._machine.model_files import downloaded_bytes, uses_modelscope, weight_paths
+from vllm_up._machine.model_files import downloaded_bytes, is_offline, uses_modelscope, weight_paths
 from vllm_up._memory.budget import pools
 from vllm_up._process.download import Download
 from vllm_up._request import grammar
@@ -64,11 +64,13 @@ class EarlyWeights:
             return
         if uses_modelscope(request) or env.get("VLLM_MODEL_REDIRECT_PATH"):
             return
-        paths = weight_paths(request)
+        if load_format == "auto" and not self._situation.engine.has(features.PREFERS_CONSOLIDATED):
+            load_format = "hf"
+        paths = weight_paths(request, prefers_consolidated=load_format in ("auto", "mistral"))
         if paths and all(map(os.path.isfile, paths)):
             if load_format in _MAPPED_FORMATS and is_local(paths[0].resolve()):
                 self._read_ahead(paths)
-        elif names_repository(request.model or ""):
+        elif names_repository(request.model or "") and not is_offline(env):
             with contextlib.suppress(OSError):
                 self._begin_download(load_format, env)
 
@@ -93,8 +95,6 @@ class EarlyWeights:
     def _begin_download(self, load_format: str, env: Mapping[str, str]) -> None:
         request, engine = self._situation.request, self._situation.engine
         folder = download_folder(request)
-        if load_format == "auto" and not engine.has(features.PREFERS_MISTRAL_WEIGHTS):
-            load_format = "hf"
         job = {
             "model": request.model,
             "revision": request.text("--revision"),

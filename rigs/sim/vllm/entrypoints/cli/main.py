@@ -7,6 +7,7 @@ import subprocess
 import sys
 import threading
 import time
+from pathlib import Path
 
 from vllm.arguments import parse
 from vllm.server import serve
@@ -42,6 +43,8 @@ def _spawn(*names):
 
 
 def _run(pipe, name, *more):
+    from vllm.v1.worker import gpu_worker
+
     is_fork = os.getpid() != imports.IMPORTED_BY
     WORLD.record(
         "spawned",
@@ -49,6 +52,12 @@ def _run(pipe, name, *more):
         pid=os.getpid(),
         parent=os.getppid(),
         is_fork=is_fork,
+        imported_ahead=os.getpid() != gpu_worker.IMPORTED_BY,
+        read_by_worker=gpu_worker.READ_AT_IMPORT,
+        cpus=sorted(os.sched_getaffinity(0)),
+        memory_policy=Path("/proc/self/numa_maps").read_text().split()[1]
+        if WORLD["numactl"]
+        else None,
         env=dict(os.environ),
         path=sys.path,
         read_at_import=imports.READ_AT_IMPORT,
