@@ -91,6 +91,11 @@ class Launch:
         return [attempt["cause"] for attempt in failed]
 
     @property
+    def remedied(self):
+        """The causes, without the repeat that a failure after a fork may get first."""
+        return [cause for cause in self.causes if cause != "forking"]
+
+    @property
     def words(self):
         """What each start added to the line."""
         return [" ".join(plan.words) for plan in self.plans]
@@ -319,7 +324,7 @@ class _Attempt:
 
     def __init__(self, stage, plan, kept, forks):
         self.stage, self.plan, self.is_aborted = stage, plan, False
-        self.ending = Ending(forked=forks, caches=kept.folder, had_kept_code=kept.is_warm)
+        self.ending = kept.noted_in(Ending(forked=forks))
         env, launch = {**kept.env, **plan.env}, stage.launch
         words, earlier = [*stage.words, *flag_words(plan.flags)], len(launch.plans)
         self.start = stage.paper.start(words, env, earlier, stage.neighbour, forked=forks)

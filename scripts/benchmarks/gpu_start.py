@@ -126,21 +126,21 @@ def measure(
     def warm(model: str, *flags: str, cards: int = 1) -> tuple[Step, Step]:
         return both(lambda side: side.serve(*_dummy(model), *flags, cards=cards))
 
-    # Each with the starts that warm its caches. Plain vLLM's third may still compile kernels.
+    # Each with the rounds that warm its caches. A later one of plain vLLM's may compile again.
     rows: dict[str, tuple[int, Callable[[], tuple[Step, Step]]]] = {
-        "Warm": (3, lambda: warm("qwen-8b")),
-        "Warm, Llama 8B": (2, lambda: warm("8b")),
-        "Two cards": (2, lambda: warm("qwen-8b", "--tensor-parallel-size=2", cards=2)),
+        "Warm": (1, lambda: warm("qwen-8b")),
+        "Warm, Llama 8B": (1, lambda: warm("8b")),
+        "Two cards": (1, lambda: warm("qwen-8b", "--tensor-parallel-size=2", cards=2)),
         "A changed context": (1, changed_context),
         "Nothing compiled": (0, lambda: both(lambda side: side.serve_cold(*qwen))),
         "An empty Hub cache": (1, lambda: both(download)),
-        "A context that does not fit": (2, too_long),
+        "A context that does not fit": (1, too_long),
         "A restart in place": (
             1,
             lambda: (lambda: ours.restart(*qwen), lambda: plain.serve(*qwen)),
         ),
-        "Warm, experts": (2, lambda: warm("moe")),
-        "Warm, vision": (2, lambda: warm("vision")),
+        "Warm, experts": (1, lambda: warm("moe")),
+        "Warm, vision": (1, lambda: warm("vision")),
     }
     with contextlib.closing(hub):
         for title in filter(re.compile(only).search, rows):

@@ -61,7 +61,9 @@ def test_the_second_attempt_is_ready_with_its_graphs_and_context(part):
     launch = paper(part).launch("--up-allow other-kernels")
 
     assert not paper(part).start([]).served
-    assert (launch.causes, launch.words) == ([cause], ["", cure])
+    # What a fork could explain is first repeated the ordinary way.
+    repeat = [""] if part in ("fork", "nvml_after_fork", "full_graphs") else []
+    assert (launch.remedied, launch.words) == ([cause], ["", *repeat, cure])
     assert launch.served["graphs"] == sound["graphs"] > 0
     assert launch.served["max_model_len"] == sound["max_model_len"]
 
@@ -133,8 +135,8 @@ def test_beside_dotted_entries_ours_is_dotted_in_the_same_spelling():
 
 
 def test_graphs_go_in_two_steps():
-    assert paper("all_graphs").launch().words == ["", PIECEWISE, f"{PIECEWISE} --enforce-eager"]
-    assert paper("all_graphs").launch("--up-keep graphs").words == [""]
+    assert paper("all_graphs").launch().words[2:] == [PIECEWISE, f"{PIECEWISE} --enforce-eager"]
+    assert paper("all_graphs").launch("--up-keep graphs").words == ["", ""]
 
 
 def test_two_broken_parts_are_both_turned_off():

@@ -101,7 +101,7 @@ def test_a_small_steady_neighbour_does_not_keep_a_death_from_teaching(line, leve
 def test_remedies_of_a_launch_that_gave_up_are_not_served_later():
     error = "CUDA error: peer access is not supported between these two devices"
     paper = Paper(machine=(L4, L4), error=error, nccl_gpu=0)
-    assert paper.launch("-tp 2").causes == ["p2p"] * 3
+    assert paper.launch("-tp 2").remedied == ["p2p"] * 3
 
     assert paper.change(error=None).wait(days=1).launch("-tp 2").words == [""]
 

@@ -115,7 +115,7 @@ def test_a_remembered_cut_is_dropped_when_the_cache_turns_out_to_hold_more():
 
 def test_ctrl_c_during_the_eager_guess_does_not_keep_it():
     paper = Paper(crash_unless_eager=True)
-    assert "--enforce-eager" in paper.launch(interrupted=2).plans[1].flags
+    assert "--enforce-eager" in paper.launch(interrupted=3).plans[2].flags
 
     assert paper.change(crash_unless_eager=False).launch().served["graphs"]
 
@@ -246,7 +246,7 @@ def test_a_models_own_limit_is_taken_even_below_the_default_minimum(line, length
 def test_an_unknown_error_before_the_profile_gets_no_eager_guess():
     launch = Paper(error="503 Server Error: Service Unavailable").launch()
 
-    assert len(launch.plans) == 1
+    assert (launch.causes, launch.words) == (["forking", "engine_bug"], ["", ""])
     assert "--enforce-eager" not in launch.verdict.fix
 
 

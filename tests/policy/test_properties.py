@@ -129,9 +129,9 @@ def test_every_launch_ends_within_the_users_limits_on_valid_and_new_commands(dra
 def _check_commands(paper, flags, launch):
     failed, before = [], None
     for plan, cause in zip(launch.plans, [*launch.causes, None], strict=False):
-        assert (plan.flags, plan.env) not in failed
+        assert (plan.flags, plan.env, plan.may_fork) not in failed
         if cause != "memory_changed":
-            failed.append((plan.flags, plan.env))
+            failed.append((plan.flags, plan.env, plan.may_fork))
         try:
             config = config_of(paper, {**flags, **plan.flags})
         except ValueError:

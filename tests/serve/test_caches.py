@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from rigs.process import with_mounts
+from rigs.simulation import SPAWNING
 from vllm_up._engine.release import Engine
 from vllm_up._errors import StateError
 from vllm_up._machine.readings import Machine
@@ -169,6 +170,24 @@ def test_outside_a_container_only_kernels_are_shared_and_inside_vllms_own_cache(
 
     assert CACHES & env.keys() == {"VLLM_CACHE_ROOT", "TRITON_CACHE_DIR"}
     assert Path(env["TRITON_CACHE_DIR"]).is_relative_to(sim.folder / "mine/vllm-up")
+
+
+@pytest.mark.parametrize(
+    ("behaviour", "causes"),
+    [({"broken": ("sampler",)}, ["compile"]), ({"child": "fails_in_a_fork"}, ["forking"])],
+)
+def test_shared_kernels_cost_a_failure_no_attempt_of_their_own(sim, behaviour, causes):
+    sim.install("0.30.0")
+    kernels = Path(env_of_start(sim)["TRITON_CACHE_DIR"])
+    kernels.mkdir()
+    sim.install("0.30.0", **behaviour)
+    sim.script("vllm", SPAWNING)
+
+    env = env_of_start(sim)
+
+    assert [event["cause"] for event in sim.running[-1].events("attempt_failed")] == causes
+    assert ("TRITON_CACHE_DIR" in env) == (causes != ["forking"])
+    assert kernels.exists()
 
 
 @pytest.mark.parametrize("why", ["--up-cache-dir=off", "--up-attempts=1", "kernels", "others"])

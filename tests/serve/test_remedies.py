@@ -29,9 +29,12 @@ def set_up(sim, version="0.19.0", model=SMALL, machine=(L4,), **behaviour):
 def test_a_curable_cause_is_cured_by_what_it_calls_for(cause, line, world, attempts, settings):
     launch = Paper(**world).launch(line)
 
-    assert 1 < launch.ready()["attempt"] <= attempts
-    assert launch.causes[0] == cause
-    assert {change["setting"] for change in launch.events("change")} <= settings
+    # Only what a fork could explain is first repeated the ordinary way.
+    repeats = launch.causes.count("forking")
+    assert repeats <= (cause in ("p2p", "engine_bug", "other"))
+    assert 1 < launch.ready()["attempt"] <= attempts + repeats
+    assert launch.remedied[0] == cause
+    assert {change["setting"] for change in launch.events("change")} - {"--up-fast"} <= settings
     assert launch.served["graphs"] > 0 or EAGER in settings
     if LEN not in settings or cause == "context_over_model":
         assert launch.served["max_model_len"] == world.get("model", SMALL)["context"]
@@ -108,7 +111,8 @@ def test_what_no_retry_can_cure_ends_after_one_attempt(cause, exit_code, line, w
     launch = Paper(**world).launch(line)
 
     assert launch.exit_code == exit_code
-    assert (launch.verdict.cause, len(launch.plans)) == (cause, 1)
+    assert (launch.verdict.cause, launch.remedied) == (cause, [cause])
+    assert len(launch.plans) == (2 if cause == "driver" else 1)
     assert fix in launch.verdict.fix
 
 
@@ -116,7 +120,7 @@ def test_several_faults_in_a_row_are_each_cured_and_the_cures_kept():
     faults = {"p2p": "no_ipc", "compiler": "damaged", "late_neighbour": 30 * GIB}
     paper = Paper("0.32.0", model(80, 320, 131072), (A100, A100), **faults)
 
-    launch = paper.launch(f"-tp 2 {LEN} 200000")
+    launch = paper.launch(f"-tp 2 {LEN} 200000 --up-fast off")
 
     assert launch.causes == ["context_over_model", "p2p", "free_memory", "compile", "kv_too_small"]
     assert set(launch.plans[-1].flags) == {LEN, NO_ALL_REDUCE, U}

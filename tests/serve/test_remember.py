@@ -119,7 +119,7 @@ def test_being_stopped_uses_up_no_attempt():
 
 def test_the_eager_guess_is_not_remembered():
     paper = Paper(crash_unless_eager=True)
-    assert len(paper.launch().plans) == 2
+    assert paper.launch().words == ["", "", "--enforce-eager"]
 
     launch = paper.change(crash_unless_eager=False).launch()
 

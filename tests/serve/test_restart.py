@@ -80,7 +80,7 @@ def test_a_start_on_a_free_machine_waits_for_nothing(sim):
     run = sim.serve()
 
     run.ready()
-    assert [event["event"] for event in run.events()] == ["measured", "attempt", "ready"]
+    assert [event["event"] for event in run.events()] == ["measured", "caches", "attempt", "ready"]
 
 
 @pytest.mark.parametrize(

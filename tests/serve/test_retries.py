@@ -26,6 +26,7 @@ def test_on_idle_gpus_vllm_gets_the_same_command_and_environment(sim, version, g
     assert run.ready()["attempt"] == 1
     without, launched = sim.records("starts")
     assert launched["argv"] == without["argv"][:-1]
+    assert launched["env"].pop("TRITON_CACHE_DIR")
     assert launched["env"] == without["env"]
 
 

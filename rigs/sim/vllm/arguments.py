@@ -11,6 +11,15 @@ from .world import real_world
 
 NEVER = (99,)
 
+_OF_FILES = (
+    "--hf-overrides",
+    "--hf-token",
+    "--revision",
+    "--download-dir",
+    "--load-format",
+    "--ignore-patterns",
+)
+
 
 def parse(words, *, serve=False):
     world = real_world()
@@ -40,7 +49,7 @@ def make_parser(release, serve, lacks=()):
     parser = argparse.ArgumentParser(prog="vllm")
     if serve:
         parser.add_argument("model_tag", nargs="?")
-    for flag in ("--model", "--host", "--uds", "--quantization", "--dtype", "--hf-overrides"):
+    for flag in ("--model", "--host", "--uds", "--quantization", "--dtype", *_OF_FILES):
         add(flag)
     for flag in ("--ssl-certfile", "--ssl-keyfile", "--reasoning-parser", "--tool-call-parser"):
         add(flag)

@@ -27,9 +27,9 @@ from vllm_up._policy.lessons import count_graph_faults, worth_learning
 from vllm_up._policy.lost import has_less_free, missing_bytes
 from vllm_up._policy.recall import is_of_memory, shows_visitor
 from vllm_up._policy.responses import advice_for
-from vllm_up._policy.shortcuts import for_next_start, suspects_kept_code
+from vllm_up._policy.shortcuts import for_next_start, suspects_kept_code_of_death
 from vllm_up._policy.state import Launch, Stage, Transition
-from vllm_up._situation import Cause, Detail, Ending
+from vllm_up._situation import Cause, Ending
 from vllm_up._situation.failure import Incident, Outcome
 
 _HOUR_S = 3600
@@ -63,8 +63,7 @@ def after_death(launch: Launch, ended: Ended) -> Transition:
         list[Action](),
     )
     lesson = None if shows_visitor(situation, failure) else worth_learning(failed, ending)
-    # A death with no error of its own is most often a kill, and costs no compiling.
-    if suspects_kept_code(failure, ending) and Detail.SILENT not in failure.details:
+    if suspects_kept_code_of_death(failure, ending):
         verdict = for_next_start(verdict)
         actions.append(SetCodeAside(failure.cause))
         # A second fault would cost graphs before a server without that code has been tried.

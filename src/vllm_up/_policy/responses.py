@@ -206,7 +206,7 @@ RESPONSES = {
             graphs.skip_compiling,
         ),
         inspects=True,
-        may_be_shortcut=_EITHER,
+        may_be_shortcut=(Cause.KEPT_CODE,),
     ),
     Cause.KERNEL: Response(
         advice=fixes.do_without_the_kernel,
@@ -214,7 +214,7 @@ RESPONSES = {
         last_resorts=(kernels.use_piecewise_graphs, graphs.leave_compiled_code),
         inspects=True,
         may_be_our_flag=True,
-        may_be_shortcut=_EITHER,
+        may_be_shortcut=(Cause.KEPT_CODE,),
     ),
     Cause.GPU_FAULT: Response(
         advice=fixes.avoid_the_fault,

@@ -17,6 +17,15 @@ _DAMAGE = (
     r"marshal data|Non-code object|EOF read where|file too short|invalid ELF header"
     r"|undefined symbol|kernel image"
 )
+# What a host lacks, however a process is started on it.
+_OF_THE_HOST = (
+    Detail.CCL,
+    Detail.NO_USER,
+    Detail.TIMEOUT,
+    Detail.UUID,
+    Detail.UVA,
+    Detail.VOCABULARY,
+)
 
 
 def _names_kept_code(failure: Failure, ending: Ending) -> bool:
@@ -24,18 +33,43 @@ def _names_kept_code(failure: Failure, ending: Ending) -> bool:
     if ending.caches is None:
         return False
     text = " ".join([*failure.evidence, failure.exception or ""])
-    if ending.caches in text or failure.cause == Cause.DISK_FULL:
+    may_fill_disk = ending.had_kept_code or not ending.kept_only_kernels
+    if ending.caches in text or (failure.cause == Cause.DISK_FULL and may_fill_disk):
         return True
     shows_damage = Detail.DAMAGED_CACHE in failure.details or re.search(_DAMAGE, text) is not None
-    return ending.had_kept_code and shows_damage
+    return _may_have_run_kept_code(failure, ending) and shows_damage
+
+
+def _may_have_run_kept_code(failure: Failure, ending: Ending) -> bool:
+    """A component brings kernels of its own, which are not among the shared ones."""
+    return ending.had_kept_code and not (ending.kept_only_kernels and failure.component)
 
 
 def suspects_kept_code(failure: Failure, ending: Ending) -> bool:
     could_be = (
         Cause.KEPT_CODE in RESPONSES[failure.cause].may_be_shortcut
         and Detail.HARDWARE not in failure.details
+        and _may_have_run_kept_code(failure, ending)
     )
-    return _names_kept_code(failure, ending) or (ending.had_kept_code and could_be)
+    return could_be or _names_kept_code(failure, ending)
+
+
+def suspects_kept_code_of_death(failure: Failure, ending: Ending) -> bool:
+    """Not for a death with no error of its own, which is most often a kill.
+
+    Shared kernels that have served are as sound as vLLM's own, unless the error points at them.
+    """
+    if ending.kept_only_kernels or Detail.SILENT in failure.details:
+        return _names_kept_code(failure, ending)
+    return suspects_kept_code(failure, ending)
+
+
+def _suspects_fork(failure: Failure, ending: Ending) -> bool:
+    """Not where a component has failed in its own code, nor for a known error of a compiler's."""
+    shortcuts = RESPONSES[failure.cause].may_be_shortcut
+    could_be = Cause.FORKING in shortcuts or (shortcuts and Detail.UNNAMED in failure.details)
+    is_of_host = failure.component or not failure.details.isdisjoint(_OF_THE_HOST)
+    return ending.forked and bool(could_be) and not is_of_host
 
 
 def for_next_start(verdict: Verdict) -> Verdict:
@@ -50,8 +84,7 @@ def blame_shortcut(failure: Failure, ending: Ending) -> Failure | None:
     response = RESPONSES[failure.cause]
     if not failure.details.isdisjoint(response.passing):
         return None
-    may_be_fork = ending.forked and Cause.FORKING in response.may_be_shortcut
-    if may_be_fork and not _names_kept_code(failure, ending):
+    if _suspects_fork(failure, ending) and not _names_kept_code(failure, ending):
         cause = Cause.FORKING
     elif suspects_kept_code(failure, ending):
         cause = Cause.KEPT_CODE

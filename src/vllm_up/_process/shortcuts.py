@@ -23,6 +23,15 @@ class Kept:
     plugin_env: Mapping[str, str] = field(default_factory=dict)
     # It held code before this start.
     is_warm: bool = False
+    only_kernels: bool = False
+
+    def noted_in(self, ending: Ending) -> Ending:
+        return replace(
+            ending,
+            caches=self.folder,
+            had_kept_code=self.is_warm,
+            kept_only_kernels=self.only_kernels,
+        )
 
 
 class Fetching(Protocol):
@@ -100,5 +109,4 @@ class Shortcuts:
         if self.parent:
             self.parent.finish_start()
         forked = bool(self.parent and self.parent.imports_s)
-        kept = self.kept
-        return replace(ending, forked=forked, caches=kept.folder, had_kept_code=kept.is_warm)
+        return self.kept.noted_in(replace(ending, forked=forked))

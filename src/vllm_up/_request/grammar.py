@@ -44,6 +44,7 @@ _VALUED = [
     "--hf-overrides",
     "--hf-token",
     "--host",
+    "--ignore-patterns",
     "--kernel-config",
     "--kv-cache-dtype-skip-layers",
     "--load-format",
@@ -54,6 +55,7 @@ _VALUED = [
     "--mamba-ssm-cache-dtype",
     "--master-port",
     "--model",
+    "--model-weights",
     "--nnodes",
     "--num-gpu-blocks-override",
     "--performance-mode",
@@ -73,6 +75,7 @@ _VALUED = [
     "--ssl-certfile",
     "--uds",
     "--weight-transfer-config",
+    "--worker-cls",
 ]
 
 Value = str | int | float | bool

@@ -69,7 +69,9 @@ class Caches:
 
     def for_attempt(self, plan: Plan, *, is_wanted: bool) -> Kept:
         code, bytecode = self._code, _image_bytecode(self._situation.request)
-        if code is None:
+        # The ordinary start that follows a forked one does without both, which saves an attempt.
+        shares_kernels = plan.may_fork and _shares_kernels(self._situation)
+        if code is None or not (self._lost or shares_kernels):
             return Kept(bytecode)
         if not is_wanted:
             # A start without it cannot work for as long as it fills the disk.
@@ -79,21 +81,15 @@ class Caches:
                 self._code = None
             return Kept(bytecode)
         env = {name: str(code.folder / name.lower()) for name in self._lost}
-        plugin_env = {}
-        if _shares_kernels(situation := self._situation):
-            triton, request = str(code.folder / _TRITON.lower()), situation.request
-            graphs = code.folder / "inductor" / compile_digest(situation, plan)
-            plugin_env[kernels.VARIABLE] = str(graphs)
-            if _TRITON not in request.env:
-                plugin_env[kernels.TRITON_VARIABLE] = triton
-            usual = dict(_usual_places(request)).get(_TRITON)
-            if usual and _would_be_lost(_TRITON, usual, request):
-                env[_TRITON] = triton
+        shared, plugin_env = (
+            _kernel_places(self._situation, plan, code) if shares_kernels else ({}, {})
+        )
+        env |= shared
         if not self._is_announced:
             self._is_announced = True
             self._reporter.emit(events.caches(str(code.folder), env, code.is_warm))
         start_thread("checking kept code", lambda: self._check(code)).join(_SEARCH_WAIT_S)
-        return Kept(env | bytecode, str(code.folder), plugin_env, code.is_warm)
+        return Kept(env | bytecode, str(code.folder), plugin_env, code.is_warm, not self._lost)
 
     def _check(self, code: CompiledCode) -> None:
         if count := code.remove_unfinished():
@@ -124,6 +120,19 @@ def _is_wanted(situation: Situation) -> bool:
 
 def _shares_kernels(situation: Situation) -> bool:
     return _is_wanted(situation) and bool(situation.gpus) and not situation.on_cpu
+
+
+def _kernel_places(
+    situation: Situation, plan: Plan, code: CompiledCode
+) -> tuple[dict[str, str], dict[str, str]]:
+    """The variables for Triton, which must not hide kernels that are there, and for the plugin."""
+    request, triton = situation.request, str(code.folder / _TRITON.lower())
+    plugin_env = {kernels.VARIABLE: str(code.folder / "inductor" / compile_digest(situation, plan))}
+    if _TRITON not in request.env:
+        plugin_env[kernels.TRITON_VARIABLE] = triton
+    usual = dict(_usual_places(request)).get(_TRITON)
+    is_empty = usual is not None and _would_be_lost(_TRITON, usual, request)
+    return {_TRITON: triton} if is_empty else {}, plugin_env
 
 
 def _has_given_place(request: Request) -> bool:

@@ -65,6 +65,8 @@ class Ending:
     forked: bool = False
     caches: str | None = None
     had_kept_code: bool = False
+    # That was only the shared kernels of Triton and Inductor.
+    kept_only_kernels: bool = False
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,9 @@ if get(ctypes.byref(mode), nodes, ctypes.c_ulong({_MASK_BITS.value}), None, zero
 print(json.dumps(found))
 """
 
+# The field of a job that passes on the policy which this process was given, as a spawn would.
+inherited: dict[str, Any] = {}
+
 
 def read_binding(wrapper: str) -> dict[str, Any] | None:
     """The fields of a job that is bound as this wrapper binds, if it is the one that we know."""
@@ -42,3 +45,4 @@ def set_memory_policy(mode: int, nodes: list[int]) -> None:
     library = ctypes.CDLL("libnuma.so.1", use_errno=True)
     if library.set_mempolicy(mode, (ctypes.c_uint64 * _MASK_WORDS)(*nodes), _MASK_BITS):
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    inherited["memory_policy"] = [mode, nodes]

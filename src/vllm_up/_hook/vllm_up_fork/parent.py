@@ -125,6 +125,7 @@ def inheritance() -> Job:
         "cwd": str(Path.cwd()),
         "cpus": [*os.sched_getaffinity(0)],
         "open_files": resource.getrlimit(resource.RLIMIT_NOFILE),
+        **numa.inherited,
     }
 
 

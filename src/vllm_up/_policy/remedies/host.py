@@ -78,7 +78,7 @@ def spawn_on_wsl(failed: FailedAttempt) -> Plan | None:
 
 
 def spawn_as_usual(failed: FailedAttempt) -> Plan | None:
-    """The same command, without forking."""
+    """The same command, without forking or shared kernels."""
     change = Change("--up-fast", "on", "off", "vLLM starts its processes in the ordinary way")
     return replace(failed.plan.noting(change), may_fork=False) if failed.plan.may_fork else None
 
