@@ -29,6 +29,12 @@ _RUNNERS = r"v1/worker/(?:gpu_model_runner|gpu/model_runner)\.py"
 _EXTENSIBLE = r"v1/worker/extensible_kv_cache\.py"
 # What the wrappers use: in which releases, in which files, and as patterns that each must hold.
 _USES = (
+    (
+        _ALL,
+        r"model_executor/model_loader/default_loader\.py",
+        (r'"consolidated\*\.safetensors"', "list_filtered_repo_files"),
+    ),
+    (_ALL, r"model_executor/model_loader/weight_utils\.py", ("snapshot_download", '"weight_map"')),
     (Releases("0.35+"), r"tokenizers/hf\.py", ("def _borrow_from_pool", r"except queue\.Empty")),
     (Releases("0.35+"), r"compilation/decorators\.py", ('"inductor_cache"',)),
     (_ALL, r"v1/engine/core\.py", ('"update_max_model_len"', "def collective_rpc")),

@@ -31,6 +31,8 @@ def test_kernels_are_compiled_once_and_plain_vllm_gets_the_same_key_and_cache(gp
         del gpus.env[name]
     home = tmp_path / "home"
     gpus.env |= {"HOME": str(home), "XDG_CACHE_HOME": str(home), "TMPDIR": str(tmp_path)}
+    # A socket's path has to be short.
+    gpus.env["VLLM_RPC_BASE_PATH"] = "/tmp"
     launch(gpus, H100, gpus.line("tiny-qwen", "--max-model-len=4096")).end()
     kernels, line = set(tmp_path.rglob("*.cubin")), gpus.line("tiny-qwen", "--max-model-len=4000")
     assert kernels

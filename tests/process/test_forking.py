@@ -14,6 +14,7 @@ from rigs.hardware import LLAMA_8B, SPARK
 from rigs.installs import ROOT
 from rigs.process import descendants, is_running, read_proc, state_of, unavailable, wait_for
 from rigs.simulation import SPAWNING
+from vllm_up._helper import HOOK_FOLDER
 from vllm_up._process.parent import is_deadlocked
 
 FAST = "--up-fast=on"
@@ -140,6 +141,40 @@ def test_a_spare_that_is_unfit_gives_way_to_the_ordinary_parent(sim, trouble):
     core = sim.records("spawned")[0]
     assert (ready["attempt"], core["is_fork"], core["imported_ahead"]) == (1, True, False)
     assert core["read_by_worker"] == later.get("SIM_READ_BY_WORKER")
+
+
+@pytest.mark.parametrize(("folder", "is_fork"), [("compat", False), ("opencv", True)])
+def test_libraries_that_the_imports_name_reach_the_engine(sim, folder, is_fork):
+    install(sim, imports_leave=[folder])
+    (sim.folder / "compat").mkdir()
+    shutil.copy(sim.libraries / "cuda/libcuda.so.1", sim.folder / "compat")
+
+    sim.serve().ready()
+
+    assert sim.records("spawned")[0]["is_fork"] == is_fork
+
+
+def test_a_parent_that_answers_too_late_leaves_no_second_server(sim):
+    code = f"""
+import os, socket, sys, time
+sys.path.insert(0, {HOOK_FOLDER!r})
+from vllm_up_fork.parent import ask, be_parent, has_hung_up
+ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+if os.fork():
+    ours.settimeout(1)
+    print(ask(ours, dict(words=[]), dict([(1, 1)])))
+    ours.close()
+    os.wait()
+else:
+    ours.close()
+    be_parent(theirs, theirs, lambda job: print("asked") or not has_hung_up(theirs, None))
+    time.sleep(600)
+"""
+    run = sim.start(sys.executable, "-c", code)
+
+    assert run.wait() == 0
+    assert "asked" in run.stdout
+    wait_for(sim.is_idle)
 
 
 def test_a_fork_is_bound_as_numactl_would_bind_it(sim):

@@ -129,9 +129,9 @@ MAY_BE_MENDED = Releases("0.14+")
 # Plugins are loaded with the arguments of `LLM(...)`, and so can still change them.
 PLUGINS_BEFORE_CONFIG = Releases("0.6.3+")
 FORKS = Releases("0.11+")
-# Which weights the default loader downloads: those that the index lists, but by default Mistral's
-# `consolidated` ones where a repository has both.
-DOWNLOADS_BY_INDEX = Releases("0.11.1+")
+# The default loader downloads at least the weights that the index lists. From the second on it
+# takes Mistral's `consolidated` ones instead, where a repository has both.
+DOWNLOADS_INDEXED_WEIGHTS = Releases("0.11+")
 PREFERS_CONSOLIDATED = Releases("0.12+")
 
 # Default batch sizes and lengths.

@@ -56,6 +56,7 @@ class Parent:
         self.imports_s: float | None = None
         self.forked: list[int] = []
         self.declined: list[str] = []
+        self.exit_codes: dict[int, int] = {}
 
     @property
     def forks(self) -> int:
@@ -71,7 +72,7 @@ class Parent:
         command = situation.command(plan)
         words = python_words(command, situation.engine) or ()
         self.finish_start()
-        self.forked, self.declined = [], []
+        self.forked, self.declined, self.exit_codes = [], [], {}
         self._notes, notes = socket.socketpair(type=socket.SOCK_SEQPACKET)
         with notes:
             fds = {1: stdout, 2: stderr, self._notes_fd: notes.fileno()}
@@ -104,6 +105,8 @@ class Parent:
                 self.imports_s = note.get("imports_s", self.imports_s)
                 if "pid" in note:
                     self.forked.append(note["pid"])
+                if "ended" in note:
+                    self.exit_codes[note["ended"]] = note["exit_code"]
                 if "declined" in note:
                     self.declined.append(note["declined"])
 
@@ -131,7 +134,9 @@ class Parent:
         from vllm_up._hook.vllm_up_fork.parent import ask
 
         self._starts.settimeout(_ANSWER_TIMEOUT_S)
-        return int(ask(self._starts, {"words": words, "env": dict(env)}, fds).get("pid", 0))
+        answer = ask(self._starts, {"words": words, "env": dict(env)}, fds)
+        self.declined += filter(None, [answer.get("declined")])
+        return int(answer.get("pid", 0))
 
 
 def _device(situation: Situation) -> str:

@@ -108,5 +108,8 @@ class Shortcuts:
             self.weights.end()
         if self.parent:
             self.parent.finish_start()
+            if (first := ending.first_exit) and first.exit_code is None:
+                first = replace(first, exit_code=self.parent.exit_codes.get(first.pid))
+                ending = replace(ending, first_exit=first)
         forked = bool(self.parent and self.parent.imports_s)
         return self.kept.noted_in(replace(ending, forked=forked))

@@ -55,7 +55,6 @@ _VALUED = [
     "--mamba-ssm-cache-dtype",
     "--master-port",
     "--model",
-    "--model-weights",
     "--nnodes",
     "--num-gpu-blocks-override",
     "--performance-mode",

@@ -119,7 +119,9 @@ def _is_wanted(situation: Situation) -> bool:
 
 
 def _shares_kernels(situation: Situation) -> bool:
-    return _is_wanted(situation) and bool(situation.gpus) and not situation.on_cpu
+    wants_all_anew = situation.request.env.get("VLLM_DISABLE_COMPILE_CACHE", "").strip() == "1"
+    is_on_gpu = bool(situation.gpus) and not situation.on_cpu
+    return _is_wanted(situation) and is_on_gpu and not wants_all_anew
 
 
 def _kernel_places(

@@ -21,7 +21,7 @@ from vllm_up._units import MIB, show_bytes
 _MAPPED_FORMATS = ("auto", "hf", "safetensors", "mistral")
 _FORMATS = (*_MAPPED_FORMATS, "fastsafetensors", "instanttensor")
 # With any of these, vLLM takes other files or none.
-_OTHER_FILES = ("--ignore-patterns", "--model-weights", "--hf-config-path")
+_OTHER_FILES = ("--ignore-patterns", "--hf-config-path")
 # With any of these, the GPUs may hold less than the files do.
 _SHRINKING = ("--quantization", "--dtype", grammar.CPU_OFFLOAD, grammar.TEXT_ONLY, "--hf-overrides")
 # Of the RAM that is available. vLLM's own processes and what they pin need the rest.

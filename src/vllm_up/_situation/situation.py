@@ -259,7 +259,7 @@ class Situation:
     def fetches_weights_early(self) -> bool:
         """Whether the weights are downloaded, or read ahead, during vLLM's imports."""
         is_alone = not (self.one_of_several_nodes or self.request.is_omni)
-        is_known = self.engine.has(features.DOWNLOADS_BY_INDEX) and bool(self.engine.version)
+        is_known = self.engine.has(features.DOWNLOADS_INDEXED_WEIGHTS) and bool(self.engine.version)
         return self.request.options.fast != "off" and is_alone and is_known
 
     @property

@@ -1,6 +1,7 @@
 """Stands in for the start of a new Python, in whichever process has a parent to ask."""
 
 import contextlib
+import multiprocessing.popen_fork
 import multiprocessing.util
 import os
 import socket
@@ -29,6 +30,7 @@ class Forks:
         self._spawn, self._run = multiprocessing.util.spawnv_passfds, subprocess.run
         multiprocessing.util.spawnv_passfds = self.spawn
         subprocess.run = self.run
+        _tell_of_exits(launcher)
 
     def leave_parent(self, held: Sequence[int], *, has_spare: bool, is_brief: bool) -> Job | None:
         """Leaves a parent behind. Returns a job only in a process that this parent has forked.
@@ -100,6 +102,20 @@ class Forks:
             adopt_orphans(is_on=False)
         tell(self._launcher, **answer)
         return int(answer.get("pid", 0))
+
+
+def _tell_of_exits(launcher: socket.socket) -> None:
+    """A fork has little memory to give up, so it may end before the launcher sees how."""
+    popen: Any = multiprocessing.popen_fork.Popen
+    poll = popen.poll
+
+    def poll_and_tell(child: Any, *args: Any, **kwargs: Any) -> Any:
+        before, code = child.returncode, poll(child, *args, **kwargs)
+        if before is None and code is not None:
+            tell(launcher, ended=child.pid, exit_code=code if code >= 0 else 128 - code)
+        return code
+
+    popen.poll = poll_and_tell
 
 
 def _reap(pid: int) -> None:

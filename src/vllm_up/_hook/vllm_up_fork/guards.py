@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import os
 import threading
+from collections.abc import Mapping
 from pathlib import Path
 
 from .parent import fork
@@ -30,3 +31,17 @@ def why_unsafe() -> str | None:
         os._exit(0)
     os.waitpid(pid, 0)
     return "a native thread runs" if len(list(Path("/proc/self/task").iterdir())) > 1 else None
+
+
+def why_loader_differs(given: Mapping[str, str]) -> str | None:
+    """Whether the imports have named other libraries for their children, as for CUDA's compat.
+
+    The loader reads these variables only as a program begins. OpenCV adds a folder that has none.
+    """
+    if os.environ.get("LD_PRELOAD") != given.get("LD_PRELOAD"):
+        return "the imports have set LD_PRELOAD"
+    old, new = (each.get("LD_LIBRARY_PATH", "").split(":") for each in (given, os.environ))
+    for folder in filter(None, new[: len(new) - len(old)] if new[-len(old) :] == old else new):
+        if any(Path(folder).glob("*.so*")):
+            return f"the imports have put {folder} on LD_LIBRARY_PATH"
+    return None

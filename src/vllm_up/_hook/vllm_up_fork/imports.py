@@ -14,8 +14,9 @@ _READ_BY_NATIVE_CODE = re.compile(
     r"LD_|G?OMP_|KMP_|MKL_|OPENBLAS_|(?:TC)?MALLOC_|GLIBC_|PYTHON|PYTORCH_|TORCH_|LANG$|LC_|TZ$"
     r"|\w+_VISIBLE_DEVICES$|CUDA_DEVICE_ORDER$"
 )
-# vLLM reads the first anew each time, and the second is passed on to torch.
-_MAY_DIFFER = ("VLLM_WORKER_MULTIPROC_METHOD", "OMP_NUM_THREADS")
+# vLLM reads the first anew each time, and the second is passed on to torch. The plugin reads its
+# own only once vLLM runs.
+_MAY_DIFFER = ("VLLM_WORKER_MULTIPROC_METHOD", "OMP_NUM_THREADS", "VLLMUP_")
 
 
 class Imports:
@@ -37,7 +38,9 @@ class Imports:
     def objection_to(self, old: Mapping[str, str], new: Mapping[str, str]) -> str | None:
         """Why imports that began with the `old` variables cannot stand for ones with the `new`."""
         for name in sorted({name for name, _value in old.items() ^ new.items()}):
-            if name in _MAY_DIFFER or (name == "LD_PRELOAD" and _are_loaded(new.get(name, ""))):
+            if name.startswith(_MAY_DIFFER):
+                continue
+            if name == "LD_PRELOAD" and _are_loaded(new.get(name, "")):
                 continue
             # The same import has set it in both processes.
             if name in new and new[name] == os.environ.get(name):

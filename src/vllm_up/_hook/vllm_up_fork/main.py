@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from .forks import INSPECTION, Forks
-from .guards import why_unsafe
+from .guards import why_loader_differs, why_unsafe
 from .imports import Imports, Sources
 from .parent import (
     PARENT_NAME,
@@ -56,7 +56,7 @@ def main() -> None:
     if not is_imported:
         # It may be the order of ours that failed. If not, the error is shown as ever.
         os.execve(sys.executable, [sys.executable, *words], given)
-    if why := why_unsafe():
+    if why := why_unsafe() or why_loader_differs(given):
         tell(launcher, declined=why)
         starts.close()
         return _run_server(words)

@@ -7,6 +7,7 @@ import json
 import os
 import resource
 import select
+import signal
 import socket
 import sys
 import warnings
@@ -52,9 +53,12 @@ def has_hung_up(channel: socket.socket, timeout_s: float | None) -> bool:
     return bool(poll.poll(timeout_s and timeout_s * 1000))
 
 
-def tell(channel: socket.socket, **message: object) -> None:
+def tell(channel: socket.socket, **message: object) -> bool:
+    """Says whether the message could be sent."""
     with contextlib.suppress(OSError):
         channel.send(json.dumps(message).encode(), socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
+        return True
+    return False
 
 
 def ask(channel: socket.socket, job: Job, fds: Mapping[int, int]) -> Any:
@@ -89,7 +93,9 @@ def be_parent(
             if why := objection(job):
                 tell(channel, declined=why)
             elif pid := fork_twice(new_session="words" in job):
-                tell(channel, pid=pid)
+                # Whoever has stopped waiting has started a process of its own by now.
+                if not tell(channel, pid=pid):
+                    os.kill(pid, signal.SIGKILL)
             else:
                 set_name(name)
                 return dict(job)

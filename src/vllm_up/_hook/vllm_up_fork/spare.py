@@ -11,7 +11,7 @@ import signal
 import sys
 from typing import NoReturn
 
-from .guards import why_unsafe
+from .guards import why_loader_differs, why_unsafe
 from .imports import Imports
 from .parent import fork
 
@@ -51,6 +51,7 @@ def give_way() -> NoReturn:
 
 def _import_engine(imports: Imports) -> bool:
     """Imports what the engine would, and says whether this process may still be forked."""
+    given = dict(os.environ)
     reserved = [os.open(os.devnull, os.O_RDONLY) for _ in range(_RESERVED_FDS)]
     imports.add(_MODULES)
     for module, function in _DIGESTS:
@@ -58,7 +59,7 @@ def _import_engine(imports: Imports) -> bool:
             getattr(sys.modules[module], function)()
     for fd in reserved:
         os.close(fd)
-    return why_unsafe() is None
+    return not (why_unsafe() or why_loader_differs(given))
 
 
 def _has_strange_plugins() -> bool:

@@ -4,6 +4,7 @@ import ctypes
 import os
 import threading
 import time
+from pathlib import Path
 
 from vllm.world import real_world
 
@@ -15,6 +16,9 @@ if "thread" in WORLD["imports_leave"]:
 if "native_thread" in WORLD["imports_leave"]:
     libc = ctypes.CDLL(None)
     libc.pthread_create(ctypes.byref(ctypes.c_ulong()), None, libc.pause, None)
+for name in ("compat", "opencv"):
+    if name in WORLD["imports_leave"]:
+        os.environ["LD_LIBRARY_PATH"] = f"{Path.cwd()}/{name}:{os.environ['LD_LIBRARY_PATH']}"
 if "cuda" in WORLD["imports_leave"]:
     CUDA = ctypes.CDLL("libcuda.so.1")
     CUDA.cuInit(0)
