@@ -49,7 +49,7 @@ def test_kernels_are_compiled_once_and_plain_vllm_gets_the_same_key_and_cache(gp
     ours.end()
     saved = [(it["saved"]["forks"], it["saved"]["compiled_code"]) for it in ours.events("ready")]
     assert saved == [(1, True), (2, True)]
-    assert "vllm-up: warning" not in ours.output
+    assert not re.search("vllm-up: warning|Failed to reload cubin", ours.output)
 
     shutil.rmtree(home / "vllm/vllm-up")
     plain = gpus.serve_plainly(H100, line)

@@ -167,20 +167,23 @@ print(gc.freeze.__name__, gc.get_freeze_count())
 
 
 @pytest.mark.parametrize(
-    ("own_file", "is_users", "folders"),
+    ("own_file", "is_marked", "is_users", "folders"),
     [
-        (None, False, "graphs kernels"),
-        (None, True, "graphs mine"),
-        ("fxgraph/a", False, "key/inductor_cache kernels"),
-        ("triton/1/a", False, "key/inductor_cache key/inductor_cache/triton/1"),
+        (None, False, False, "graphs kernels"),
+        (None, False, True, "graphs mine"),
+        ("fxgraph/a", False, False, "key/inductor_cache kernels"),
+        ("triton/1/a", False, False, "key/inductor_cache key/inductor_cache/triton/1"),
+        ("triton/1/a", True, False, "graphs kernels"),
     ],
 )
-def test_kernels_are_shared_unless_the_key_has_its_own(
-    start, tmp_path, own_file, is_users, folders
+def test_kernels_are_shared_unless_the_key_was_compiled_with_its_own(
+    start, tmp_path, own_file, is_marked, is_users, folders
 ):
     own = tmp_path / "key/inductor_cache"
     (own / (own_file or "")).mkdir(parents=True)
-    env = {"TORCHINDUCTOR_CACHE_DIR": str(own), "VLLMUP_SHARED_INDUCTOR": "graphs"}
+    env = {"TORCHINDUCTOR_CACHE_DIR": str(own), "VLLMUP_SHARED_INDUCTOR": f"{tmp_path}/graphs"}
+    if is_marked:
+        (tmp_path / "graphs/keys/key").mkdir(parents=True)
     env |= {"TRITON_CACHE_DIR": "mine"} if is_users else {"VLLMUP_SHARED_TRITON": "kernels"}
     sources = {"vllm/compilation/decorators.py": "def _try_load_aot_compiled_fn(): pass"}
     code = """

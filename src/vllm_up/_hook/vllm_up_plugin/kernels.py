@@ -1,7 +1,7 @@
 """Has Inductor and Triton look in shared folders, where vLLM gives them empty ones.
 
 vLLM names new folders for each compile key, so another context compiles the same kernels again.
-What it saves under that key is whole without them. A key that has kernels of its own keeps them.
+What it saves under a key loads without them. A key that was compiled with its own keeps those.
 """
 
 import os
@@ -32,13 +32,19 @@ def _share() -> None:
         own = Path(os.environ.get(_INDUCTOR, ""))
         if own.name != "inductor_cache" or not own.is_dir():
             return
-        if not _has_files(own):
+        # A plain start may since have put some of this key's kernels there, but not all.
+        mark = Path(os.environ[VARIABLE], "keys", own.parent.name)
+        if is_shared := mark.exists() or not _has_files(own):
+            mark.mkdir(parents=True, exist_ok=True)
             os.environ[_INDUCTOR] = os.environ[VARIABLE]
         if shared := os.environ.get(TRITON_VARIABLE):
-            device = sys.modules["torch"].cuda.current_device()
-            places = (own / f"triton/{device}", own.parent / "triton_cache")
-            usable = (each for each in places if _has_files(each) and os.access(each, os.W_OK))
-            os.environ[_TRITON] = str(next(usable, shared))
+            os.environ[_TRITON] = shared if is_shared else str(_own_kernels(own) or shared)
+
+
+def _own_kernels(inductor: Path) -> Path | None:
+    device = sys.modules["torch"].cuda.current_device()
+    places = (inductor / f"triton/{device}", inductor.parent / "triton_cache")
+    return next((each for each in places if _has_files(each) and os.access(each, os.W_OK)), None)
 
 
 def _has_files(folder: Path) -> bool:
