@@ -120,7 +120,7 @@ def measure(
 
     def too_long() -> tuple[Step, Step]:
         # With less, since plain vLLM has less room in the start that compiles.
-        right = f"--max-model-len={ours.served_tokens(*qwen, _TIGHT) * 85 // 100}"
+        right = f"--max-model-len={ours.served_tokens(*qwen, _TIGHT) // 2}"
         return lambda: ours.serve(*qwen, _TIGHT), lambda: plain.serve(*qwen, _TIGHT, right)
 
     def warm(model: str, *flags: str, cards: int = 1) -> tuple[Step, Step]:
@@ -139,8 +139,6 @@ def measure(
             1,
             lambda: (lambda: ours.restart(*qwen), lambda: plain.serve(*qwen)),
         ),
-        "Warm, experts": (1, lambda: warm("moe")),
-        "Warm, vision": (1, lambda: warm("vision")),
     }
     with contextlib.closing(hub):
         for title in filter(re.compile(only).search, rows):
