@@ -103,8 +103,8 @@ def is_whole_in_cache(request: Request) -> bool:
     return bool(_weight_files(weights, thorough=True).names) and not any(_faults(request))
 
 
-def is_offline(env: Mapping[str, str]) -> bool:
-    return env.get("HF_HUB_OFFLINE", "").lower() in ("1", "on", "true", "yes")
+def is_offline(env: Mapping[str, str], variable: str = "HF_HUB_OFFLINE") -> bool:
+    return env.get(variable, "").lower() in ("1", "on", "true", "yes")
 
 
 def uses_modelscope(request: Request) -> bool:

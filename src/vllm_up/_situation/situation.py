@@ -246,8 +246,7 @@ class Situation:
         """
         options = self.request.options
         is_nvidia = bool(self.gpus) and self.vendor is NVIDIA and not self.machine.wsl
-        is_alone = not (self.one_of_several_nodes or self.request.is_omni)
-        is_safe = (self.on_cpu or is_nvidia) and options.attempts > 2 and is_alone
+        is_safe = (self.on_cpu or is_nvidia) and options.attempts > 2 and self._starts_alone
         return options.fast == "on" or (options.fast == "auto" and is_safe)
 
     @property
@@ -258,9 +257,8 @@ class Situation:
     @property
     def fetches_weights_early(self) -> bool:
         """Whether the weights are downloaded, or read ahead, during vLLM's imports."""
-        is_alone = not (self.one_of_several_nodes or self.request.is_omni)
         is_known = self.engine.has(features.DOWNLOADS_INDEXED_WEIGHTS) and bool(self.engine.version)
-        return self.request.options.fast != "off" and is_alone and is_known
+        return self.request.options.fast != "off" and self._starts_alone and is_known
 
     @property
     def may_be_mended(self) -> bool:
@@ -297,6 +295,11 @@ class Situation:
     @property
     def asks_for_auto(self) -> bool:
         return (self.request.text(grammar.MAX_MODEL_LEN) or "").strip().lower() in ("auto", "-1")
+
+    @property
+    def _starts_alone(self) -> bool:
+        """Whether it is one ordinary vLLM, with no other nodes and no stages of vLLM-Omni's."""
+        return not (self.one_of_several_nodes or self.request.is_omni)
 
     @property
     def _cache_is_not_extensible(self) -> bool:

@@ -16,7 +16,7 @@ from vllm_up._machine.checkpoint import (
     parse_config,
     parse_object,
 )
-from vllm_up._machine.model_files import read_local
+from vllm_up._machine.model_files import is_offline, read_local
 from vllm_up._request.folders import names_repository
 from vllm_up._request.request import Request
 from vllm_up._units import KIB
@@ -35,7 +35,7 @@ _REFUSALS = {
 
 def read_hub(request: Request) -> Checkpoint:
     for name in _OFFLINE:
-        if request.env.get(name, "").upper() in ("1", "ON", "YES", "TRUE"):
+        if is_offline(request.env, name):
             raise UnknownError(f"the model is not in the cache, and {name} is set")
     try:
         lookup = _Lookup(request)
