@@ -19,6 +19,9 @@ class FileHub(ThreadingHTTPServer):
         # When each file was asked for, by the monotonic clock, and its name.
         self.downloads = []
         self.revisions = {"main", COMMIT}
+        # It lists a gated model for anyone, refuses an expired token even for a public one, and
+        # may send its clients to a store of Xet's that is down.
+        self.is_gated, self.expired_token, self.has_broken_xet = False, None, False
         self._lock, self._free_at = threading.Lock(), 0.0
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
@@ -52,7 +55,12 @@ class _Handler(BaseHTTPRequestHandler):
         hub, path = self.server, unquote(self.path.partition("?")[0])
         # "/api/models/org/model/tree/main", "/org/model/resolve/main/config.json"
         kind, revision, name = [*path.partition(NAME)[2].split("/", 3)[1:], "", "", ""][:3]
-        if hub.token and self.headers["Authorization"] != f"Bearer {hub.token}":
+        token = self.headers.get("Authorization", "").removeprefix("Bearer ")
+        if path.startswith("/xet"):
+            self._send_xet(path)
+        elif token == hub.expired_token:
+            self._send(401, {"error": 'User Access Token "old" is expired'}, "RepoNotFound")
+        elif hub.token not in (None, token) and (kind == "resolve" or not hub.is_gated):
             self._send(401, {}, "GatedRepo")
         elif NAME not in path:
             self._send(404, {}, "RepoNotFound")
@@ -67,16 +75,25 @@ class _Handler(BaseHTTPRequestHandler):
             self._send(200, [{**it, "type": "file", "oid": _etag(it["path"])} for it in entries])
         else:
             files = [{"rfilename": name, "size": size} for name, size in hub.sizes.items()]
-            self._send(200, {"id": NAME, "sha": COMMIT, "siblings": files})
+            self._send(200, {"id": NAME, "sha": COMMIT, "siblings": files, "gated": hub.is_gated})
 
     def do_HEAD(self):
         self.do_GET()
 
     def _send(self, status, body, error=""):
         data = json.dumps(body).encode()
-        self._send_head(status, {"Content-Length": len(data), "X-Error-Code": error})
+        why = {"X-Error-Code": error, "X-Error-Message": body["error"] if "error" in body else ""}
+        self._send_head(status, {"Content-Length": len(data), **why})
         if self.command == "GET":
             self.wfile.write(data)
+
+    def _send_xet(self, path):
+        if path != "/xet-token":
+            self._send(500, {})
+            return
+        store = f"{self.server.env['HF_ENDPOINT']}/xet"
+        access = {"X-Xet-Cas-Url": store, "X-Xet-Access-Token": "a", "Content-Length": 0}
+        self._send_head(200, {**access, "X-Xet-Token-Expiration": int(time.time()) + 3600})
 
     def _send_file(self, name):
         hub = self.server
@@ -84,6 +101,9 @@ class _Handler(BaseHTTPRequestHandler):
         start, size = int(first), hub.sizes[name]
         left = min(int(last or size) + 1, size) - start
         headers = {"Content-Length": left, "ETag": f'"{_etag(name)}"'}
+        if hub.has_broken_xet and name.endswith(".safetensors"):
+            headers["X-Xet-Hash"] = hashlib.sha256(name.encode()).hexdigest()
+            headers["X-Xet-Refresh-Route"] = f"{hub.env['HF_ENDPOINT']}/xet-token"
         if is_part := left < size:
             headers["Content-Range"] = f"bytes {start}-{start + left - 1}/{size}"
         self._send_head(206 if is_part else 200, headers)

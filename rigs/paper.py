@@ -27,6 +27,8 @@ from vllm_up._logs.events import Ended, Logged, Ready
 from vllm_up._policy.actions import Inspected
 from vllm_up._request.grammar import flag_words
 from vllm_up._request.options import split_options
+from vllm_up._serve.findings import Findings
+from vllm_up._serve.line_check import find_problems
 from vllm_up._serve.reporter import Reporter
 from vllm_up._serve.runner import Runner
 from vllm_up._serve.status import Saved, StatusFile
@@ -227,6 +229,7 @@ class Paper:
         env = {"VLLMUP_CACHE_DIR": "off", **folders, **self.env}
         case = situation(line, self.version, env=env, **self.machine(stage.neighbour.bytes))
         reporter = _Collector(stage.launch.notices, frozenset())
+        stage.findings = Findings(reporter.warn)
         runner = Runner(case, stage, stage, stage, reporter, StatusFile(env), Notifier({}))
         stage.launch.exit_code = runner.run()
         return stage.launch
@@ -297,6 +300,9 @@ class _Stage:
 
     def inspect(self, _situation):
         return self.paper.inspected
+
+    def find_problems(self, situation):
+        return find_problems(situation)
 
     def places(self, _situation):
         return [self.paper.place]

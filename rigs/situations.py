@@ -5,7 +5,7 @@ import functools
 from rigs.hardware import GIB, L4, MIB
 from vllm_up._engine.release import describe_engine
 from vllm_up._logs.causes import RULES
-from vllm_up._logs.log import LogReader
+from vllm_up._logs.reader import LogReader
 from vllm_up._logs.scan import Scanner
 from vllm_up._machine.readings import Gpu, Machine, Ram, Shm
 from vllm_up._request.options import read_options, split_options

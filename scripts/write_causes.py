@@ -12,7 +12,6 @@ from vllm_up._errors import EXIT_NO_FIT
 from vllm_up._logs.causes import symptoms_of
 from vllm_up._logs.components import COMPONENTS
 from vllm_up._logs.origins import BROAD_ORIGINS, SURE_ORIGINS
-from vllm_up._policy.fixes import spell
 from vllm_up._policy.responses import RESPONSES, Remedy, Response
 from vllm_up._situation import Cause
 
@@ -59,7 +58,7 @@ def rewrite(page: str, responses: Mapping[Cause, Response] = RESPONSES) -> str:
     components = _table(
         ("Component", "Is", "Turned off by"),
         (
-            (f"`{c.name}`", _capital(c.title), ", else ".join(f"`{spell(s)}`" for s in c.switches))
+            (f"`{c.name}`", _capital(c.title), ", else ".join(f"`{s.typed}`" for s in c.switches))
             for c in COMPONENTS
         ),
     )

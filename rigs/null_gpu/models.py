@@ -143,6 +143,9 @@ MODELS = {
         ),
     ),
     "vision": Shape(32, 4096, 14336, 32, more={"vision_config": _CLIP}),
+    "tiny-vision": Shape(
+        2, 512, 1024, 8, 4, 49152, 4096, more={"vision_config": {**_CLIP, "num_hidden_layers": 2}}
+    ),
     "awq": Shape(64, 5120, 27648, 40, more={"quantization_config": _AWQ, "torch_dtype": "float16"}),
 }
 

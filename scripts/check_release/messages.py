@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from vllm_up._logs import markers, scan
 from vllm_up._logs.causes import RULES, SYMPTOMS
-from vllm_up._logs.log import LogReader
 from vllm_up._logs.markers import Marker, Phase
+from vllm_up._logs.reader import LogReader
 from vllm_up._logs.scan import Hit, Rule, Scanner, T
 from vllm_up._logs.signature import Signature, VllmMessage, Weight
 

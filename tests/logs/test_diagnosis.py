@@ -11,9 +11,10 @@ from rigs.logs import CASES, MESSAGES, REAL, REPORTS, real, traceback
 from rigs.situations import read
 from vllm_up._logs.causes import RULES, SIGNATURES
 from vllm_up._logs.diagnose import diagnose
-from vllm_up._logs.log import LogReader, LogSummary, read_on
+from vllm_up._logs.log import LogSummary
 from vllm_up._logs.markers import Marker
 from vllm_up._logs.origins import BROAD_ORIGINS, SURE_ORIGINS
+from vllm_up._logs.reader import LogReader, read_on
 from vllm_up._logs.scan import Scanner
 from vllm_up._situation import Cause
 

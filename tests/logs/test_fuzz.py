@@ -11,7 +11,7 @@ from rigs.logs import CASES, REAL, real
 from vllm_up._commands.explain import describe_log, explain
 from vllm_up._logs.causes import RULES
 from vllm_up._logs.diagnose import diagnose
-from vllm_up._logs.log import LogReader
+from vllm_up._logs.reader import LogReader
 from vllm_up._logs.saved import read_starts
 from vllm_up._logs.scan import Scanner
 from vllm_up._situation import Cause

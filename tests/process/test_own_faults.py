@@ -10,7 +10,8 @@ from rigs.process import fetch, wait_for
 from rigs.scripted import engine
 from rigs.simulation import SERVE
 from vllm_up._logs.causes import RULES
-from vllm_up._logs.log import LogSummary, read_on
+from vllm_up._logs.log import LogSummary
+from vllm_up._logs.reader import read_on
 from vllm_up._logs.scan import Scanner
 from vllm_up._process import stall
 from vllm_up._process.guard import Guard, GuardLimits

@@ -20,7 +20,8 @@ from vllm_up._machine.vendors.nvidia import NVIDIA
 from vllm_up._memory.budget import read_budget
 from vllm_up._memory.floor import unowned_bytes
 from vllm_up._memory.shm_need import advised_gib, nccl_fits
-from vllm_up._policy.advice import describe_holders, shm_settings
+from vllm_up._policy.advice.memory import describe_holders
+from vllm_up._policy.advice.ranks import shm_settings
 from vllm_up._request.folders import cached_models, config_folder, hub_cache, state_folder
 from vllm_up._request.options import Options, read_options
 from vllm_up._request.request import Request

@@ -96,12 +96,16 @@ OPTIONAL_VARIABLES = {
     "VLLM_ATTENTION_BACKEND": Releases("0.4.2-0.14"),
     "VLLM_ENGINE_READY_TIMEOUT_S": Releases("0.14+"),
     "VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS": Releases("0.9.2+"),
+    "VLLM_NVFP4_GEMM_BACKEND": Releases("0.11.1-0.23"),
     "VLLM_ROCM_USE_AITER": Releases("0.8.4+"),
     "VLLM_ROCM_USE_AITER_MHA": Releases("0.9.2+"),
     "VLLM_ROCM_USE_AITER_MLA": Releases("0.8.5+"),
     "VLLM_ROCM_USE_AITER_MOE": Releases("0.8.4+"),
     "VLLM_ROCM_USE_SKINNY_GEMM": Releases("0.8.5+"),
+    "VLLM_TEST_FORCE_FP8_MARLIN": Releases("0.5.5-0.28"),
     "VLLM_USE_DEEP_GEMM": Releases("0.8.4+"),
+    "VLLM_USE_FLASHINFER_MOE_FP4": Releases("0.10-0.23"),
+    "VLLM_USE_FLASHINFER_MOE_FP8": Releases("0.10-0.23"),
     "VLLM_USE_FLASHINFER_SAMPLER": Releases("0.5.5+"),
     "VLLM_WORKER_MULTIPROC_METHOD": Releases("0.4.2+"),
     "VLLM_WSL2_ENABLE_PIN_MEMORY": Releases("0.24+"),
@@ -109,6 +113,7 @@ OPTIONAL_VARIABLES = {
 TRITON_ATTENTION = Releases("0.11+")
 TRITON_ATTENTION_FOR_V1 = Releases("0.8.4-0.10")
 TRITON_LATENT_ATTENTION = Releases("0.8+")
+CUTLASS_GEMM, MARLIN_GEMM = Releases("0.11.2+"), Releases("0.15+")
 ALL_REDUCE_FUSION = Releases("0.12+")
 FULL_GRAPHS = Releases("0.11+")
 REFUSES_GPU_UUIDS = Releases("0.5.5-0.23")

@@ -114,6 +114,11 @@ def refused_flags(args: Sequence[str], engine: Engine) -> list[str]:
     ]
 
 
+def is_flag(flag: str) -> bool:
+    """Whether any release has had it."""
+    return flag in _history() or _positive(flag) in _history()
+
+
 def _taken_by(engine: Engine) -> frozenset[str]:
     flags = flags_of(engine.release) | {name for name in engine.declared if name.startswith("--")}
     if not engine.has(PAIRS_ENABLE_AND_DISABLE):

@@ -87,6 +87,12 @@ class Engine:
         return self.has_auto_length and self.shares_fitted_length
 
     @property
+    def is_dated(self) -> bool:
+        """Whether its number or its files tell its release. A source build calls itself 0.1.dev."""
+        is_guess = self.release == features.UNKNOWN_RELEASE and not self.declared
+        return not is_guess or parse_release(self.version) == self.release
+
+    @property
     def cpu_build(self) -> bool:
         return "cpu" in (self.version or "")
 

@@ -52,6 +52,9 @@ def main() -> None:
     sizes = {file.rfilename: file.size or 0 for file in info.siblings}
     if not info.sha:
         return
+    if getattr(info, "gated", None) and _is_refused(hub, job, info.sha):
+        print(json.dumps({"is_gated": True}), flush=True)
+        return
     # By its commit, so that a name in the cache goes on to mean what is whole there.
     how |= {"revision": info.sha, "cache_dir": job["folder"]}
 
@@ -63,6 +66,16 @@ def main() -> None:
     print(json.dumps({"total_bytes": sum(sizes[name] for name in files)}), flush=True)
     if files and may_go_on.wait():
         hub.snapshot_download(**how, allow_patterns=files)
+
+
+def _is_refused(hub: Any, job: Mapping[str, str | None], commit: str) -> bool:
+    """The Hub lists the files of a gated model for anyone."""
+    url = hub.hf_hub_url(job["model"], "config.json", revision=commit)
+    try:
+        hub.get_hf_file_metadata(url, token=job["token"])
+    except OSError as error:
+        return type(error).__name__ == "GatedRepoError"
+    return False
 
 
 def _import_client() -> Any:

@@ -12,6 +12,7 @@ from vllm_up._logs.causes.memory import DETAIL_FRAMES
 from vllm_up._logs.components import find_component
 from vllm_up._logs.kills import find_kill
 from vllm_up._logs.log import LogSummary, Match
+from vllm_up._logs.named_switches import find_named_switch
 from vllm_up._logs.origins import (
     BROAD_ORIGINS,
     GRAPH_FRAMES,
@@ -39,7 +40,17 @@ _COMPONENT_OVERRULES = frozenset([Detail.BUILD, Detail.TOO_FEW_GPUS, Cause.P2P, 
 _OPEN = (Detail.UNNAMED, Detail.WRAPPED)
 _OF_COMPONENTS = (Cause.KERNEL, Cause.COMPILE, Cause.BROKEN_INSTALL, Cause.DRIVER, Cause.HANG)
 _HOLDER = r"(?:(this process)|Process \d+) has (\d{1,6}\.\d\d) ([MG])iB memory in use"
-_COMPILED = rf"^vllm/compilation/|^torch/_(?:dynamo|inductor)/|{GRAPH_FRAMES}"
+_COMPILED = (
+    # Every model is built inside the decorator.
+    rf"^vllm/compilation/(?!decorators\.py:__init__)|^torch/_(?:dynamo|inductor)/|{GRAPH_FRAMES}"
+)
+_MARKS = {
+    Detail.GRAPHS: GRAPH_FRAMES,
+    Detail.COMPILED: _COMPILED,
+    Detail.CONNECTOR: r"kv_connector/|kv_offload/|lmcache",
+    Detail.TRITON_CACHE: r"^triton/\S*\n(?:json/\S*\n?)+\Z",
+    Detail.DRAFT: r"/spec_decode/|_(?:mtp|eagle\d?)\.py|rejection_sampler|:propose_draft",
+}
 # What a quiet or shortened log does not say, its frames may. The first that fits counts.
 _PHASE_FRAMES = {
     "load": r":_?load_(?:model|weights)",
@@ -67,17 +78,23 @@ def _locate(failure: Failure, summary: LogSummary) -> Failure:
     trace = _trace(summary) if raised else ""
     errors = (*(raised.chain if raised else ()), *failure.evidence)
     # A library that lacks one kernel's symbol cannot be loaded at all, whichever kernel that is.
-    component = find_component(trace, re.sub(r"undefined symbol: \S+", "", "\n".join(errors)))
+    told = re.sub(r"undefined symbol: \S+", "", "\n".join(errors))
+    component = find_component(trace, told, summary.platform)
+    message = "\n".join((raised.line, *raised.more)) if raised else None
     origin = _origin(failure, raised and replace(raised, chain=errors), trace, bool(component))
     if origin and origin.cause != failure.cause:
         kept = failure.details & {Detail.RAN, Detail.CAPTURED, Detail.CACHED_GRAPHS}
         is_told = raised and not failure.details.isdisjoint(_OPEN)
         evidence = raised.telling_lines if raised and is_told else failure.evidence
         failure = replace(failure, cause=origin.cause, evidence=evidence, details=kept)
-    marks = {Detail.GRAPHS: GRAPH_FRAMES, Detail.COMPILED: _COMPILED}
-    details = {name for name, frames in marks.items() if re.search(frames, trace, re.MULTILINE)}
+    details = {name for name, frames in _MARKS.items() if re.search(frames, trace, re.MULTILINE)}
     details |= {*summary.platform, *([origin.detail] if origin and origin.detail else [])}
     phases = (phase for phase, frames in _PHASE_FRAMES.items() if re.search(frames, trace))
+    if failure.cause == Cause.GPU_FAULT and raised and Detail.HARDWARE not in failure.details:
+        component = find_component(_launched_by(raised), told, summary.platform)
+    # A damaged cache is no fault of the component that reads it.
+    elif failure.cause not in _OF_COMPONENTS or Detail.DAMAGED_CACHE in failure.details | details:
+        component = None
     is_early = failure.phase in (LogSummary.phase, "engine")
     return replace(
         failure,
@@ -85,9 +102,17 @@ def _locate(failure: Failure, summary: LogSummary) -> Failure:
         phase=next(phases, failure.phase) if is_early else failure.phase,
         figures={**failure.figures, **_held_by_others(errors)},
         exception=raised.line if raised else None,
+        message=message,
+        named_switch=find_named_switch(message or ""),
         raised_in=str(raised.place) if raised and raised.place else None,
-        component=component.name if component and failure.cause in _OF_COMPONENTS else None,
+        component=component.name if component else None,
     )
+
+
+def _launched_by(raised: Raised) -> str:
+    """The frame that launched a kernel. A fault is also reported by any call that only waits."""
+    frames = [str(place) for place in raised.places if not place.path.startswith("torch/")]
+    return "".join(frame for frame in frames[-1:] if ":build" not in frame)
 
 
 def _held_by_others(errors: tuple[str, ...]) -> dict[str, float]:
@@ -124,7 +149,7 @@ def _trace(summary: LogSummary) -> str:
 def _by_messages(summary: LogSummary, exit_code: int | None, least_tokens: int) -> Failure:
     fresh = [seen for seen in summary.matches if not seen.outlived]
     # The root cause comes first, and `max` takes the first of equals.
-    best = max(fresh, key=lambda seen: (seen.weight, not seen.signature.wraps), default=None)
+    best = max(fresh, key=_credit, default=None)
     if best and best.weight >= Weight.GENERAL:
         return _named(summary, best)
     if chose_too_little(summary, least_tokens):
@@ -140,7 +165,7 @@ def _by_messages(summary: LogSummary, exit_code: int | None, least_tokens: int) 
         return _named(summary, best)
     # A saved log may mix stdout and stderr out of step, so that progress seems to follow the error.
     late = [seen for seen in summary.matches if seen.weight >= Weight.GENERAL]
-    if late and not summary.exception:
+    if late and not (summary.exception or summary.came_up):
         return _named(summary, late[-1])
     return _by_traceback(summary, exit_code)
 
@@ -169,13 +194,21 @@ def diagnose_attempt(summary: LogSummary, ending: Ending, least_tokens: int = 0)
 def diagnose_saved(summary: LogSummary) -> Failure | None:
     """A start of which only the log is known. None if that shows no failure."""
     sure = [seen for seen in summary.matches if seen.weight >= Weight.GENERAL]
+    if summary.came_up:
+        sure = [seen for seen in sure if not seen.outlived]
     if summary.served and not summary.fatal and not summary.launcher_said:
         failure = diagnose(summary, None) if sure and not summary.stopped else None
         if failure and symptoms_of(failure.cause).ends_a_server:
             return failure
         return _hang(summary) if summary.stalled else None
-    if summary.stopped and (summary.served or all(seen.outlived for seen in sure)):
+    # Ranks connect within seconds, so a stop seldom comes just then by chance.
+    if summary.stopped and not (summary.stalled or summary.connecting):
         return None
+    if summary.stopped:
+        # Someone gave up waiting, and all that followed is of that.
+        hints = tuple(seen for seen in summary.matches if seen.weight is Weight.HINT)
+        summary = replace(summary, matches=hints, fatal=None, raised=None, traceback=False)
+        sure = []
     troubled = summary.fatal or summary.exception or summary.traceback or sure
     failure = None
     if troubled or any(not seen.outlived for seen in summary.matches):
@@ -195,12 +228,12 @@ def chose_too_little(summary: LogSummary, least_tokens: int) -> bool:
 
 def _by_traceback(summary: LogSummary, exit_code: int | None) -> Failure:
     """No message is known. It may be cut off, or new, and raised in a known place."""
-    line = summary.exception or (exit_code is None and summary.fatal) or _ending(exit_code)
+    line = summary.exception or summary.fatal or _ending(exit_code)
     longest = max(summary.ending, summary.exception or "", key=len)
     if summary.exception and (
         signature := _cut_off_signature(summary.exception) or _cut_off_signature(longest)
     ):
-        cut = Match(signature, signature.weight, (line,), {}, summary.frames, summary.phase, b"")
+        cut = Match(signature, signature.weight, (line,), {}, summary.frames, summary.phase)
         return _named(replace(summary, matches=(cut,)), cut)
     for row in SYMPTOMS:
         if summary.frames.intersection(row.raised_in):
@@ -294,6 +327,10 @@ def _how_far(summary: LogSummary, frames: frozenset[str]) -> set[Detail]:
         Detail.CACHED_GRAPHS: summary.has_cached_graphs,
     }
     return {name for name, holds in steps.items() if holds}
+
+
+def _credit(seen: Match) -> tuple[Weight, bool, bool]:
+    return seen.weight, not seen.signature.wraps, seen.signature.explains
 
 
 def _tightness(seen: Match) -> tuple[float, ...]:

@@ -11,6 +11,8 @@ from vllm_up._situation import Detail
 class Marker(enum.Enum):
     # The first lines of a start.
     BEGIN = enum.auto()
+    # What vLLM was started with.
+    SETTINGS = enum.auto()
     # A figure, and no more.
     FIGURE = enum.auto()
     # The start has gone on, within its phase.
@@ -42,6 +44,8 @@ class Marker(enum.Enum):
     INTERRUPTED = enum.auto()
     # A server is closing. During a start it also follows a failure, so there it tells nothing.
     SHUTDOWN = enum.auto()
+    # The engine core sends its workers SIGTERM, since one of them has gone.
+    ENDING_WORKERS = enum.auto()
     # The launcher's own name for the cause.
     LAUNCHER_SAID = enum.auto()
     # A file in /dev/shm that NCCL made.
@@ -115,6 +119,11 @@ _MARKERS: dict[Marker, tuple[VllmMessage | str, ...]] = {
         r"usage: (?:vllm|api_server\.py) ",
         r"vllm-up: starting vLLM, attempt",
     ),
+    Marker.SETTINGS: (
+        only_in("0.9+", r"non-default args:"),
+        only_in("all", r"with config: model="),
+        only_in("0.20+", r"Explicitly set \("),
+    ),
     Marker.FIGURE: (
         # Some kernels log a length of their own under this name, with no comma after it.
         only_in("all", rf"max_seq_len=(?P<max_model_len>{N})(?=,)"),
@@ -161,7 +170,10 @@ _MARKERS: dict[Marker, tuple[VllmMessage | str, ...]] = {
     Marker.ON_ARM: (r"aarch64",),
     Marker.TUNING: (r"Autotuning process starts", r"\[AutoTuner\]: Tuning"),
     Marker.TUNED: (r"Autotuning process ends",),
-    Marker.WAITING: (only_in("0.11+", r"No available shared memory broadcast block"),),
+    Marker.WAITING: (
+        only_in("0.11+", r"No available shared memory broadcast block"),
+        only_in("0.5.5+", r"Waiting for creating a placement group"),
+    ),
     Marker.NO_TOKENS: (
         r"throughput: 0\.0 tokens/s, Avg generation throughput: 0\.0 tokens/s, Running: [1-9]",
     ),
@@ -183,6 +195,7 @@ _MARKERS: dict[Marker, tuple[VllmMessage | str, ...]] = {
         r"Timeout:",
         r"NVMLError_",
         r"Value error,",
+        r"Assertion failed,",
         r"AssertionError",
         r"NotImplementedError",
         r"MemoryError",
@@ -204,18 +217,28 @@ _MARKERS: dict[Marker, tuple[VllmMessage | str, ...]] = {
         only_in("0.7+", r"WorkerProc hit an exception"),
         only_in("0.20+", r"RayWorkerProc failed"),
         # Python's resource tracker says the same of itself, and is then started again.
-        only_in("0.8.5+", r"died unexpectedly(?!, relaunching)"),
+        only_in("0.8.5+", r"died unexpectedly(?<!tracker: process died unexpectedly)"),
+        only_in("0.23+", r"engine core exited unexpectedly"),
         only_in("0.4.2-0.10", r"Exception in worker \w{1,40} while processing method"),
         only_in("0.4-0.32", r"Error executing method"),
         only_in("0.7-0.8.4", r"fatal signal from worker processes"),
+        only_in("0.5.5-0.8.4", r"LLMEngine (?:is already dead|has failed), terminating server"),
+        only_in("0.8-0.10", r"Engine process \(pid \d+\) died"),
         only_in("all", r"EngineDeadError"),
     ),
     Marker.FINAL_ERROR: (
         only_in("0.8.4+", r"Engine core initialization failed"),
         only_in("0.6.2-0.10", r"Engine process failed to start"),
     ),
-    Marker.INTERRUPTED: (r"KeyboardInterrupt", r"vllm-up: stopped before"),
+    Marker.INTERRUPTED: (
+        r"KeyboardInterrupt",
+        r"vllm-up: stopped before",
+        r"models\.registry\] died with <Signals\.SIG(?:TERM|INT|HUP)",
+        r"CANCELLED AT \d{4}-",
+    ),
+    Marker.ENDING_WORKERS: (only_in("0.23+", r"workers still running after grace period"),),
     Marker.SHUTDOWN: (
+        only_in("0.18-0.22", r"Shutdown initiated"),
         only_in("0.23+", r"trigger received signal"),
         only_in("0.23+", r"shutdown triggered"),
         only_in("0.6.2+", r"Shutting down FastAPI"),
@@ -234,10 +257,21 @@ _PLATFORMS = {
     Detail.XPU: (
         r"XPU out of memory",
         r"xpu_worker\.py",
-        r"intel_extension_for",
+        r"intel_extension_for_pytorch/",
+        r"detected platform xpu",
+        r"device_config=xpu",
         r"CCL_(?:WARN|ERROR)\|",
     ),
-    Detail.ROCM: (r"HIP out of memory", r"HIP error:", r"platforms/rocm\.py"),
+    Detail.ROCM: (
+        r"HIP out of memory",
+        r"HIP error:",
+        r"platforms/rocm\.py",
+        r"detected platform rocm",
+    ),
+    Detail.NPU: (r"vllm_ascend/", r"device_config=npu"),
+    Detail.TEGRA: (r"NvMapMem", r"NvRmMem", r"aarch64-linux-gnu/(?:tegra|nvidia)/"),
+    Detail.UNIFIED: (r"NVIDIA_GB10", r"cuda capability 12\.1", r"arch=sm121"),
+    Detail.FP4: (r"NvFp4 MoE backend", r"quantization=modelopt_fp4"),
     Detail.SLURM: (r"slurmstepd",),
     Detail.RAY: (r"executor/ray_",),
 }
@@ -252,7 +286,9 @@ VLLM_MESSAGES = {row: meaning for row, meaning in _ROWS if isinstance(row, VllmM
 def _rule(row: VllmMessage | str, meaning: Marker | Phase) -> Rule[Marker | Phase]:
     pattern = row if isinstance(row, str) else row.pattern
     repeats = (isinstance(meaning, Phase) or meaning is Marker.TOKENS) and "(?P" not in pattern
-    return Rule(pattern, meaning, repeats=repeats, in_context=meaning is Marker.EXCEPTION)
+    is_error = meaning is Marker.EXCEPTION
+    in_context = is_error or meaning is Marker.SETTINGS
+    return Rule(pattern, meaning, repeats=repeats, in_context=in_context, may_go_on=is_error)
 
 
 RULES: tuple[Rule[Marker | Phase | Detail], ...] = (

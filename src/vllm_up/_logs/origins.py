@@ -45,7 +45,7 @@ _BUSY = r"(?:\b5\d\d Server Error|Server error '5\d\d|\b429 (?:Client Error|Too 
 _NO_NETWORK = (
     r"Connect(?:ion)?Error|(?:Connect|Read)Timeout|NameResolution|gaierror|ProxyError|SSLError"
     r"|MaxRetryError|Connection(?:Refused|Reset)Error|RemoteProtocolError|IncompleteRead"
-    r"|ChunkedEncodingError|Network is unreachable|CAS service error"
+    r"|ChunkedEncodingError|Network is unreachable"
 )
 _NOT_FROM_HUB = (Cause.MODEL_NOT_FOUND, Cause.REMOTE_CODE)
 _READS_WEIGHTS = (
@@ -60,21 +60,43 @@ _GPU_ERROR = (
 _SURE_SLIP = r"^(?:Attribute|Type|Key|Index|Name|UnboundLocal|ZeroDivision|Recursion)Error"
 _SLIP = rf"{_SURE_SLIP}|^AssertionError"
 _ON_PURPOSE = r"^(?:ValueError|Value error|NotImplementedError|AssertionError: |\w*ValidationError)"
-_SLIP_IN_WORDS = r"values to unpack|invalid literal|is not in list|could not convert|has no attr"
+_SLIP_IN_WORDS = (
+    r"values to unpack|invalid literal|is not in list|could not (?:convert|broadcast)|has no attr"
+)
 _KERNELS = (
     r"(?i)flash.?(?:infer|mla|att)|cutlass|marlin|machete|triton|cudnn|onednn|primitive|nvrtc"
     r"|\bkernels?\b|attention backend|compute capability|\bsm_?\d\d|gfx\d|hopper|blackwell"
 )
 _OTHER_LIBRARY = rf"^(?!(?:vllm\w*|torch|{'|'.join(sorted(sys.stdlib_module_names))})/)\w+/"
+# pydantic raises what its validators have raised, so their frames are lost.
+_VALIDATED = r"^(?:Value error|Assertion failed), "
+_UNSUPPORTED = r"(?i:(?:not? (?:yet |currently )?|un)(?:support|implement)|only support|compatible)"
+_UNEVEN = r"(?i:divi[sd]|align|multiple of|evenly)"
+_SPLIT = r"\b(?:TP|tp_size|tp_world|shard|partition)|(?i:tensor.parallel)"
 _OWN_CONFIGS = r"Vllm|Model|Cache|Parallel|Scheduler|Compilation|Speculative|LoRA|Load|MultiModal"
 GRAPH_FRAMES = r"torch/cuda/graphs\.py|:_?capture_(?:model|cudagraphs)|:profile_cudagraph|:replay"
 
 # These go before an optional component's frames, and before a cause's own `raised_in`.
 SURE_ORIGINS = (
+    Origin(
+        Cause.HUB,
+        Detail.XET,
+        chain=r"CAS (?:service|Client) [eE]rror|xethub\.hf\.co|Xet Runtime Error",
+        unless=r"No space left|quota|os error (?:13|28|30)",
+        overrules=_NOT_FROM_HUB,
+    ),
     Origin(Cause.HUB, Detail.BUSY, chain=_BUSY, under=_HUB, overrules=_NOT_FROM_HUB),
     Origin(Cause.HUB, Detail.BUSY, chain=rf"HfHubHTTPError.*{_BUSY}", overrules=_NOT_FROM_HUB),
     Origin(Cause.HUB, Detail.UNREACHABLE, chain=_NO_NETWORK, under=_HUB, overrules=_NOT_FROM_HUB),
     Origin(Cause.HUB, Detail.UNREACHABLE, chain=rf"(?:{_NO_NETWORK}).*(?:huggingface|hf)\.co"),
+    Origin(Cause.HUB, Detail.UNREACHABLE, chain=rf"(?:{_NO_NETWORK}).*modelscope\.(?:cn|ai)"),
+    Origin(Cause.BAD_ARGS, Detail.TLS, under=r":create_ssl_context|^vllm/entrypoints/\S*ssl\.py"),
+    Origin(
+        Cause.BAD_ARGS,
+        Detail.ADAPTER,
+        error=r"Loading lora \S+ failed|No adapter found for|adapter_config\.json|LoRAAdapterNotF",
+        overrules=(Cause.MODEL_NOT_FOUND,),
+    ),
     # The first bytes of a git-lfs pointer, read as the length of a header, are exabytes.
     Origin(
         Cause.MODEL_FILES, error=r"^MemoryError$", at=r"safetensors", overrules=(Cause.HOST_OOM,)
@@ -97,17 +119,18 @@ SURE_ORIGINS = (
         error="NotSupported",
         overrules=(Detail.NVML,),
     ),
-    Origin(Cause.ENVIRONMENT, Detail.VOCABULARY, error=r"error downloading or loading vocab"),
+    Origin(Cause.ENVIRONMENT, Detail.VOCABULARY, error=r"loading vocab|tiktoken vocab"),
     Origin(
         Cause.ENVIRONMENT,
         Detail.READ_ONLY,
         error=r"^PermissionError|Read-only file system|Permission denied",
         overrules=(Detail.DAMAGED_CACHE, Cause.MODEL_NOT_FOUND),
     ),
+    Origin(Cause.ENVIRONMENT, Detail.LIMITS, error=r"Too many open files"),
     Origin(
         Cause.ENVIRONMENT,
-        Detail.LIMITS,
-        error=r"Too many open files|can't start new thread|Resource temporarily unavailable",
+        Detail.THREADS,
+        error=r"can't start new thread|Resource temporarily unavailable",
     ),
     Origin(
         Cause.ENVIRONMENT,
@@ -137,6 +160,7 @@ SURE_ORIGINS = (
         error=r"already used by a Transformers|Tokenizer\w*'? (?:object )?has no attribute"
         r"|module '(?!vllm)[\w.]+' has no attribute|version \(.*\) does not match",
     ),
+    Origin(Cause.BROKEN_INSTALL, Detail.IMPORT, error=_SURE_SLIP, at=r"^(?!vllm/)\w+/\S*:<module>"),
     Origin(
         Cause.MODEL_FILES,
         error=r"SafetensorError|deserializing header|PytorchStreamReader|invalid load key"
@@ -156,6 +180,13 @@ SURE_ORIGINS = (
         chain=r"type fp8e4nv not supported",
         under=r"\A(?![\s\S]*(?:attention|cache))[\s\S]*vllm/",
         overrules=(Detail.KV_DTYPE,),
+    ),
+    Origin(
+        Cause.COMPILE,
+        Detail.DAMAGED_CACHE,
+        chain=r"JSONDecodeError",
+        under=r"^(?:triton|torch/_inductor|vllm/compilation)/\S*\n(?:json/\S*\n?)*\Z",
+        overrules=(Cause.COMPILE,),
     ),
     Origin(
         Cause.COMPILE,
@@ -180,6 +211,16 @@ BROAD_ORIGINS = (
     ),
     Origin(Cause.MODEL_FILES, at=_READS_WEIGHTS),
     Origin(Cause.MODEL_FILES, error=r"^FileNotFoundError", under=rf"{_READS_CONFIG}|model_loader/"),
+    Origin(Cause.MODEL_FILES, error=rf"{_VALIDATED}(?:Expecting (?:value|prop)|Unterminated str)"),
+    Origin(Cause.PARALLEL_LAYOUT, error=rf"^(?=.*{_UNEVEN})(?=.*(?:{_SPLIT}))", unless=_SURE_SLIP),
+    Origin(Cause.PARALLEL_LAYOUT, error=_ON_PURPOSE, chain=r"errors? for ParallelConfig"),
+    # A fine-tune of the text alone may keep the config of a model with an encoder.
+    Origin(
+        Cause.WEIGHTS_MISMATCH,
+        Detail.NO_ENCODER,
+        error=r"not initialized from checkpoint: \W*(?:[\w.]*(?:visual|vision|audio|image|"
+        r"multi_?modal|mlp1)[\w.]*\W+)+[\w.]*$",
+    ),
     Origin(
         Cause.WEIGHTS_MISMATCH, Detail.ABSENT, error=r"weights were not initialized from checkpoint"
     ),
@@ -188,6 +229,7 @@ BROAD_ORIGINS = (
         error=r"no module or parameter named|size mismatch for|Attempted to load weight",
     ),
     Origin(Cause.DRIVER, error=rf"{_GPU_ERROR}|NVMLError", under=r":init_device|^vllm/platforms/"),
+    Origin(Cause.COMPILE, error=r"^CalledProcessError", under=r":\w*(?:compile|build)"),
     Origin(Cause.WEIGHTS_MISMATCH, under=_LOADS_WEIGHTS),
     Origin(Cause.BROKEN_INSTALL, Detail.IMPORT, under=r":<module>"),
     Origin(
@@ -225,11 +267,19 @@ BROAD_ORIGINS = (
     ),
     Origin(
         Cause.UNSUPPORTED_MODEL,
-        error=r"(?i)(?:not? (?:yet |currently )?|un)(?:support|implement)|only support|compatible",
+        error=_UNSUPPORTED,
         unless=_SURE_SLIP,
         at=r"^vllm/(?:model_executor|models|transformers_utils|tokenizers)/|^transformers/",
     ),
-    Origin(Cause.BAD_ARGS, error=r"\s`?--[a-z]{2}", unless=_SURE_SLIP, at=r"^vllm/"),
+    Origin(Cause.BAD_ARGS, error=r"\s`?--[a-z]{2}", unless=_SURE_SLIP, at=r"^vllm/|^pydantic"),
+    Origin(Cause.ENGINE_BUG, error=rf"{_VALIDATED}.*(?:{_SLIP_IN_WORDS})"),
+    Origin(
+        Cause.UNSUPPORTED_MODEL,
+        error=rf"{_VALIDATED}(?=.*(?:{_UNSUPPORTED}|[Uu]n(?:known|recognized)))"
+        r".*(?i:architecture|checkpoint|model.type|quantization|config\.json)",
+        chain=r"errors? for ModelConfig",
+    ),
+    Origin(Cause.UNSUPPORTED_MODEL, error=r"^NotImplementedError: ", at=r"^vllm\w*/"),
     # What vLLM refuses on purpose is no bug of its own, though it cannot be named either.
     Origin(Cause.ENGINE_BUG, error=rf"{_SLIP}|{_SLIP_IN_WORDS}", at=r"^vllm\w*/"),
     # Executors and clients only pass on the errors of other processes.

@@ -34,17 +34,29 @@ _LOOK_BACK = 120
 _LEVEL_REACH = 4096
 _NEEDLE_LENGTH, _TELLING_LENGTH = 24, 12
 _WIDEST_WRAP, _USUAL_WORD = 200, 12
-_OPENS_A_LINE = rb"pid=\d|(?:ERROR|WARNING|INFO) \d\d-|^\s*(?:File \W|Traceback|[\w.]+Error\b)"
+_MAX_FOLLOWING_LINES = 12
+# What a scheduler, a shell or a container's engine says once vLLM has ended.
+_OF_TOOLS = rb"^(?:srun|slurmstepd|sbatch|mpirun|docker|make)\b\S{0,40}: |^\S{1,200}: line \d+:"
+_OPENS_A_LINE = (
+    rb"pid=\d|(?:ERROR|WARNING|INFO) \d\d-|^\s*(?:File \W|Traceback|[\w.]+Error\b)|" + _OF_TOOLS
+)
+_OPENS_A_LIST = rb":\s*$|validation errors? for \w+$"
+_ENDS_A_MESSAGE = rb"Traceback \(|^\s*File \W|^The above exception|^During handling|" + _OF_TOOLS
 _UNITS = {b"bytes": 1, b"kib": 1 << 10, b"mib": 1 << 20, b"gib": GIB}
 
 _LOWER = bytes.maketrans(string.ascii_uppercase.encode(), string.ascii_lowercase.encode())
 _DROPPED = bytes([*range(1, 10), *range(11, 33), *range(127, 256)]) + b"\"'`\\"
 _DIGITS, _EVERY_BYTE = string.digits.encode(), bytes(range(256))
 _LEVEL = (
-    rb"(debug|info|warning|\b[wi](?=\d{6}:))(?:\d\d-\d\d|\[[\w./-]{1,80}\.py|\d{6}:\d\d)"
+    rb"(debug|info|warning|\b[wi](?=\d{5,6}:))(?:\d\d-\d\d|\[[\w./-]{1,80}\.py|\d{5,6}:\d\d)"
     rb"|(?:error|critical)(?:\d\d-\d\d|\[[\w./-]{1,80}\.py)|traceback\(most"
 )
 _PROCESS = rb"pid=\d+|\[rank\d+\]"
+# A process that was forked from the API server may have both their names.
+_OF_CLIENTS = (
+    rb"\(api_?server\w{0,8}pid=\d+\)(?!\(\w{1,40}pid=)|error[\d:.-]{13,20}\[?[\w/]{0,80}?"
+    rb"(?:serving|api_server|chat_utils|protocol|dump_input|logger|parser)\w*\.py"
+)
 _TIME = rb"(?:\d\d-\d\d[ T])?\d\d:\d\d:\d\d(?:[.,]\d+)?"
 # A traceback shows `raise ValueError(f"No available memory` before the message itself.
 _IN_RAISE = rb"raise[\w.]{1,60}\(f?\Z"
@@ -63,6 +75,8 @@ class Rule(Generic[T]):
     repeats: bool = False
     # Its hits come with the text around them.
     in_context: bool = False
+    # Its message may go on over further lines.
+    may_go_on: bool = False
 
 
 @dataclass(frozen=True)
@@ -77,9 +91,12 @@ class Hit(Generic[T]):
     # On a line of level WARNING or below, where healthy starts quote errors.
     harmless: bool
     in_source: bool
+    # On a line of the API server's, or of a logger that deals with requests.
+    of_clients: bool
     # What stands before it, squeezed, and its line as it was before any wrapping.
     before: str = ""
     whole: str = ""
+    following: tuple[str, ...] = ()
 
 
 class Scanner(Generic[T]):
@@ -176,7 +193,7 @@ class _Page:
     def hit(self, rule: Rule[T], match: re.Match[bytes]) -> Hit[T]:
         start, index = match.start(), self._line_at(match.start())
         raw, body, line_start = self._raw[index], self._body[index], self._ends[index - 1]
-        head = _squeeze(raw[: len(raw) - len(body)])
+        head = _squeeze(self._prefix(index))
         head += self._flat[max(line_start, start - _LEVEL_REACH) : start]
         levels, processes = re.findall(_LEVEL, head), re.findall(_PROCESS, head)
         # The innermost clock is vLLM's own.
@@ -198,16 +215,44 @@ class _Page:
                 re.search(_IN_RAISE, self._flat[max(0, start - _LOOK_BACK) : start])
                 or re.compile(_NAMES_EXCEPTION).fullmatch(self._flat, line_start, start)
             ),
+            of_clients=re.search(_OF_CLIENTS, head) is not None,
             before=before.decode(),
             whole=self._unwrapped(index) if rule.in_context else "",
+            following=tuple(self._following(index)) if rule.may_go_on else (),
         )
 
-    def _unwrapped(self, index: int) -> str:
-        first = last = index
-        while index - first < _MAX_QUOTED_LINES and self._runs_on(first - 1):
-            first -= 1
+    def _following(self, index: int) -> Iterator[str]:
+        """The further lines of a message. Without a prefix, only their form tells them."""
+        speaker, last = self._speaker(index), self._wrapped_until(index)
+        is_marked = re.search(_PROCESS + b"|" + _LEVEL, _squeeze(self._prefix(index)))
+        is_list = re.search(_OPENS_A_LIST, self._body[last])
+        for at in range(last + 1, min(last + 1 + _MAX_FOLLOWING_LINES, len(self._raw))):
+            body = self._body[at]
+            if self._speaker(at) != speaker or re.search(_ENDS_A_MESSAGE, body):
+                return
+            if not (is_marked or is_list or body.startswith(b" ")):
+                return
+            if text := _quote(body):
+                yield text
+
+    def _prefix(self, index: int) -> bytes:
+        raw = self._raw[index]
+        return raw[: len(raw) - len(self._body[index])]
+
+    def _speaker(self, index: int) -> tuple[list[bytes], bytes]:
+        prefix = _squeeze(self._prefix(index))
+        return re.findall(_PROCESS, prefix), prefix.translate(None, _DIGITS)
+
+    def _wrapped_until(self, index: int) -> int:
+        last = index
         while last - index < _MAX_QUOTED_LINES and self._runs_on(last):
             last += 1
+        return last
+
+    def _unwrapped(self, index: int) -> str:
+        first, last = index, self._wrapped_until(index)
+        while index - first < _MAX_QUOTED_LINES and self._runs_on(first - 1):
+            first -= 1
         gap = b"" if last > first and self._cuts_words else b" "
         return _quote(gap.join(self._body[first : last + 1]))
 
@@ -216,10 +261,13 @@ class _Page:
         return max(map(len, self._raw))
 
     @functools.cached_property
+    def _full_sizes(self) -> list[int]:
+        return [len(line) for line in self._raw if len(line) > self._width - _USUAL_WORD]
+
+    @functools.cached_property
     def _cuts_words(self) -> bool:
         """Whether the lines were wrapped inside words. Those wrapped at spaces are seldom full."""
-        sizes = [len(line) for line in self._raw if len(line) > self._width - _USUAL_WORD]
-        return 2 * sizes.count(self._width) > len(sizes)
+        return 2 * self._full_sizes.count(self._width) > len(self._full_sizes)
 
     def _runs_on(self, index: int) -> bool:
         """Whether the next line's first word would not have fitted on this one."""
@@ -228,7 +276,9 @@ class _Page:
         word = b"".join(self._body[index + 1].split()[:1])
         needed = 1 if self._cuts_words else 1 + len(word)
         is_full = len(self._raw[index]) + needed > self._width
-        return is_full and not re.search(_OPENS_A_LINE, self._raw[index + 1])
+        # In any log some line is the longest.
+        is_whole = len(self._full_sizes) == 1 and self._raw[index].endswith((b".", b"!", b"?"))
+        return is_full and not is_whole and not re.search(_OPENS_A_LINE, self._raw[index + 1])
 
     def tail(self) -> bytes:
         """The last lines, in which a message may have begun."""

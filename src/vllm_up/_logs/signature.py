@@ -54,6 +54,8 @@ class Signature:
     fatal: bool
     # It is also what other errors are wrapped in, so a known origin of the root goes first.
     wraps: bool
+    # It explains another message of the same weight, whichever of them is printed first.
+    explains: bool
     # It counts only under one of these frames, or only on a line that matches this.
     within: tuple[str, ...]
     line: str
@@ -69,6 +71,7 @@ def signature(
     advice: str = "",
     fatal: bool = False,
     wraps: bool = False,
+    explains: bool = False,
     within: tuple[str, ...] = (),
     line: str = "",
 ) -> Signature:
@@ -76,7 +79,17 @@ def signature(
     patterns = tuple(row if isinstance(row, str) else row.pattern for row in rows)
     vllm_messages = tuple(row for row in rows if isinstance(row, VllmMessage))
     return Signature(
-        source, patterns, weight, detail, advice, fatal, wraps, within, line, vllm_messages
+        source,
+        patterns,
+        weight,
+        detail,
+        advice,
+        fatal,
+        wraps,
+        explains,
+        within,
+        line,
+        vllm_messages,
     )
 
 
@@ -87,10 +100,13 @@ def from_vllm(
     detail: Detail | None = None,
     advice: str = "",
     wraps: bool = False,
+    explains: bool = False,
 ) -> Signature:
     """Messages of vLLM's own, in these releases unless `only_in` gives others."""
     messages = [only_in(releases, row) if isinstance(row, str) else row for row in rows]
-    return signature("", *messages, weight=weight, detail=detail, advice=advice, wraps=wraps)
+    return signature(
+        "", *messages, weight=weight, detail=detail, advice=advice, wraps=wraps, explains=explains
+    )
 
 
 def count(name: str) -> str:

@@ -3,8 +3,9 @@
 from collections import deque
 from collections.abc import Iterable
 
-from vllm_up._logs.log import LogReader, LogSummary, Meaning
+from vllm_up._logs.log import LogSummary, Meaning
 from vllm_up._logs.markers import PHASES, Marker, Phase
+from vllm_up._logs.reader import LogReader
 from vllm_up._logs.scan import Hit
 
 MAX_STARTS = 20
@@ -74,7 +75,9 @@ class _Starts:
         # Each rank announces its phases, and one may be late.
         goes_back = summary.phase in PHASES[PHASES.index(meaning.name) + 1 :]
         if meaning != _ENGINE:
-            return ended and goes_back
+            # A server may load weights again, or open a group of NCCL's for a trainer.
+            is_serving = summary.served and not (summary.fatal or summary.stopped)
+            return ended and goes_back and not is_serving
         is_late = hit.process and summary.phase in PHASES[:3]
         return not is_late and (self._after_final_error or ended or summary.core_began)
 

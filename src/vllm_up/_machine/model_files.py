@@ -4,7 +4,6 @@ Of the weights, only headers are read.
 """
 
 import contextlib
-import json
 import os
 import re
 import shlex
@@ -26,22 +25,29 @@ from vllm_up._machine.checkpoint import (
     parse_config,
     parse_object,
 )
+from vllm_up._machine.file_faults import (
+    IS_MISSING,
+    IS_POINTER,
+    LEADS_NOWHERE,
+    QUICK_JSON_BYTES,
+    file_fault,
+    header_end,
+    is_pointer,
+    read_tensors,
+)
 from vllm_up._machine.readings import Problem
-from vllm_up._request.folders import cached_folder, config_folder, download_folder, names_repository
+from vllm_up._request.folders import (
+    cached_folder,
+    config_folder,
+    download_folder,
+    modelscope_folder,
+    names_repository,
+)
 from vllm_up._request.request import Request
-from vllm_up._units import KIB, MIB
 
-# safetensors' own limit for a header, which also holds any index or tokenizer.
-_MAX_JSON_BYTES = 100 * MIB
-# A shard's header lists its tensors. One that is longer is not worth the launch's time.
-_QUICK_HEADER_BYTES = 512 * KIB
-_LFS_POINTER = b"version https://git-lfs"
 _GGUF = r"(?is).*\.gguf|[\w.-]+/[\w.-]+:(?:UD-)?(?:[IT]?Q\d|B?F\d|MXFP)\w*"
 _TEXTS = ("config.json", "tokenizer.json", "tokenizer_config.json", "tokenizer.model")
 _TOKENIZERS = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "tekken.json")
-_IS_POINTER = "is a git-lfs pointer, not the file itself"
-_IS_MISSING = "is missing"
-_LEADS_NOWHERE = "is missing: it is a link that leads nowhere"
 
 
 def read_local(request: Request) -> Checkpoint | None:
@@ -75,18 +81,18 @@ def read_config(folder: Path) -> bytes:
         raise UnknownError(f"config.json cannot be read: {error.strerror}") from None
 
 
-def model_problems(request: Request) -> list[Problem]:
+def model_problems(request: Request, *, thorough: bool = True) -> list[Problem]:
     """Each file that is cut short, missing or a git-lfs pointer, with the way to mend it."""
     model, found = request.model or "", []
     is_cached = names_repository(model)
-    for folder, name, fault in _faults(request):
+    for folder, name, fault in _faults(request, thorough=thorough):
         # vLLM downloads what the cache lacks.
-        if is_cached and fault in (_IS_MISSING, _LEADS_NOWHERE) and not is_offline(request.env):
+        if is_cached and fault in (IS_MISSING, LEADS_NOWHERE) and not is_offline(request.env):
             continue
         fix = "copy or download it again"
-        if is_cached:
+        if is_cached and not uses_modelscope(request):
             fix = f"`{shlex.join(['hf', 'download', model, name, '--force-download'])}`"
-        elif fault == _IS_POINTER:
+        elif fault == IS_POINTER:
             fix = f"`{shlex.join(['git', '-C', str(folder), 'lfs', 'pull'])}`"
         found.append(Problem("model_file", f"{folder / name} {fault}", fix, name))
     return found
@@ -94,13 +100,14 @@ def model_problems(request: Request) -> list[Problem]:
 
 def is_whole_in_cache(request: Request) -> bool:
     """Whether vLLM could load this model of the Hub without asking the Hub."""
-    folder, weights = config_folder(request), _weights_folder(request)
+    folder, weights = _folders(request)
     if not (folder and weights and names_repository(request.model or "")):
         return False
     sizes = _sizes(folder)
     if "config.json" not in sizes or sizes.keys().isdisjoint(_TOKENIZERS):
         return False
-    return bool(_weight_files(weights, thorough=True).names) and not any(_faults(request))
+    has_weights = bool(_weight_files(weights, thorough=True).names)
+    return has_weights and not any(_faults(request, thorough=True))
 
 
 def is_offline(env: Mapping[str, str], variable: str = "HF_HUB_OFFLINE") -> bool:
@@ -130,6 +137,14 @@ def downloaded_bytes(repository: Path | None) -> int:
                 info = blob.stat()
                 size += min(info.st_size, info.st_blocks * 512)
     return size
+
+
+def _folders(request: Request) -> tuple[Path | None, Path | None]:
+    """Those of the config and of the weights."""
+    if uses_modelscope(request) and names_repository(request.model or ""):
+        folder = modelscope_folder(request)
+        return folder, None if download_folder(request) else folder
+    return config_folder(request), _weights_folder(request)
 
 
 def _weights_folder(request: Request) -> Path | None:
@@ -171,14 +186,14 @@ def _with_weights(checkpoint: Checkpoint, folder: Path) -> Checkpoint:
     paths = [folder / name for name in files.names]
     if not all(map(os.path.isfile, paths)):
         return replace(checkpoint, file_bytes=files.total_bytes)
-    if paths and _is_pointer(paths[0]):
+    if paths and is_pointer(paths[0]):
         return checkpoint
     tensors: dict[str, dict[str, Any]] = {}
     # Embeddings and the output head come first or last.
     for path in dict.fromkeys(paths[:1] + paths[-1:]):
-        if path.suffix == ".safetensors" and _header_end(path) <= _QUICK_HEADER_BYTES:
+        if path.suffix == ".safetensors" and header_end(path) <= QUICK_JSON_BYTES:
             with contextlib.suppress(UnknownError):
-                tensors |= _tensors(path)
+                tensors |= read_tensors(path)
     dtypes = Counter(str(it.get("dtype")) for name, it in tensors.items() if "norm" not in name)
     return replace(
         checkpoint,
@@ -188,67 +203,15 @@ def _with_weights(checkpoint: Checkpoint, folder: Path) -> Checkpoint:
     )
 
 
-def _is_pointer(path: Path) -> bool:
-    """A clone without Git LFS has a few lines of text in place of each large file."""
-    return read_head(path, len(_LFS_POINTER)) == _LFS_POINTER
-
-
-def _header_end(path: Path) -> int:
-    """A safetensors file is the length of its header, that header in JSON, and the tensors."""
-    return 8 + int.from_bytes(read_head(path, 8), "little")
-
-
-def _tensors(path: Path) -> dict[str, dict[str, Any]]:
-    """What a safetensors file's header says of each tensor. Raises UnknownError."""
-    header = parse_object(read_head(path, _header_end(path))[8:], path.name)
-    header.pop("__metadata__", None)
-    if not all(isinstance(entry, dict) for entry in header.values()):
-        raise UnknownError(f"{path.name} is not a safetensors file")
-    return header
-
-
-def _faults(request: Request) -> Iterator[tuple[Path, str, str]]:
+def _faults(request: Request, *, thorough: bool) -> Iterator[tuple[Path, str, str]]:
     """The folder, the name and the fault of each file that vLLM would stumble over."""
     files: list[tuple[Path, str]] = []
-    if folder := config_folder(request):
-        files += [(folder, name) for name in _TEXTS if os.path.lexists(folder / name)]
-    if (folder := _weights_folder(request)) and request.text("--load-format") != "dummy":
-        weights = _weight_files(folder, thorough=True)
+    texts, folder = _folders(request)
+    if texts:
+        files += [(texts, name) for name in _TEXTS if os.path.lexists(texts / name)]
+    if folder and request.text("--load-format") != "dummy":
+        weights = _weight_files(folder, thorough=thorough)
         files += [(folder, name) for name in (weights.index, *weights.names) if name]
     for parent, name in files:
-        if fault := _fault(parent / name):
+        if fault := file_fault(parent / name, thorough=thorough):
             yield parent, name, fault
-
-
-def _fault(path: Path) -> str | None:
-    # Not at the top: it is slow to import, and a launch that goes well has no need of it.
-    import zipfile
-
-    try:
-        size = path.stat().st_size
-        if _is_pointer(path):
-            return _IS_POINTER
-        if path.suffix == ".safetensors" and size < (whole := _stated_size(path, size)):
-            return f"is cut short: it has {size} of {whole} bytes"
-        if path.suffix == ".bin" and read_head(path, 2) == b"PK" and not zipfile.is_zipfile(path):
-            return "is cut short"
-        if path.suffix == ".json" and size < _MAX_JSON_BYTES:
-            json.loads(read_head(path, size))
-    except FileNotFoundError:
-        return _LEADS_NOWHERE if path.is_symlink() else _IS_MISSING
-    except OSError as error:
-        return f"cannot be read ({error.strerror})"
-    except (UnknownError, ValueError, LookupError, TypeError, OverflowError, RecursionError):
-        return "is not valid JSON" if path.suffix == ".json" else "is not a safetensors file"
-    return None
-
-
-def _stated_size(path: Path, size: int) -> int:
-    """How long a safetensors file should be, as far as its first `size` bytes tell."""
-    start = _header_end(path)
-    if start > _MAX_JSON_BYTES:
-        raise ValueError
-    if size < start:
-        return start
-    ends = (entry["data_offsets"][1] for entry in _tensors(path).values())
-    return start + int(max(ends, default=0))

@@ -112,3 +112,6 @@ class Problem:
     fix: str
     # The package or file that it is about.
     subject: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.problem}: {self.fix}"

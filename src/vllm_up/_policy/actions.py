@@ -144,4 +144,11 @@ class Inspected:
     is_cached: bool = False
 
 
-Event = Began | Inspected | Measured | AttemptEvent
+@dataclass(frozen=True)
+class Noticed:
+    """Something that is wrong with the line, which was seen and told beside the first attempt."""
+
+    problem: Problem
+
+
+Event = Began | Inspected | Noticed | Measured | AttemptEvent

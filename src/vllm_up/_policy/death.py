@@ -23,7 +23,12 @@ from vllm_up._policy.actions import (
 )
 from vllm_up._policy.decide import Verdict
 from vllm_up._policy.failed import FailedAttempt
-from vllm_up._policy.lessons import count_graph_faults, worth_learning
+from vllm_up._policy.lessons import (
+    count_graph_faults,
+    disproves_switches,
+    is_of_switch,
+    worth_learning,
+)
 from vllm_up._policy.lost import has_less_free, missing_bytes
 from vllm_up._policy.recall import is_of_memory, shows_visitor
 from vllm_up._policy.responses import advice_for
@@ -69,6 +74,9 @@ def after_death(launch: Launch, ended: Ended) -> Transition:
         # A second fault would cost graphs before a server without that code has been tried.
         if failure.cause == Cause.GPU_FAULT and count_graph_faults(launch.history):
             lesson = None
+    if disproves_switches(failure) and launch.learned_switches:
+        launch = launch.with_history(tuple(it for it in launch.history if not is_of_switch(it)))
+        actions.append(Remember(launch.record(Outcome.WORKED)))
     launch = replace(launch, stage=Stage.DEAD, failure=lesson)
     # A lack of memory teaches only once it is known that no neighbour has taken any.
     if not (lesson and is_of_memory(lesson)):

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from vllm_up._errors import EXIT_FAILURE, EXIT_NO_FIT
 from vllm_up._policy.failed import FailedAttempt, Tried
 from vllm_up._policy.remedies.cache import lift_cap, restore_fraction
+from vllm_up._policy.remedies.kernels import take_named_switch
 from vllm_up._policy.responses import RESPONSES, Remedy, Same, advice_for
 from vllm_up._request import grammar
 from vllm_up._request.grammar import MAX_MODEL_LEN, UTILIZATION
@@ -85,6 +86,9 @@ def remedies_for(failed: FailedAttempt) -> Iterator[Plan]:
     restored = restore_fraction(failed, wants_cache=response.wants_cache)
     if response.remembered_while is Same.MEMORY and restored and _is_new(failed, restored):
         yield restored
+    named = apply(take_named_switch, failed) if response.may_name_cure else None
+    if named and _is_new(failed, named):
+        yield named
     if failed.last and response.adds_up:
         together = failed
         for remedy in response.remedies:

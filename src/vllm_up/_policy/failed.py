@@ -30,6 +30,7 @@ _ENCODER_BYTES = 512 * MIB
 # Free memory moves between a failed check and the next one; host RAM moves most.
 _DRIFT_BYTES = 256 * MIB
 _RAM_DRIFT_BYTES = 768 * MIB
+_ALSO_IN_EAGER_MODE = ("sampler", "encoder_attention", "deep_gemm")
 # A context stays this far under what fits, for a later start. The engine's own figure needs less.
 _ESTIMATE_SHARE, EXACT_SHARE = 0.99, 0.996
 
@@ -98,6 +99,19 @@ class FailedAttempt:
         return bool(self.line.switch(grammar.ENFORCE_EAGER))
 
     @property
+    def fails_in_eager_mode_too(self) -> bool:
+        """Whether a kernel has failed that is built and run without compiling or graphs as well."""
+        component, place = self.failure.component or "", self.failure.raised_in or ""
+        is_not_built = self.failure.cause == Cause.COMPILE and not place.startswith("torch/")
+        is_of_attention = component.endswith("attention") and is_not_built
+        return self.shows(Detail.NVCC) or component in _ALSO_IN_EAGER_MODE or is_of_attention
+
+    @property
+    def knows_line(self) -> bool:
+        """Whether a flag that is not in `line` was not given."""
+        return not self.shows(Detail.NO_LINE)
+
+    @property
     def compilation(self) -> str:
         """All that the line says of its compilation config, to be searched."""
         uses = (use for use in self.line.uses if use.flag == grammar.COMPILATION)
@@ -106,7 +120,9 @@ class FailedAttempt:
     @property
     def has_full_graphs(self) -> bool:
         """Graphs around attention too, which is where most faults of graphs are."""
-        is_less = re.search(r"(?i)cudagraph_mode\W+(?:piecewise|none)", self.compilation)
+        is_less = re.search(
+            r"(?i)cudagraph_mode\W+(?:CUDAGraphMode\.)?(?:piecewise|none)", self.compilation
+        )
         has_them = self.situation.engine.has(features.FULL_GRAPHS) and not self.situation.on_cpu
         return has_them and not self.eager and not is_less
 

@@ -1,10 +1,12 @@
-"""What a look at the packages and the model's files adds to a failure."""
+"""What a look at the line, the packages and the model's files adds to a failure."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import replace
 
 from vllm_up._machine.readings import Problem
 from vllm_up._policy.actions import Inspected
+from vllm_up._policy.decide import Verdict
 from vllm_up._situation import Cause, Detail, Failure
 
 _MAX_PROBLEMS = 3
@@ -16,6 +18,25 @@ _OF_FILES = (
     Cause.ENGINE_BUG,
     Cause.OTHER,
 )
+# What is wrong with a line shows as any of these.
+_OF_THE_LINE = (
+    *_OF_FILES,
+    Cause.BAD_ARGS,
+    Cause.AUTH,
+    Cause.PARALLEL_LAYOUT,
+    Cause.UNSUPPORTED_MODEL,
+    Cause.REMOTE_CODE,
+)
+
+
+def with_line_findings(verdict: Verdict, findings: Sequence[Problem]) -> Verdict:
+    """The findings come before the fix where they can explain the failure, and else after it."""
+    new = [str(each) for each in findings if each.problem not in verdict.fix]
+    if verdict.failure.cause in _OF_THE_LINE:
+        lines = [*new, verdict.fix]
+    else:
+        lines = [verdict.fix, *(f"also, {line}" for line in new)]
+    return replace(verdict, fix="\n".join(lines))
 
 
 def with_findings(failure: Failure, found: Inspected) -> Failure:

@@ -29,6 +29,7 @@ from vllm_up._policy.actions import (
     Exit,
     Inspected,
     Measured,
+    Noticed,
     Pause,
     Recalled,
     Remember,
@@ -39,7 +40,8 @@ from vllm_up._policy.actions import (
 from vllm_up._policy.death import after_death, follow_server
 from vllm_up._policy.decide import Verdict
 from vllm_up._policy.failed import CONTEXT_BYTES
-from vllm_up._policy.inspected import with_findings
+from vllm_up._policy.inspected import with_findings, with_line_findings
+from vllm_up._policy.lessons import may_be_of_switch
 from vllm_up._policy.lost import gained_bytes, has_less_free, missing_bytes
 from vllm_up._policy.mend import answer_report, mismatch_warning, offered_too_much
 from vllm_up._policy.recall import (
@@ -85,6 +87,8 @@ def step(launch: Launch, event: Event) -> Transition:
             return _open(replace(launch, began=event))
         case Stage.WAITING, Measured(machine):
             return _start(*begin(launch.with_machine(machine)))
+        case _, Noticed(problem):
+            return replace(launch, findings=(*launch.findings, problem)), []
         case Stage.STARTING | Stage.SERVING | Stage.REPLANNING, Ended():
             return _end(replace(launch, ended=event), event)
         case Stage.STARTING, _:
@@ -291,7 +295,8 @@ def _end(launch: Launch, ended: Ended) -> Transition:
     response = RESPONSES[failure.cause]
     lacks_that_cache = response.wants_cache and launch.has_learned_less_cache
     may_be_lesson = lacks_that_cache or (launch.course.learned and response.may_be_our_flag)
-    if may_be_lesson and launch.attempts_left:
+    may_be_switch = launch.learned_switches and may_be_of_switch(failure)
+    if (may_be_lesson or may_be_switch) and launch.attempts_left:
         why = "the start failed with what earlier deaths had taught, so that is forgotten"
         launch, actions = _forget(launch, [each for each in launch.history if each.is_death], why)
         return launch, [*actions, *await_return(launch.situation.as_run(launch.said))]
@@ -310,7 +315,7 @@ def _fail(launch: Launch, failure: Failure, ended: Ended) -> Transition:
     if verdict and suspects_kept_code(failure, ended.ending):
         # Nothing is remembered of a failure that the next start may not have.
         verdict = for_next_start(verdict)
-        return launch, [SetCodeAside(failure.cause), Exit(verdict.exit_code, "failed", verdict)]
+        return launch, [SetCodeAside(failure.cause), _exit_with(launch, verdict)]
     if verdict and not (is_of_memory(verdict.failure) and pools(before)):
         return _give_up(launch, verdict)
     actions: list[Action] = []
@@ -385,4 +390,8 @@ def _give_up(launch: Launch, verdict: Verdict) -> Transition:
     if launch.began.code_set_aside and not is_code_at_fault(launch.history):
         # It still stays aside until a start has worked, or nodes could take turns at failing.
         actions.append(SetCodeAside(None))
-    return launch, [*actions, Exit(verdict.exit_code, "failed", verdict)]
+    return launch, [*actions, _exit_with(launch, verdict)]
+
+
+def _exit_with(launch: Launch, verdict: Verdict) -> Exit:
+    return Exit(verdict.exit_code, "failed", with_line_findings(verdict, launch.findings))

@@ -8,14 +8,28 @@ from vllm_up._policy.decide import apply
 from vllm_up._policy.failed import FailedAttempt
 from vllm_up._policy.remedies.cache import drop_spare_cache
 from vllm_up._policy.remedies.graphs import go_eager
-from vllm_up._policy.remedies.host import spawn_as_usual
-from vllm_up._policy.remedies.kernels import use_piecewise_graphs
+from vllm_up._policy.remedies.host import spawn_as_usual, use_fewer_threads
+from vllm_up._policy.remedies.kernels import (
+    take_named_switch,
+    turn_off_component,
+    use_piecewise_graphs,
+)
 from vllm_up._request.grammar import KV_CACHE_BYTES, MAX_MODEL_LEN, UTILIZATION
 from vllm_up._situation import Cause, Detail, Ending, Failure, Plan, Situation
-from vllm_up._situation.failure import History
+from vllm_up._situation.failure import History, Incident
 from vllm_up._units import GIB, show_bytes
 
 _MARGIN_BYTES = GIB // 2
+_SWITCHES = (take_named_switch, turn_off_component, use_fewer_threads)
+_OF_CODE = (
+    Cause.KERNEL,
+    Cause.COMPILE,
+    Cause.GPU_FAULT,
+    Cause.HANG,
+    Cause.ENGINE_BUG,
+    Cause.BROKEN_INSTALL,
+    Cause.OTHER,
+)
 
 
 def worth_learning(failed: FailedAttempt, ending: Ending) -> Failure | None:
@@ -25,6 +39,8 @@ def worth_learning(failed: FailedAttempt, ending: Ending) -> Failure | None:
         return None
     if cause == Cause.HANG and ending.forked:
         return Failure(Cause.FORKING)
+    if switch := _switch_lesson(failed):
+        return switch
     # Only a cache in RAM can have been at fault for a lack of that.
     is_proved = cause == Cause.HOST_OOM and (ending.guard or ending.lack_of_ram)
     of_ram = is_proved and (situation.unified or situation.on_cpu)
@@ -36,9 +52,51 @@ def worth_learning(failed: FailedAttempt, ending: Ending) -> Failure | None:
     return Failure(cause, figures=figures)
 
 
+def _switch_lesson(failed: FailedAttempt) -> Failure | None:
+    """A death in a part that vLLM can do without, if the launcher may switch that off."""
+    death = failed.failure
+    details = death.details & {Detail.THREADS}
+    length = failed.plan.flags.get(MAX_MODEL_LEN)
+    figures = {"fitted_len": length} if isinstance(length, int) else {}
+    lesson = Failure(death.cause, figures=figures, details=details)
+    lesson = replace(lesson, component=death.component, named_switch=death.named_switch)
+    return lesson if _switched(replace(failed, failure=lesson)) else None
+
+
+def _switched(failed: FailedAttempt) -> Plan | None:
+    # A start that fails for a switch has to be repeated without it.
+    if failed.situation.request.options.attempts == 1:
+        return None
+    plans = (apply(remedy, failed) for remedy in _SWITCHES)
+    return next((plan for plan in plans if plan and not plan.runs_like(failed.plan)), None)
+
+
+def is_of_switch(incident: Incident) -> bool:
+    failure = incident.failure
+    has_switch = failure.component or failure.named_switch or Detail.THREADS in failure.details
+    return incident.is_death and bool(has_switch)
+
+
+def may_be_of_switch(failure: Failure) -> bool:
+    """Whether a start can fail so for what runs in place of a part, which may take more memory."""
+    return failure.cause in (*_OF_CODE, Cause.DRIVER, Cause.OOM_PROFILE, Cause.OOM_GRAPHS)
+
+
+def disproves_switches(death: Failure) -> bool:
+    """Whether what runs in place of a part may itself have failed, and so may be the worse."""
+    is_unexplained = not (death.component or death.named_switch or Detail.SILENT in death.details)
+    return death.cause in _OF_CODE and is_unexplained
+
+
 def with_lesson(situation: Situation, plan: Plan, history: History) -> Plan:
     """The plan after the death with which this history ends."""
     situation, death = situation.as_run(plan), history[-1].failure
+    if is_of_switch(history[-1]):
+        switched = _switched(FailedAttempt(situation, plan, death))
+        if switched is None:
+            return plan
+        reason = switched.changes[-1].reason
+        return _retold(plan, switched, f"an earlier server died: {reason}")
     if death.cause in (Cause.OOM_UNKNOWN, Cause.HOST_OOM):
         return _leave_more_room(situation, plan, death)
     if death.cause == Cause.FORKING:
@@ -51,7 +109,8 @@ def with_lesson(situation: Situation, plan: Plan, history: History) -> Plan:
 
 
 def count_graph_faults(history: History) -> int:
-    return sum(each.is_death and each.failure.cause == Cause.GPU_FAULT for each in history)
+    faults = (each for each in history if each.is_death and each.failure.cause == Cause.GPU_FAULT)
+    return sum(not is_of_switch(each) for each in faults)
 
 
 def _fraction_taken(failed: FailedAttempt) -> float:

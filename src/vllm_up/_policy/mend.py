@@ -11,7 +11,7 @@ from vllm_up._hook.vllm_up_plugin.channel import FRACTION, LENGTH, MEASURE, WAIT
 from vllm_up._logs.causes import RULES
 from vllm_up._logs.diagnose import diagnose
 from vllm_up._logs.events import Reported
-from vllm_up._logs.log import read_on
+from vllm_up._logs.reader import read_on
 from vllm_up._logs.scan import Scanner
 from vllm_up._memory.budget import GPU_NOISE_BYTES
 from vllm_up._policy.actions import Answer

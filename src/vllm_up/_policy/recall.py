@@ -146,8 +146,12 @@ def _mark_in_vain(history: History, attempts: int) -> History:
 
 
 def _can_be_seen(failure: Failure) -> bool:
-    """Whether a later launch can tell that it still holds. NCCL's vague errors may be anything."""
-    is_vague = Detail.NCCL_VAGUE in failure.details
+    """Whether a later launch can tell that it still holds.
+
+    NCCL's vague errors may be anything, and others may have taken the threads. Only vLLM knows
+    why it asks for a switch.
+    """
+    is_vague = failure.named_switch or failure.details & {Detail.NCCL_VAGUE, Detail.THREADS}
     return RESPONSES[failure.cause].remembered_while is not None and not is_vague
 
 

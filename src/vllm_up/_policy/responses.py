@@ -9,7 +9,8 @@ from dataclasses import dataclass
 
 from vllm_up._errors import EXIT_NO_FIT, EXIT_NO_RETRY
 from vllm_up._logs.causes import symptoms_of
-from vllm_up._policy import advice, fixes
+from vllm_up._policy.advice import line, memory, model, ranks, software, surroundings
+from vllm_up._policy.advice.ways import worth_trying
 from vllm_up._policy.failed import FailedAttempt
 from vllm_up._policy.remedies import (
     batches,
@@ -17,6 +18,7 @@ from vllm_up._policy.remedies import (
     context,
     graphs,
     host,
+    hub,
     kernels,
     permitted,
     solved,
@@ -63,6 +65,8 @@ class Response:
     may_be_our_flag: bool = False
     # A fork can fail so too, or compiled code that is damaged or stale.
     may_be_shortcut: tuple[Cause, ...] = ()
+    # Its error may name a way out: a harmless switch is then taken first, and any other is quoted.
+    may_name_cure: bool = False
     # Any program can fail so, with no vLLM involved.
     not_only_vllm: bool = False
     # None keeps vLLM's own.
@@ -91,11 +95,11 @@ _FEWER_GRAPHS = (host.skip_compile_cache, kernels.use_piecewise_graphs, graphs.t
 
 RESPONSES = {
     Cause.FREE_MEMORY: Shortage(
-        advice=advice.free_the_memory,
+        advice=memory.free_the_memory,
         remedies=(cache.cap_again,),
     ),
     Cause.KV_TOO_SMALL: Shortage(
-        advice=advice.make_room_for_context,
+        advice=memory.make_room_for_context,
         wants_cache=True,
         remedies=(
             cache.raise_by_shortfall,
@@ -114,7 +118,7 @@ RESPONSES = {
         remedies=(context.pass_fitted_length,),
     ),
     Cause.NO_KV_MEMORY: Shortage(
-        advice=advice.make_room_for_cache,
+        advice=memory.make_room_for_cache,
         wants_cache=True,
         remedies=(
             graphs.trade_graphs_for_cache,
@@ -127,11 +131,11 @@ RESPONSES = {
         adds_up=True,
     ),
     Cause.OOM_WEIGHTS: Shortage(
-        advice=advice.make_room_for_model,
+        advice=memory.make_room_for_model,
         remedies=(permitted.use_more_gpus, *_LESS_WEIGHT),
     ),
     Cause.OOM_PROFILE: Shortage(
-        advice=advice.make_room_for_batches,
+        advice=memory.make_room_for_batches,
         remedies=(
             batches.give_up_cache_for_warm_up,
             context.give_margins_to_warm_up,
@@ -149,13 +153,13 @@ RESPONSES = {
         adds_up=True,
     ),
     Cause.OOM_GRAPHS: Shortage(
-        advice=advice.make_room_beside_cache,
+        advice=memory.make_room_beside_cache,
         remedies=_FOR_GRAPHS,
         # Warm-up runs the model without graphs too.
         last_resorts=(cache.drop_spare_cache, *_LESS_WEIGHT),
     ),
     Cause.OOM_KV_ALLOC: Shortage(
-        advice=advice.make_cache_smaller,
+        advice=memory.make_cache_smaller,
         remedies=(
             cache.fit_to_free_memory,
             cache.fit_fixed_cache,
@@ -165,41 +169,43 @@ RESPONSES = {
         ),
     ),
     Cause.OOM_UNKNOWN: Shortage(
-        advice=advice.make_room_somewhere,
+        advice=memory.make_room_somewhere,
         remedies=_FOR_GRAPHS,
         last_resorts=(cache.drop_spare_cache,),
     ),
     Cause.MEMORY_CHANGED: Response(
-        advice=advice.start_again,
+        advice=memory.start_again,
         remedies=(host.try_again,),
         repeats_after_s=0,
         exit_code=EXIT_NO_FIT,
     ),
     Cause.MAMBA_SLOTS: Shortage(
-        advice=advice.fit_the_slots,
+        advice=memory.fit_the_slots,
         wants_cache=True,
         remedies=(batches.fit_mamba_slots,),
     ),
     Cause.HOST_OOM: Shortage(
-        advice=advice.make_room_in_ram,
+        advice=memory.make_room_in_ram,
         remedies=(host.use_less_ram,),
         not_only_vllm=True,
     ),
     Cause.SHM: Response(
-        advice=advice.enlarge_shm,
+        advice=ranks.enlarge_shm,
         remembered_while=Same.SHM,
         remedies=(host.use_less_shm,),
     ),
     Cause.P2P: Response(
-        advice=advice.do_without_p2p,
+        advice=ranks.do_without_p2p,
         remembered_while=Same.BOOT,
         remedies=(host.drop_custom_all_reduce, host.drop_p2p),
         may_be_shortcut=(Cause.FORKING,),
     ),
     Cause.COMPILE: Response(
-        advice=advice.do_without_compiling,
+        advice=software.do_without_compiling,
+        may_name_cure=True,
         remedies=(
             kernels.use_toolkit_ptxas,
+            host.compile_kernels_afresh,
             kernels.turn_off_component,
             host.skip_compile_cache,
             kernels.use_piecewise_graphs,
@@ -209,7 +215,8 @@ RESPONSES = {
         may_be_shortcut=(Cause.KEPT_CODE,),
     ),
     Cause.KERNEL: Response(
-        advice=fixes.do_without_the_kernel,
+        advice=software.do_without_the_kernel,
+        may_name_cure=True,
         remedies=(kernels.turn_off_component,),
         last_resorts=(kernels.use_piecewise_graphs, graphs.leave_compiled_code),
         inspects=True,
@@ -217,25 +224,27 @@ RESPONSES = {
         may_be_shortcut=(Cause.KEPT_CODE,),
     ),
     Cause.GPU_FAULT: Response(
-        advice=fixes.avoid_the_fault,
+        advice=software.avoid_the_fault,
         remedies=(kernels.turn_off_component, *_FEWER_GRAPHS),
         exit_code=None,
         may_be_shortcut=_EITHER,
     ),
     Cause.HANG: Response(
-        advice=fixes.get_it_moving,
+        advice=software.get_it_moving,
         remedies=(kernels.turn_off_component,),
         exit_code=None,
         may_be_shortcut=_EITHER,
     ),
     Cause.BROKEN_INSTALL: Response(
-        advice=fixes.mend_the_install,
+        advice=software.mend_the_install,
+        may_name_cure=True,
         remedies=(kernels.turn_off_component,),
         inspects=True,
         not_only_vllm=True,
     ),
     Cause.ENGINE_BUG: Response(
-        advice=fixes.report_the_bug,
+        advice=software.report_the_bug,
+        may_name_cure=True,
         remedies=_FEWER_GRAPHS,
         inspects=True,
         may_be_our_flag=True,
@@ -244,44 +253,46 @@ RESPONSES = {
         may_be_shortcut=_EITHER,
     ),
     Cause.CONTEXT_OVER_MODEL: Response(
-        advice=advice.keep_to_the_limit,
+        advice=memory.keep_to_the_limit,
         remembered_while=Same.MODEL_FOLDER,
         remedies=(context.use_model_limit,),
     ),
     Cause.DTYPE: Response(
-        advice=advice.change_the_dtype,
+        advice=software.change_the_dtype,
         remedies=(permitted.use_float16,),
         may_be_our_flag=True,
         remembered_while=Same.LINE,
     ),
     Cause.AUTH: Response(
-        advice="accept the model's licence on its page, and set HF_TOKEN to a token of that account"
-        "\nin Docker: `-e HF_TOKEN`, before the image's name",
+        advice=model.get_access,
+        remedies=(hub.drop_bad_token,),
     ),
     Cause.MODEL_NOT_FOUND: Response(
-        advice="check the model's name and --revision, or that its folder holds config.json and "
-        "weights\na private model looks like a missing one until HF_TOKEN is set",
+        advice=model.find_the_model,
         inspects=True,
     ),
     Cause.HUB: Response(
-        advice=fixes.reach_the_hub,
-        remedies=(host.ask_the_hub_again, host.go_offline),
+        advice=model.reach_the_hub,
+        remedies=(hub.download_without_xet, hub.ask_the_hub_again, hub.go_offline),
         repeats_after_s=5,
         inspects=True,
         not_only_vllm=True,
         exit_code=None,
     ),
     Cause.MODEL_FILES: Response(
-        advice=fixes.fetch_the_files,
+        advice=model.fetch_the_files,
         inspects=True,
     ),
     Cause.WEIGHTS_MISMATCH: Response(
-        advice=fixes.match_the_weights,
+        advice=model.match_the_weights,
+        may_name_cure=True,
+        remedies=(permitted.drop_failed_encoder,),
         inspects=True,
         may_be_our_flag=True,
     ),
     Cause.UNSUPPORTED_MODEL: Response(
-        advice=fixes.use_another_release,
+        advice=model.use_another_release,
+        may_name_cure=True,
         inspects=True,
         may_be_our_flag=True,
     ),
@@ -290,13 +301,14 @@ RESPONSES = {
         remembered_while=Same.LINE,
     ),
     Cause.BAD_ARGS: Response(
-        advice=fixes.correct_the_line,
+        advice=line.correct_the_line,
+        may_name_cure=True,
         may_be_our_flag=True,
         not_only_vllm=True,
         remembered_while=Same.LINE,
     ),
     Cause.DRIVER: Response(
-        advice=fixes.check_the_driver,
+        advice=surroundings.check_the_driver,
         remedies=(host.wait_for_the_driver, kernels.turn_off_component, host.spawn_on_wsl),
         repeats_after_s=15,
         passing=(Detail.NOT_READY,),
@@ -304,12 +316,13 @@ RESPONSES = {
         may_be_shortcut=(Cause.FORKING,),
     ),
     Cause.PARALLEL_LAYOUT: Response(
-        advice=advice.split_otherwise,
+        advice=ranks.split_otherwise,
+        may_name_cure=True,
         may_be_our_flag=True,
         remembered_while=Same.LINE,
     ),
     Cause.PORT_IN_USE: Response(
-        advice=advice.free_the_port,
+        advice=ranks.free_the_port,
         remedies=(host.take_another_port,),
         repeats_after_s=1,
         not_only_vllm=True,
@@ -320,8 +333,9 @@ RESPONSES = {
         not_only_vllm=True,
     ),
     Cause.ENVIRONMENT: Response(
-        advice=fixes.mend_the_surroundings,
-        remedies=(host.adapt_to_the_host,),
+        advice=surroundings.mend_the_surroundings,
+        may_name_cure=True,
+        remedies=(host.adapt_to_the_host, host.use_fewer_threads),
         remembered_while=Same.BOOT,
         not_only_vllm=True,
         may_be_shortcut=(Cause.FORKING,),
@@ -349,7 +363,8 @@ RESPONSES = {
         exit_code=None,
     ),
     Cause.OTHER: Response(
-        advice=fixes.find_the_cause,
+        advice=software.find_the_cause,
+        may_name_cure=True,
         remedies=_FEWER_GRAPHS,
         inspects=True,
         may_be_our_flag=True,
@@ -362,7 +377,12 @@ RESPONSES = {
 def advice_for(failed: FailedAttempt) -> str:
     """What a look at the machine found, what is known of this kind of the cause, and the rest."""
     cause, response = failed.failure.cause, RESPONSES[failed.failure.cause]
+    found = map(str, failed.failure.problems)
     known = [each.advice for each in symptoms_of(cause).signatures if failed.shows(each.detail)]
+    asked = line.own_words(failed) if response.may_name_cure else ""
     general = response.advice if isinstance(response.advice, str) else response.advice(failed)
-    found = [f"{each.problem}: {each.fix}" for each in failed.failure.problems]
-    return "\n".join(filter(None, [*found, fixes.component_fix(failed), *known, general]))
+    ways = worth_trying(failed, "\n".join([asked, software.component_fix(failed), *known]))
+    # Advice to correct a line speaks of the flags that it has.
+    ways += general.split("\n") if cause == Cause.BAD_ARGS else worth_trying(failed, general)
+    advice = "\n".join(filter(None, dict.fromkeys([*found, *ways]))).removeprefix("or ")
+    return advice or software.for_a_report(failed)

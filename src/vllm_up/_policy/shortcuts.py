@@ -65,10 +65,12 @@ def suspects_kept_code_of_death(failure: Failure, ending: Ending) -> bool:
 
 
 def _suspects_fork(failure: Failure, ending: Ending) -> bool:
-    """Not where a component has failed in its own code, nor for a known error of a compiler's."""
+    """Not where a component has failed, or an error names its cure, nor for a compiler's error."""
     shortcuts = RESPONSES[failure.cause].may_be_shortcut
     could_be = Cause.FORKING in shortcuts or (shortcuts and Detail.UNNAMED in failure.details)
-    is_of_host = failure.component or not failure.details.isdisjoint(_OF_THE_HOST)
+    is_of_host = (
+        failure.component or failure.named_switch or not failure.details.isdisjoint(_OF_THE_HOST)
+    )
     return ending.forked and bool(could_be) and not is_of_host
 
 

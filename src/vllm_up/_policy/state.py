@@ -6,11 +6,12 @@ from dataclasses import dataclass, field, replace
 
 from vllm_up._logs.events import Ended
 from vllm_up._logs.log import LogSummary
-from vllm_up._machine.readings import Machine
+from vllm_up._machine.readings import Machine, Problem
 from vllm_up._memory.budget import pools
 from vllm_up._policy.actions import Action, Began
 from vllm_up._policy.disproof import is_disproved
 from vllm_up._policy.failed import Tried
+from vllm_up._policy.lessons import is_of_switch
 from vllm_up._policy.recall import is_shortage, without_in_vain, worth_remembering
 from vllm_up._policy.remedies.context import context_warning
 from vllm_up._policy.replay import Course, replay
@@ -87,6 +88,8 @@ class Launch:
     told: Told = field(default_factory=Told)
     # Others held memory before vLLM's imports, and that reading has yet to be repeated.
     awaits_reading: bool = False
+    # What was seen to be wrong with the line. It decides nothing, and is told again in a verdict.
+    findings: tuple[Problem, ...] = ()
     # A failure that waits for its attempt to end, or for a look at the machine, and that end.
     failure: Failure | None = None
     ended: Ended | None = None
@@ -162,7 +165,14 @@ class Launch:
 
     @property
     def has_learned_less_cache(self) -> bool:
-        return not self.course.learned.isdisjoint([UTILIZATION, KV_CACHE_BYTES])
+        """Another kernel may leave less too, which counts if the context had been whole."""
+        was_whole = any("fitted_len" not in each.figures for each in self.learned_switches)
+        return was_whole or not self.course.learned.isdisjoint([UTILIZATION, KV_CACHE_BYTES])
+
+    @property
+    def learned_switches(self) -> list[Failure]:
+        """The deaths for which the plan does without a part."""
+        return [it.failure for it in self.history if is_of_switch(it) and self.course.learned]
 
     @property
     def summary(self) -> LogSummary:

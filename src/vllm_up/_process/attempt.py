@@ -11,7 +11,8 @@ from dataclasses import replace
 
 from vllm_up._logs.causes import RULES
 from vllm_up._logs.events import AttemptEvent, Ended, Logged, Ready, Suspected
-from vllm_up._logs.log import LogReader, LogSummary
+from vllm_up._logs.log import LogSummary
+from vllm_up._logs.reader import LogReader
 from vllm_up._logs.scan import Scanner
 from vllm_up._output import Outputs
 from vllm_up._process import tree

@@ -27,13 +27,13 @@ class Download:
         # Not as an argument, since it may hold a token.
         self._tell(json.dumps(job))
 
-    def total_bytes(self) -> int | None:
-        """Waits for the size of those files. None if the Hub has not told."""
+    def answer(self) -> dict[str, int]:
+        """Waits for `total_bytes` of those files, or `is_gated`. Empty if the Hub has not told."""
         with contextlib.suppress(OSError, ValueError):
             if output := self._process.stdout:
                 with output:
-                    return int(json.loads(output.readline())["total_bytes"])
-        return None
+                    return dict(json.loads(output.readline()))
+        return {}
 
     def go_on(self) -> None:
         self._tell("")

@@ -82,6 +82,12 @@ def config_folder(request: Request) -> Path | None:
     return Path(request.model)
 
 
+def modelscope_folder(request: Request) -> Path:
+    """ModelScope keeps this path, as the model's folder or as a link to that."""
+    root = _with_home(request.env.get("MODELSCOPE_CACHE") or "~/.cache/modelscope/hub", request.env)
+    return root / "models" / (request.model or "")
+
+
 def cached_folder(cache: Path, request: Request) -> Path | None:
     repository = _repository(cache, request)
     commit = request.text("--revision") or "main"

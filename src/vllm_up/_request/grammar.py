@@ -5,9 +5,11 @@ understood here is left for vLLM to accept or refuse.
 """
 
 import itertools
+import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 # Flags that are only read from the line: those that take no value, and those that take one.
 _SWITCHES = [
@@ -105,6 +107,7 @@ CPU_OFFLOAD = _known("--cpu-offload-gb")
 SWAP_SPACE = _known("--swap-space")
 MEDIA_CACHE = _known("--mm-processor-cache-gb")
 MEDIA_LIMITS = _known("--limit-mm-per-prompt")
+NO_MEDIA = '{"image":0,"video":0,"audio":0}'
 TEXT_ONLY = _known("--language-model-only", _SWITCHES)
 COMPILATION = _known("--compilation-config")
 ATTENTION = _known("--attention-backend")
@@ -256,6 +259,15 @@ def parse_count(text: str) -> int:
 
 def _is_value(word: str) -> bool:
     return not word.startswith("-") or re.fullmatch(r"-\d*\.?\d+", word) is not None
+
+
+def nested(key: str, value: Any) -> dict[str, Any]:
+    first, dot, rest = key.partition(".")
+    return {first: nested(rest, value) if dot else value}
+
+
+def as_json(value: Any) -> str:
+    return json.dumps(value, separators=(",", ":"))
 
 
 def flag_words(overrides: Mapping[str, Value]) -> list[str]:

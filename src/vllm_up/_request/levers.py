@@ -34,7 +34,8 @@ LEVERS = (
     Lever("cpu-offload", (grammar.CPU_OFFLOAD,), needs_permission=True, may_be_refused=True),
     Lever("more-gpus", (grammar.TENSOR_PARALLEL,), needs_permission=True, may_be_refused=True),
     Lever("other-gpus", (), needs_permission=True),
-    Lever("other-kernels", (grammar.LINEAR_BACKEND, grammar.MOE_BACKEND), needs_permission=True),
+    # Of the components' switches, those that compute other numbers.
+    Lever("other-kernels", (), needs_permission=True),
 )
 LEVER_OF = {flag: lever for lever in LEVERS for flag in lever.flags}
 KEEPABLE = tuple(lever.name for lever in LEVERS if not lever.needs_permission)

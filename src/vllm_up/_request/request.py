@@ -15,6 +15,12 @@ from vllm_up._request.secrets import find_secrets, secrets_in_flags
 T = TypeVar("T")
 
 DEFAULT_PORT = 8000
+PARALLEL_SIZES = (
+    grammar.TENSOR_PARALLEL,
+    "--pipeline-parallel-size",
+    "--data-parallel-size",
+    "--prefill-context-parallel-size",
+)
 
 
 @dataclass(frozen=True)
@@ -52,6 +58,16 @@ class Request:
     def number(self, flag: str) -> float | None:
         number = self._parsed(flag, float)
         return number if number is not None and 0 <= number < 1 << 63 else None
+
+    @property
+    def typed(self) -> dict[str, str | None]:
+        """Every flag and its first value, whether the launcher knows the flag or not."""
+        words = grammar.split_flags(self.args[: grammar.end_of_flags(self.args)])
+        found = [(name.partition(".")[0].replace("_", "-"), given) for _at, name, given in words]
+        found += [
+            (use.flag if use.on else f"--no-{use.flag[2:]}", [*use.values]) for use in self.uses
+        ]
+        return {flag: given[0] if given else None for flag, given in found if flag[:2] == "--"}
 
     def may_change(self, flag: str) -> bool:
         if (lever := LEVER_OF.get(flag)) is None:
@@ -121,6 +137,11 @@ class Request:
         stages = self.count("--pipeline-parallel-size") or 1
         context_ranks = self.count("--prefill-context-parallel-size") or 1
         return self.tensor_ranks * stages * context_ranks
+
+    @property
+    def split_by(self) -> list[str]:
+        """The flags by which it has more than one rank."""
+        return [flag for flag in PARALLEL_SIZES if (self.count(flag) or 1) > 1]
 
     @property
     def executor(self) -> str | None:

@@ -1,7 +1,7 @@
 """Reads all that a launch rests on: the line, vLLM's installation, the machine and the model."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from vllm_up._engine.locate import find_program, read_engine
@@ -9,7 +9,7 @@ from vllm_up._engine.release import Engine
 from vllm_up._machine.checkpoint import Checkpoint, UnknownError
 from vllm_up._machine.measure import measure
 from vllm_up._machine.model_files import is_whole_in_cache, model_problems, read_local
-from vllm_up._machine.readings import Machine
+from vllm_up._machine.readings import Machine, Problem
 from vllm_up._memory.budget import pools
 from vllm_up._policy.actions import Inspected
 from vllm_up._policy.warnings import start_warnings
@@ -88,6 +88,12 @@ class HostProbes:
             *package_problems(situation.engine, situation.machine),
         )
         return Inspected(problems, is_whole_in_cache(request))
+
+    def find_problems(self, situation: Situation) -> Iterator[Problem]:
+        # Only now, so that vLLM's start does not wait for these imports.
+        from vllm_up._serve.line_check import find_problems
+
+        return find_problems(situation)
 
     def offered_tokens(self, request: Request) -> int | None:
         return offered_tokens(read_endpoint(request), request.api_key)

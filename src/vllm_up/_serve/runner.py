@@ -21,6 +21,7 @@ from vllm_up._policy.actions import (
     Exit,
     Inspected,
     Measured,
+    Noticed,
     Pause,
     Remember,
     SetCodeAside,
@@ -69,7 +70,7 @@ class Runner:
         self._began = clock.monotonic()
         self._launch = Launch(situation)
         self._events: Iterator[Event] = iter(())
-        self._kept = Kept()
+        self._kept, self._has_looked = Kept(), False
         # What has been measured beside the present attempt.
         self._readings: list[Machine] = []
         self._queue = StartQueue(situation, probes.places(situation), clock, reporter, status)
@@ -198,7 +199,7 @@ class Runner:
         self._reporter.emit(events.attempt_began(launch.attempt, situation))
         attempt = self._process.prepare(situation, plan, self._kept, forks=launch.forks)
         self._heartbeat.attempt = attempt
-        for event in attempt.run():
+        for event in self._with_findings(attempt.run()):
             if isinstance(event, Ended):
                 self._heartbeat.attempt = None
             elif isinstance(event, Logged) and event.summary.phase != self._status.current.phase:
@@ -210,6 +211,21 @@ class Runner:
                 with contained("the check of the context"):
                     offered = self._probes.offered_tokens(situation.request)
                     event = replace(event, offered_tokens=offered)
+            yield event
+
+    def _with_findings(self, attempt: Iterator[Event]) -> Iterator[Event]:
+        """Looks at the line once vLLM has been started. A failed start is told what was seen."""
+        findings, situation = self._process.findings, self._launch.situation
+
+        def look() -> None:
+            findings.look(lambda: self._probes.find_problems(situation))
+
+        for event in attempt:
+            if not self._has_looked:
+                self._has_looked = True
+                self._clock.in_background(look, 0)
+            if isinstance(event, Ended) and not (event.was_ready or event.stopped_by):
+                yield from map(Noticed, findings.take())
             yield event
 
     def _await_memory(self, wish: AwaitMemory) -> Measured:

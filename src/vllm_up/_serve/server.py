@@ -18,6 +18,7 @@ from vllm_up._request.invocation import Invocation
 from vllm_up._request.options import Options
 from vllm_up._request.request import Endpoint, Request, read_endpoint
 from vllm_up._serve import events
+from vllm_up._serve.findings import Findings
 from vllm_up._serve.observe import HostProbes, observe_line, read_line
 from vllm_up._serve.reporter import Reporter
 from vllm_up._serve.runner import Runner
@@ -97,6 +98,7 @@ class VllmProcess:
         self._channel: Channel | None = None
         self._weights: EarlyWeights | None = None
         self._has_started = False
+        self.findings = Findings(reporter.warn)
 
     def prepare(self, situation: Situation, plan: Plan, kept: Kept, *, forks: bool) -> Attempt:
         if forks and not self._obstacle:
@@ -108,7 +110,8 @@ class VllmProcess:
             self._channel = self._channel or Channel()
         # A retry comes to the weights in a moment, and may be for trouble with the Hub.
         is_early = situation.fetches_weights_early and not self._has_started
-        self._weights = EarlyWeights(situation, self._reporter.warn) if is_early else None
+        tell = (self._reporter.warn, self.findings.note)
+        self._weights = EarlyWeights(situation, *tell) if is_early else None
         self._has_started = True
         shortcuts = Shortcuts(self._parent, self._channel, kept, self._weights)
         return Attempt(self._supervisor, self._reporter.outputs, situation, plan, shortcuts)

@@ -6,10 +6,11 @@ from typing import Protocol, TypeVar
 from vllm_up._engine.release import Engine
 from vllm_up._logs.events import AttemptEvent
 from vllm_up._machine.checkpoint import Checkpoint
-from vllm_up._machine.readings import Machine
+from vllm_up._machine.readings import Machine, Problem
 from vllm_up._policy.actions import Inspected
 from vllm_up._process.shortcuts import Kept
 from vllm_up._request.request import Request
+from vllm_up._serve.findings import Findings
 from vllm_up._serve.status import Saved
 from vllm_up._situation import Plan, Situation
 
@@ -42,6 +43,9 @@ class Probes(Protocol):
 
     def inspect(self, situation: Situation) -> Inspected: ...
 
+    def find_problems(self, situation: Situation) -> Iterator[Problem]:
+        """What is wrong with the line, as far as that can be seen in a moment."""
+
     def places(self, situation: Situation) -> list[str]:
         """A name for each GPU in use, which no other GPU, host or boot has."""
 
@@ -71,6 +75,8 @@ class Running(Protocol):
 
 class Process(Protocol):
     """vLLM, over all the attempts of a launcher."""
+
+    findings: Findings
 
     def prepare(self, situation: Situation, plan: Plan, kept: Kept, *, forks: bool) -> Running: ...
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from vllm_up._engine import features
 from vllm_up._machine.host import is_local, read_disk
 from vllm_up._machine.model_files import downloaded_bytes, is_offline, uses_modelscope, weight_paths
+from vllm_up._machine.readings import Problem
 from vllm_up._memory.budget import pools
 from vllm_up._process.download import Download
 from vllm_up._request import grammar
@@ -32,8 +33,10 @@ _PIECE_BYTES = 16 * MIB
 class EarlyWeights:
     """Works beside one attempt, and changes nothing in it whatever becomes of that work."""
 
-    def __init__(self, situation: Situation, warn: Callable[[str], None]) -> None:
-        self._situation, self._warn = situation, warn
+    def __init__(
+        self, situation: Situation, warn: Callable[[str], None], note: Callable[[Problem], None]
+    ) -> None:
+        self._situation, self._warn, self._note = situation, warn, note
         self._download: Download | None = None
         self._is_loading = self._is_over = False
         self._lock = threading.Lock()
@@ -106,8 +109,13 @@ class EarlyWeights:
             if self._is_over or not engine.python:
                 return
             self._download = download = Download(engine.python, env, job)
-        total_bytes = download.total_bytes()
-        if total_bytes and (why := _why_no_room(self._situation, total_bytes)):
+        answer = download.answer()
+        total_bytes = answer.get("total_bytes")
+        if answer.get("is_gated"):
+            problem = f"{request.model} is gated, and the Hub gives no access to it"
+            fix = "accept its licence on its page, and set HF_TOKEN to a token of that account"
+            self._note(Problem("gated", problem, fix))
+        elif total_bytes and (why := _why_no_room(self._situation, total_bytes)):
             self._warn(why)
         elif total_bytes is not None and _may_fill_page_cache(self._situation):
             download.go_on()

@@ -27,6 +27,9 @@ class Failure:
     exception: str | None = None
     raised_in: str | None = None
     component: str | None = None
+    # All lines of that exception's message, and a harmless setting that it asks for, as typed.
+    message: str | None = None
+    named_switch: str | None = None
     problems: tuple[Problem, ...] = ()
     # Where a shortcut is blamed, the cause that the log showed.
     stands_for: Cause | None = None
@@ -34,7 +37,9 @@ class Failure:
     def quoted(self, secrets: Collection[str]) -> "Failure":
         """Fit to be printed and stored."""
         exception = self.exception and mask(self.exception, secrets)
-        return replace(self, evidence=quote(self.evidence, secrets), exception=exception)
+        message = self.message and mask(self.message, secrets)
+        evidence = quote(self.evidence, secrets)
+        return replace(self, evidence=evidence, exception=exception, message=message)
 
 
 @dataclass(frozen=True)

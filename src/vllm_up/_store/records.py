@@ -48,6 +48,9 @@ class _Death:
     figures: Mapping[str, float]
     at: float
     memory: Memory = ()
+    details: frozenset[Detail] = frozenset()
+    component: str | None = None
+    named_switch: str | None = None
 
 
 @dataclass(frozen=True)
@@ -58,7 +61,10 @@ class _Deaths:
 
 
 # No remedy that is remembered goes by these.
-_UNSTORED: stored.Omitted = {_Step: ("exception", "raised_in", "component", "problems")}
+_UNSTORED: stored.Omitted = {
+    _Step: ("exception", "raised_in", "component", "message", "named_switch", "problems")
+}
+_OF_A_DEATH = ("cause", "figures", "details", "component", "named_switch")
 _File = TypeVar("_File", _Starts, _Deaths)
 
 
@@ -104,7 +110,7 @@ def load_deaths(path: Path, gpus: str) -> History:
         return ()
     return tuple(
         Incident(
-            Failure(each.cause, figures=each.figures),
+            Failure(**stored.pick(each, *_OF_A_DEATH)),
             Seen(each.at, each.memory, model=file.model),
             is_death=True,
         )
@@ -117,7 +123,9 @@ def save_deaths(path: Path, history: History, gpus: str) -> None:
         path.unlink(missing_ok=True)
         return
     deaths = tuple(
-        _Death(each.failure.cause, each.failure.figures, each.seen.time, each.seen.memory)
+        _Death(
+            **stored.pick(each.failure, *_OF_A_DEATH), at=each.seen.time, memory=each.seen.memory
+        )
         for each in history[-_MAX_DEATHS:]
     )
     _save(path, stored.to_json(_Deaths(gpus, history[-1].seen.model, deaths)))

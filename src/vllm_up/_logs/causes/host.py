@@ -20,9 +20,15 @@ ROWS.add(
         r"libcuda\.so(?:\.1)?: cannot open shared object",
         r"could not select device driver",
         detail=Detail.NO_GPU,
-        advice="give the container the GPU: `--gpus all`, on a Jetson `--runtime=nvidia`, "
-        "on AMD `--device /dev/kfd --device /dev/dri`; and check CUDA_VISIBLE_DEVICES",
     ),
+    signature(
+        "Jetson",
+        r"NvRmMemInit\w{0,10} failed with Permission denied",
+        weight=GENERAL,
+        explains=True,
+        detail=Detail.VIDEO_GROUP,
+    ),
+    signature("CUDA", r"busy or unavailable", weight=GENERAL, detail=Detail.EXCLUSIVE),
     signature(
         "CUDA, ROCm",
         r"driver on your system is too old",
@@ -33,8 +39,6 @@ ROWS.add(
         r"Driver/library version mismatch",
         r"unsatisfied condition: cuda>=",
         detail=Detail.OLD_DRIVER,
-        advice="update the host's driver and reboot, "
-        "or use a vLLM built for the CUDA version that the driver has",
     ),
     signature(
         "CUDA, ROCm",
@@ -45,7 +49,6 @@ ROWS.add(
         r"Torch not compiled with CUDA enabled",
         r"libcudart\.so[.\d]{0,6}: cannot open shared object",
         detail=Detail.BUILD,
-        advice="use a vLLM and a torch built for this GPU and its CUDA or ROCm version",
     ),
     # With NVSwitches, until the fabric manager has come up after a boot.
     signature(
@@ -62,7 +65,6 @@ ROWS.add(
         r"Unexpected error from cudaGetDeviceCount\(\)(?!.{0,200}out of memory)",
         r"CUDA driver initialization failed",
         r"CUDA unknown error",
-        r"busy or unavailable",
         r"Failed to initialize NVML",
         weight=GENERAL,
     ),
@@ -163,6 +165,15 @@ ROWS.add(
         detail=Detail.CCL,
     ),
     signature(
+        "OpenMP, OpenBLAS, tokenizers",
+        r"libgomp: Thread creation failed",
+        r"OMP: Error #34",
+        r"blas_thread_init: pthread_create failed",
+        r"ThreadPoolBuildError",
+        weight=GENERAL,
+        detail=Detail.THREADS,
+    ),
+    signature(
         "Docker, a shell",
         r"exec: (?:vllm|python3?):? (?:executable file )?not found",
         r"vllm: command not found",
@@ -179,7 +190,7 @@ ROWS.add(
         r"NVMLError_NotSupported",
         weight=GENERAL,
         detail=Detail.NVML,
-        advice="this GPU does not answer NVML, as on a Jetson: use a vLLM built for it",
+        advice="this GPU does not answer NVML, as on a Jetson: use the vLLM image for your JetPack",
     ),
     signature("Jetson", r"UnboundLocalError", within=("current_memory_usage",), detail=Detail.NVML),
     signature(

@@ -4,7 +4,6 @@ import signal
 
 from vllm_up._logs.scan import SIZE, N
 from vllm_up._logs.signature import ECHO, GENERAL, HINT, Rows, count, from_vllm, only_in, signature
-from vllm_up._machine.host import DROP_CACHES
 from vllm_up._situation import Cause, Detail
 
 _FREE = rf"\((?P<free_gib>{N})/(?P<total_gib>{N}) GiB\)"
@@ -45,9 +44,15 @@ _OUT_OF_MEMORY = (
         r"NVML_SUCCESS == r INTERNAL ASSERT FAILED",
         r"NvMapMemAllocInternalTagged",
         detail=Detail.JETSON,
-        advice=f"on a Jetson, first free the page cache by {DROP_CACHES}",
     ),
-    signature("torch", r"torch\.(?:cuda\.)?OutOfMemoryError", weight=GENERAL),
+    signature(
+        "torch",
+        r"torch\.(?:cuda\.)?OutOfMemoryError",
+        # The stable ABI drops the reason, and little else can make an allocation fail.
+        r"torch_call_dispatcher\( aten::(?:new_)?(?:empty|zeros|full|clone|contiguous)",
+        r"aoti_torch_(?:aten_(?:new_)?)?(?:empty|zeros)\w{0,12}\(.{0,200}API call failed",
+        weight=GENERAL,
+    ),
     signature(
         "WSL2",
         r"CUDA driver error: device not ready",

@@ -28,8 +28,6 @@ ROWS.add(
         r"torch\.float\d\d is not supported for quantization method",
         only_in("0.9.1+", r"does not support float16"),
         detail=Detail.FLOAT16,
-        advice="pass the --dtype that the message names: bfloat16 needs compute capability "
-        "8.0, and float32 twice the memory",
     ),
     signature(
         "vLLM's kernels, Triton",
@@ -44,7 +42,6 @@ ROWS.add(
         r"Unsupported data type of kv cache",
         r"type fp8e4nv not supported in this architecture",
         detail=Detail.KV_DTYPE,
-        advice="pass --kv-cache-dtype=auto",
     ),
     raised_in=("check_if_supports_dtype", "check_if_gpu_supports_dtype"),
 )
@@ -58,8 +55,16 @@ ROWS.add(
         r"Cannot access gated repo",
         r"is restricted(?:\. You must| and you are not)",
         r"enable access to public gated repositories",
+    ),
+    # The Hub then answers that even a public model is not found.
+    signature(
+        "the Hub",
         r"Invalid user token",
         r"Access Token .{0,60}is expired",
+        r"Invalid credentials in Authorization header",
+        r"OAuth token (?:signature verification failed|has expired)",
+        explains=True,
+        detail=Detail.EXPIRED,
     ),
     signature("the Hub", r"Client Error: (?:Unauthorized|Forbidden)", weight=GENERAL),
     of_requests=True,
@@ -79,20 +84,17 @@ ROWS.add(
         r"Repo id must (?:be in the form|use alphanumeric)",
         r"Incorrect path_or_model_id",
         detail=Detail.PATH,
-        advice="a folder that does not exist is taken for a name on the Hub: "
-        "check the path, and in a container the volume that holds it",
     ),
     from_vllm("all", r"Cannot find any model weights"),
     signature(
         "the Hub",
         r"LocalEntryNotFoundError",
         r"OfflineModeIsEnabled",
+        r"outgoing traffic has been disabled",
         r"We couldn't connect to http",
         r"Max retries exceeded with url: /(?:api/models|[\w./-]{1,200}/resolve)/",
         weight=GENERAL,
         detail=Detail.OFFLINE,
-        advice="the model is not in the cache and the Hub was not reached: "
-        "unset HF_HUB_OFFLINE, check the network, or mount the cache at HF_HOME",
     ),
     signature(
         "Transformers",

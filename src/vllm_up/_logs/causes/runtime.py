@@ -122,7 +122,6 @@ ROWS.add(
         within=_COMPILER_FRAMES,
         weight=GENERAL,
         detail=Detail.DAMAGED_CACHE,
-        advice="delete ~/.cache/vllm/torch_compile_cache, or set VLLM_DISABLE_COMPILE_CACHE=1",
     ),
     signature(
         "a damaged compile cache",

@@ -22,7 +22,6 @@ ROWS.add(
         r"No valid attention backend found",
         r"is not valid for this configuration(?! \()",
         detail=Detail.BACKEND,
-        advice="leave the attention backend to vLLM, and pass --kv-cache-dtype=auto",
     ),
 )
 
@@ -61,6 +60,7 @@ ROWS.add(
         r"Watchdog caught collective operation timeout",
         r"watchdog got stuck",
         r"RayChannelTimeoutError",
+        r"failed to pass monitoredBarrier",
         only_in("0.4-0.10", r"Engine iteration timed out"),
         weight=GENERAL,
     ),
@@ -70,7 +70,12 @@ ROWS.add(
 ROWS.add(
     Cause.BROKEN_INSTALL,
     from_vllm(
-        "0.6.4+", r"failed to be inspected", weight=GENERAL, wraps=True, detail=Detail.INSPECTION
+        "0.6.4+",
+        r"failed to be inspected",
+        weight=GENERAL,
+        wraps=True,
+        explains=True,
+        detail=Detail.INSPECTION,
     ),
     signature(
         "a shell",

@@ -12,7 +12,6 @@ from vllm_up._situation import Detail, Plan
 
 _SMALL_GRAPH_BATCH = 64
 _SMALLEST_GRAPH_BATCH = 8
-_ALSO_IN_EAGER_MODE = ("sampler", "encoder_attention", "deep_gemm")
 
 
 def give_up_spare_cache(failed: FailedAttempt) -> Plan | None:
@@ -76,7 +75,7 @@ def go_eager_for_cache(failed: FailedAttempt) -> Plan | None:
 
 def skip_compiling(failed: FailedAttempt) -> Plan | None:
     """Eager mode, unless a kernel failed that is built in eager mode too."""
-    if failed.shows(Detail.NVCC) or failed.failure.component in _ALSO_IN_EAGER_MODE:
+    if failed.fails_in_eager_mode_too:
         return None
     return _eager(failed, "eager mode does not compile the model; decoding is slower")
 

@@ -1,4 +1,4 @@
-"""Remedies for what surrounds the engine: RAM, /dev/shm, links between GPUs, the Hub."""
+"""Remedies for what surrounds the engine: RAM, threads, /dev/shm, links between GPUs."""
 
 from dataclasses import replace
 
@@ -15,6 +15,8 @@ from vllm_up._situation import Change, Detail, Plan
 _MAX_REPEATS = 3
 # One nvcc job takes several GiB. Unset, ninja starts more jobs than there are cores.
 _FEW_JOBS = 4
+# vLLM itself gives OpenMP one thread on several GPUs.
+_FEW_THREADS = {"OMP_NUM_THREADS": 1, "RAYON_NUM_THREADS": 4}
 _SPAWN = ("VLLM_WORKER_MULTIPROC_METHOD", "spawn", "a forked process cannot use the GPU here")
 _FOR_SURROUNDINGS = {
     Detail.UVA: (
@@ -52,23 +54,20 @@ def wait_for_the_driver(failed: FailedAttempt) -> Plan | None:
     return try_again(failed) if failed.shows(Detail.NOT_READY) else None
 
 
-def ask_the_hub_again(failed: FailedAttempt) -> Plan | None:
-    """After a 5xx or a 429, the same command in 5, 10 and 20 s."""
-    return try_again(failed) if failed.shows(Detail.BUSY) else None
-
-
-def go_offline(failed: FailedAttempt) -> Plan | None:
-    """`HF_HUB_OFFLINE=1`, if the model is whole in the cache."""
-    reason = "the Hub does not answer, and the model is whole in the cache"
-    return (
-        failed.with_default("HF_HUB_OFFLINE", "1", reason) if failed.shows(Detail.CACHED) else None
-    )
-
-
 def adapt_to_the_host(failed: FailedAttempt) -> Plan | None:
     """WSL2's pinned memory, spawn, sockets for oneCCL, or a longer start limit."""
     rows = (row for detail, row in _FOR_SURROUNDINGS.items() if failed.shows(detail))
     return next((failed.with_default(*row) for row in rows), None)
+
+
+def use_fewer_threads(failed: FailedAttempt) -> Plan | None:
+    """One thread for OpenMP and four for the tokenizer, if no more could be made. Not on a CPU."""
+    if not failed.shows(Detail.THREADS) or failed.situation.on_cpu:
+        return None
+    reason = "a limit on threads was reached, and by default there is one for each core"
+    for name, most in _FEW_THREADS.items():
+        failed = _at_most(failed, name, most, reason)
+    return failed.plan
 
 
 def spawn_on_wsl(failed: FailedAttempt) -> Plan | None:
@@ -98,11 +97,7 @@ def use_less_ram(failed: FailedAttempt) -> Plan | None:
     if not failed.shows(Detail.SWAP):
         jobs = 1 if harder else max(1, min(_FEW_JOBS, (situation.machine.cpus or 2) // 2))
         reason = "kernels that are built at start-up take several GiB for each job"
-        # Images set it for the machine that built them, so a given one is only a ceiling.
-        given = failed.plan.environment(situation.request.env).get("MAX_JOBS")
-        if not (given and given.strip().isdecimal() and 0 < float(given) <= jobs):
-            fewer = failed.plan.with_variable("MAX_JOBS", str(jobs), reason, given)
-            lighter = lighter.with_plan(fewer)
+        lighter = _at_most(lighter, "MAX_JOBS", jobs, reason)
     if harder or not failed.shows(Detail.BUILD):
         size_gib = 0 if harder else 1
         if situation.uses_v0 or failed.shows(Detail.SWAP):
@@ -167,6 +162,14 @@ def skip_compile_cache(failed: FailedAttempt) -> Plan | None:
     return failed.with_default("VLLM_DISABLE_COMPILE_CACHE", "1", reason)
 
 
+def compile_kernels_afresh(failed: FailedAttempt) -> Plan | None:
+    """`TRITON_ALWAYS_COMPILE=1` if a file in Triton's cache is damaged, which also replaces it."""
+    if not (failed.shows(Detail.DAMAGED_CACHE) and failed.shows(Detail.TRITON_CACHE)):
+        return None
+    reason = "a file in Triton's cache is damaged, so its kernels are compiled and stored afresh"
+    return failed.with_default("TRITON_ALWAYS_COMPILE", "1", reason)
+
+
 def _without_all_reduce(failed: FailedAttempt) -> Plan | None:
     situation = failed.situation
     if (
@@ -182,6 +185,14 @@ def _without_all_reduce(failed: FailedAttempt) -> Plan | None:
 
 def _ask_nccl(failed: FailedAttempt) -> Plan | None:
     return failed.with_default("NCCL_DEBUG", "WARN", "NCCL did not say why it failed")
+
+
+def _at_most(failed: FailedAttempt, name: str, most: int, reason: str) -> FailedAttempt:
+    """Images set such a variable for the machine that built them, so a given one is a ceiling."""
+    given = failed.plan.environment(failed.situation.request.env).get(name)
+    if given and given.strip().isdecimal() and 0 < float(given) <= most:
+        return failed
+    return failed.with_plan(failed.plan.with_variable(name, str(most), reason, given))
 
 
 def _smaller(failed: FailedAttempt, flag: str, default_gib: int, size_gib: int) -> FailedAttempt:

@@ -3,31 +3,74 @@
 import json
 from typing import Any
 
-from vllm_up._logs.components import COMPONENT_NAMED
+from vllm_up._logs.components import COMPONENT_NAMED, FORCE_MARLIN, Component
+from vllm_up._logs.named_switches import listed_switch
 from vllm_up._policy.failed import FailedAttempt
-from vllm_up._policy.fixes import as_json, nested
 from vllm_up._request import grammar
-from vllm_up._request.grammar import Value
+from vllm_up._request.grammar import Value, as_json, nested
+from vllm_up._request.request import Request
 from vllm_up._situation import Detail, Plan
+
+
+def take_named_switch(failed: FailedAttempt) -> Plan | None:
+    """[The switch](#switches-that-an-error-names) that vLLM's error names."""
+    typed, request = failed.failure.named_switch or "", failed.situation.request
+    if (switch := listed_switch(typed)) is None or (switch.is_kernel and request.keeps("kernels")):
+        return None
+    setting, _, value = typed.partition("=")
+    reason = "vLLM's error asks for it"
+    if setting == FORCE_MARLIN and not (
+        "other-kernels" in request.options.allow or "marlin" in failed.line.typed.values()
+    ):
+        return None
+    if not setting.startswith("-"):
+        return failed.with_default(setting, value, reason)
+    if _is_chosen(request, setting):
+        return None
+    if not value:
+        return failed.plan.with_flag(setting, False, True, reason)
+    return failed.plan.with_flag(setting, None, int(value) if value.isdigit() else value, reason)
+
+
+def _is_chosen(request: Request, flag: str) -> bool:
+    """Whether the line has this flag, or its opposite."""
+    name = flag.removeprefix("--no-").removeprefix("--")
+    return not {f"--{name}", f"--no-{name}"}.isdisjoint(request.typed)
 
 
 def turn_off_component(failed: FailedAttempt) -> Plan | None:
     """Do without [the component](#components) that failed."""
-    situation, component = failed.situation, COMPONENT_NAMED.get(failed.failure.component or "")
-    if component is None or situation.request.keeps("kernels"):
+    component = COMPONENT_NAMED.get(failed.failure.component or "")
+    if component is None or failed.situation.request.keeps("kernels"):
         return None
-    switch = component.switch(situation.engine)
-    if switch is None or component.chosen_by(situation.request):
+    # Once its own switch has been tried, only the wider one's is left.
+    kinds = component.with_wider[-1:] if _is_off(failed, component) else component.with_wider
+    return next(filter(None, (_without(failed, each) for each in kinds)), None)
+
+
+def _is_off(failed: FailedAttempt, component: Component) -> bool:
+    settings = (each.setting for each in component.switches)
+    return any(name in failed.plan.settings or name in failed.plan.refused for name in settings)
+
+
+def _without(failed: FailedAttempt, component: Component) -> Plan | None:
+    request, switch = failed.situation.request, component.switch(failed.situation.engine)
+    if switch is None or component.chosen_by(request):
+        return None
+    if component.changes_numbers and "other-kernels" not in request.options.allow:
         return None
     reason = f"{component.title} failed, so vLLM does without it"
+    if switch.needs:
+        failed = failed.with_plan(failed.with_default(switch.needs, "1", reason))
     if switch.key:
         is_chosen = switch.key.rpartition(".")[2] in failed.compilation
         return None if is_chosen else with_compilation(failed, switch.key, switch.value, reason)
     if not switch.setting.startswith("-"):
-        return failed.with_default(switch.setting, str(switch.value), reason)
+        return failed.plan.with_variable(switch.setting, str(switch.value), reason)
     if switch.value is False:
-        return failed.plan.with_flag(f"--no-{switch.setting[2:]}", False, True, reason)
-    return failed.plan.with_flag(switch.setting, None, switch.value, reason)
+        return failed.plan.with_flag(switch.typed, False, True, reason)
+    old = failed.plan.flags.get(switch.setting)
+    return failed.plan.with_flag(switch.setting, old, switch.value, reason)
 
 
 def use_piecewise_graphs(failed: FailedAttempt) -> Plan | None:

@@ -20,7 +20,6 @@ _ALIKE_SHARE = 0.9
 _WORKING_BYTES = 4 * GIB
 # Offloaded weights are pinned, and the host has to live on.
 _HOST_SHARE = 0.75
-_NO_MEDIA = '{"image":0,"video":0,"audio":0}'
 
 
 def use_float16(failed: FailedAttempt) -> Plan | None:
@@ -63,12 +62,12 @@ def drop_media(failed: FailedAttempt) -> Plan | None:
         return failed.plan.with_flag(grammar.TEXT_ONLY, False, True, reason)
     if request.has(grammar.MEDIA_LIMITS) or not engine.has(features.JSON_MEDIA_LIMITS):
         return None
-    return failed.plan.with_flag(grammar.MEDIA_LIMITS, None, _NO_MEDIA, reason)
+    return failed.plan.with_flag(grammar.MEDIA_LIMITS, None, grammar.NO_MEDIA, reason)
 
 
 def drop_failed_encoder(failed: FailedAttempt) -> Plan | None:
-    """`text-only` if the media encoder failed."""
-    return drop_media(failed) if failed.shows(Detail.MEDIA) else None
+    """`text-only` if the media encoder failed, or the checkpoint has none."""
+    return drop_media(failed) if failed.shows(Detail.MEDIA, Detail.NO_ENCODER) else None
 
 
 def use_more_gpus(failed: FailedAttempt) -> Plan | None:

@@ -1,22 +1,32 @@
-"""What the user can do about a lack of memory, or a line that does not fit the GPUs.
+"""Advice for a lack of memory, and for a context that is too long."""
 
-Each line is one way. `fixes.py` has the advice for the other causes.
-"""
+import re
 
 from vllm_up._engine import features
+from vllm_up._engine.release import Regime
 from vllm_up._machine.host import DROP_CACHES
 from vllm_up._machine.readings import Gpu
-from vllm_up._memory.budget import MIN_FRACTION, round_up
+from vllm_up._memory.budget import round_up
 from vllm_up._memory.floor import reserve_bytes, unowned_bytes
 from vllm_up._memory.placement import emptier_gpus
-from vllm_up._memory.shm_need import advised_gib
+from vllm_up._policy.advice.ways import (
+    either,
+    gpu_tool,
+    permission,
+)
 from vllm_up._policy.failed import JITTER_BYTES, FailedAttempt, just_under
 from vllm_up._request import grammar
 from vllm_up._situation import Cause, Detail
-from vllm_up._units import GIB, MIB, show_bytes
+from vllm_up._units import GIB, show_bytes
 
 # A fraction that most GPUs can give.
 _HIGH_FRACTION = 0.95
+# Less than this holds hardly any model.
+_LOW_FRACTION = 0.1
+# Beside weights that take this much of a GPU, the CUDA context leaves no batch any room.
+_FULL_SHARE = 0.93
+_LACKS_PAGES = (Cause.OOM_WEIGHTS, Cause.OOM_PROFILE, Cause.OOM_KV_ALLOC, Cause.OOM_UNKNOWN)
+_OWN_USE = r"this process has (\d+\.\d+) GiB|(\d+\.\d+) GiB is allocated by PyTorch"
 _MAX_HOLDERS = 5
 
 
@@ -27,11 +37,16 @@ def free_the_memory(failed: FailedAttempt) -> str:
         failed.situation.cache_is_fixed or not failed.figure("needed_gib")
     ):
         return f"{seen}lower VLLM_CPU_KVCACHE_SPACE or --kv-cache-memory-bytes, or unset it"
-    lower = f"lower {grammar.UTILIZATION}"
-    if (fractions := failed.fitting_fractions) and fractions[0] > MIN_FRACTION:
-        lower = f"pass {grammar.UTILIZATION}={fractions[0]}"
-    ways = [f"{seen}stop what holds the memory ({_who_holds(failed)})", lower]
-    if _may_be_unified(failed):
+    ways = [f"{seen}stop what holds the memory ({_who_holds(failed)})"]
+    if not (fractions := failed.fitting_fractions):
+        ways.append(f"lower {grammar.UTILIZATION}")
+    elif fractions[0] >= _LOW_FRACTION:
+        ways.append(f"pass {grammar.UTILIZATION}={fractions[0]}")
+    if len(failed.situation.machine.gpus) != 1 and not (
+        _is_unified(failed) or failed.situation.on_cpu
+    ):
+        ways.append("give vLLM another GPU, if there is a free one")
+    if _is_unified(failed):
         ways.append(f"get back what a Jetson or DGX Spark keeps after each start, by {DROP_CACHES}")
     return either(ways)
 
@@ -53,7 +68,7 @@ def make_room_for_context(failed: FailedAttempt) -> str:
         ways.append("pass --max-model-len=auto")
     if situation.cache_is_fixed:
         need = failed.figure_bytes("needed_gib")
-        ways.append(f"give the cache {show_bytes(need) if need else 'more memory'}")
+        ways.append(f"raise {_fixed_cache(failed)}" + (f" to {show_bytes(need)}" if need else ""))
     else:
         ways += _more_memory(failed)
     if not situation.on_cpu and not failed.figure("kv_cache_bits"):
@@ -66,7 +81,9 @@ def make_room_for_cache(failed: FailedAttempt) -> str:
     have, weights = failed.cache_bytes, failed.figure_bytes("weights_gib")
     facts = [f"the weights take {show_bytes(weights)}"] if weights else []
     facts += [f"{show_bytes(-have)} is missing before any KV cache"] if have and have < 0 else []
-    ways = [*_more_memory(failed), *_smaller_batches(failed), "use a smaller or quantized model"]
+    if failed.situation.cache_is_fixed:
+        return f"the cache was given too small a size: raise {_fixed_cache(failed)}, or unset it"
+    ways = [*_more_memory(failed), "use a smaller or quantized model", *_smaller_batches(failed)]
     return _after(facts, ways)
 
 
@@ -75,6 +92,8 @@ def make_room_for_model(failed: FailedAttempt) -> str:
     facts = []
     if checkpoint := failed.figure_bytes("checkpoint_gib"):
         facts.append(f"the checkpoint has {show_bytes(checkpoint)}")
+    elif weights := failed.figure_bytes("weights_gib"):
+        facts.append(f"the weights take {show_bytes(weights)}")
     room = (
         budget.tightest.spare_bytes - reserve_bytes(situation)[1] if budget else failed.total_bytes
     )
@@ -83,29 +102,35 @@ def make_room_for_model(failed: FailedAttempt) -> str:
         # Activations, graphs and a small cache take about a fifth.
         ranks = situation.request.ranks_per_replica
         smaller += f": about {show_bytes(0.8 * room * ranks)} of weights would fit"
-    ways = [*_free_memory(failed), *_more_gpus(failed), smaller]
-    if not situation.unified and not situation.on_cpu:
+    ways = [*_free_memory(failed), smaller, *_more_gpus(failed)]
+    if not _is_unified(failed) and not situation.on_cpu:
         allow = permission(failed, "cpu-offload")
         ways.append(f"keep some weights in RAM by --cpu-offload-gb{allow}, slowly")
     return _after(facts, ways)
 
 
 def make_room_for_batches(failed: FailedAttempt) -> str:
+    weights, total = failed.figure_bytes("weights_gib"), failed.total_bytes
+    if weights and total and weights > _FULL_SHARE * total and not failed.has_cache:
+        return make_room_for_model(failed)
     media = "allow fewer images or videos in a request: --limit-mm-per-prompt\n"
     ways = [*_smaller_batches(failed), *_free_memory(failed), *_more_gpus(failed)]
+    # The trial run is repeated once the cache is there.
+    if failed.has_cache and failed.situation.regime is not Regime.MEASURES:
+        ways.insert(0, _smaller_cache(failed))
     return media + either(ways) if failed.shows(Detail.MEDIA) else either(ways)
 
 
 def make_room_beside_cache(failed: FailedAttempt) -> str:
-    eager = [] if failed.eager else ["pass --enforce-eager, which makes decoding slower"]
-    lower = f"{_lower_fraction(failed)}, with a shorter --max-model-len if the context then fails"
-    return either([lower, *eager, *_free_memory(failed)])
+    lower = f"{_smaller_cache(failed)}, with a shorter --max-model-len if the context then fails"
+    eager = "pass --enforce-eager, which makes decoding slower"
+    return either([lower, eager, *_free_memory(failed)])
 
 
 def make_cache_smaller(failed: FailedAttempt) -> str:
-    ways = [] if failed.situation.cache_is_fixed else [_lower_fraction(failed)]
-    if failed.situation.cache_is_fixed or failed.can_pass(grammar.KV_CACHE_BYTES):
-        ways.append("pass a small --kv-cache-memory-bytes; a shorter context alone frees nothing")
+    ways = [f"{_smaller_cache(failed)}; a shorter context alone frees nothing"]
+    if not failed.situation.cache_is_fixed and failed.can_pass(grammar.KV_CACHE_BYTES):
+        ways.append("pass a small --kv-cache-memory-bytes")
     return either([*ways, *_free_memory(failed)])
 
 
@@ -120,8 +145,8 @@ def make_room_somewhere(failed: FailedAttempt) -> str:
     ]
     if failed.failure.phase == "listening":
         ways = [
-            "leave more room outside the cache: lower --gpu-memory-utilization, as the launcher's "
-            "next start does if cache is spare",
+            f"leave more room outside the cache: {_smaller_cache(failed)}; the launcher's next "
+            "start makes room if cache is spare",
             "lower --max-num-batched-tokens or --max-num-seqs",
             "see that no other process takes GPU memory",
         ]
@@ -144,64 +169,17 @@ def make_room_in_ram(failed: FailedAttempt) -> str:
     ways = [f"raise the container's memory limit{limit}: `--memory`, or `resources.limits.memory`"]
     if failed.shows(Detail.SLURM) or "SLURM_JOB_ID" in situation.request.env:
         ways = ["ask Slurm for more RAM: `--mem`, or `--mem-per-gpu`"]
-    if "MAX_JOBS" not in failed.plan.env:
+    if "MAX_JOBS" not in failed.plan.env and failed.failure.phase != "listening":
         ways.insert(
             0 if failed.shows(Detail.BUILD) else 1,
             "set MAX_JOBS=4 or less, so that fewer kernels are built at once",
         )
-    if _may_be_unified(failed) or situation.on_cpu:
+    is_known = situation.gpus or failed.shows(Detail.XPU, Detail.ROCM, Detail.NPU, Detail.SLURM)
+    if _is_unified(failed) or situation.on_cpu or not is_known:
         ways.append(
-            f"{_lower_fraction(failed)}, where the cache is in RAM too (Jetson, DGX Spark, CPU)"
+            f"{_smaller_cache(failed)}, where the cache is in RAM too (Jetson, DGX Spark, CPU)"
         )
     return either([*ways, "see in `dmesg` whether the kernel killed it"])
-
-
-def enlarge_shm(failed: FailedAttempt) -> str:
-    situation, shm = failed.situation, failed.situation.machine.shm
-    required = (failed.figure("required_mib") or 0) * MIB
-    size = advised_gib(situation, situation.request.workers, required)
-    free_mib = failed.figure("free_mib")
-    free = shm.free_bytes if shm else None if free_mib is None else free_mib * MIB
-    now = "" if free is None else f"/dev/shm has {show_bytes(free)} free; "
-    return now + shm_settings(size)
-
-
-def shm_settings(gib: int) -> str:
-    return (
-        f"add --shm-size={gib}g to `docker run`\n"
-        f"compose: `shm_size: {gib}g`\n"
-        f"Kubernetes: mount `emptyDir: {{medium: Memory, sizeLimit: {gib}Gi}}` at /dev/shm"
-    )
-
-
-def do_without_p2p(failed: FailedAttempt) -> str:
-    env = {**failed.situation.request.env, **failed.plan.env}
-    ways = [] if failed.line.switch(grammar.NO_ALL_REDUCE) else [f"pass {grammar.NO_ALL_REDUCE}"]
-    if env.get("NCCL_P2P_DISABLE") != "1":
-        ways.append(f"{'also ' if ways else ''}set NCCL_P2P_DISABLE=1, which needs more /dev/shm")
-    ways.append("turn PCIe ACS off on the host, or boot it with iommu=pt")
-    if failed.shows(Detail.HANG):
-        ways.append(
-            "see by NCCL_DEBUG=INFO where it waits; if it is only slow, raise --up-stall-timeout"
-        )
-    return either(ways)
-
-
-def do_without_compiling(failed: FailedAttempt) -> str:
-    if failed.shows(Detail.NVCC) or failed.failure.component == "sampler":
-        return ""
-    if failed.eager:
-        return "kernels are built even in eager mode: read the compiler's first error in the log"
-    if failed.shows(Detail.GRAPHS):
-        return fewer_graphs(failed)
-    return "pass --enforce-eager to skip compiling the model, if not every kernel; it is slower"
-
-
-def fewer_graphs(failed: FailedAttempt) -> str:
-    eager = "pass --enforce-eager, which makes decoding slower"
-    if not failed.has_full_graphs:
-        return eager
-    return f"""pass --compilation-config='{{"cudagraph_mode":"PIECEWISE"}}'\nor {eager}"""
 
 
 def keep_to_the_limit(failed: FailedAttempt) -> str:
@@ -210,38 +188,6 @@ def keep_to_the_limit(failed: FailedAttempt) -> str:
     if failed.situation.request.options.min_context:
         fix += _below_minimum(failed, limit)
     return f"{fix}\nVLLM_ALLOW_LONG_MAX_MODEL_LEN would only make the model answer wrongly"
-
-
-def split_otherwise(failed: FailedAttempt) -> str:
-    if failed.shows(Detail.TOO_FEW_GPUS):
-        gpus = failed.figure("gpus") or len(failed.situation.machine.gpus)
-        most = f"at most {gpus:.0f}" if gpus else "no more than the GPUs that vLLM sees"
-        return either(
-            [
-                f"make --tensor-parallel-size times --pipeline-parallel-size {most}",
-                "show it more GPUs: check `--gpus` and CUDA_VISIBLE_DEVICES",
-            ]
-        )
-    heads, size = int(failed.figure("heads") or 0), int(failed.figure("tensor_parallel_size") or 0)
-    if not (heads > 0 and 0 < size < 10_000):
-        return "pass a smaller --tensor-parallel-size; --pipeline-parallel-size can use the rest"
-    best = max(count for count in range(1, size + 1) if heads % count == 0)
-    return either(
-        [
-            f"pass --tensor-parallel-size={best}, which divides the {heads} heads",
-            f"use all {size} GPUs, more slowly, by --tensor-parallel-size=1 "
-            f"--pipeline-parallel-size={size}",
-        ]
-    )
-
-
-def free_the_port(failed: FailedAttempt) -> str:
-    if failed.shows(Detail.INTERNAL_PORT):
-        return (
-            "this is a port between vLLM's own processes, so another --port does not help\n"
-            "start again, not at the same moment as another vLLM; or give each its own VLLM_PORT"
-        )
-    return "stop the other server, or pass another --port"
 
 
 def start_again(failed: FailedAttempt) -> str:
@@ -254,49 +200,37 @@ def start_again(failed: FailedAttempt) -> str:
     return f"free memory went from {before} to {after} GiB; {fix}"
 
 
-def change_the_dtype(failed: FailedAttempt) -> str:
-    if failed.shows(Detail.BFLOAT16):
-        allow = permission(failed, "float16")
-        return f"pass --dtype=float16{allow}; its range is smaller, so answers may change"
-    return "" if failed.shows(Detail.FLOAT16, Detail.KV_DTYPE) else "pass another --dtype"
-
-
-def gpu_tool(failed: FailedAttempt) -> str:
-    if (
-        failed.shows(Detail.XPU)
-        or "xpu" in f"{failed.situation.engine.version}{failed.situation.engine.torch}"
-    ):
-        return "xpu-smi"
-    return "rocm-smi" if failed.shows(Detail.ROCM) else failed.situation.vendor.tool
-
-
-def permission(failed: FailedAttempt, name: str) -> str:
-    return "" if name in failed.situation.request.options.allow else f" (--up-allow {name})"
-
-
 def _below_minimum(failed: FailedAttempt, length: float | None) -> str:
     if not length or length >= failed.least_context:
         return ""
     return f" (the launcher goes no lower than {failed.least_context}; see --up-min-context)"
 
 
-def either(ways: list[str]) -> str:
-    return "\nor ".join(ways) or "add memory"
-
-
 def _after(facts: list[str], ways: list[str]) -> str:
-    return f"{', '.join(facts)}; {either(ways)}" if facts else either(ways)
+    way = either(ways) or "add memory"
+    return f"{', '.join(facts)}; {way}" if facts else way
 
 
-def _lower_fraction(failed: FailedAttempt) -> str:
+def _smaller_cache(failed: FailedAttempt) -> str:
+    if failed.situation.cache_is_fixed:
+        return f"lower {_fixed_cache(failed)}"
     total = failed.total_bytes
     step = max(0.02, 2 * GIB / total) if total else 0.05
     fraction = round(max(failed.fraction - step, failed.fraction / 2), 2)
-    known = failed.budget or failed.figure("utilization")
-    return (
-        f"pass {grammar.UTILIZATION}={fraction}"
-        if known
-        else f"lower {grammar.UTILIZATION} by 0.05"
+    if not _knows_fraction(failed) or fraction < _LOW_FRACTION:
+        return f"lower {grammar.UTILIZATION} a little"
+    return f"pass {grammar.UTILIZATION}={fraction}"
+
+
+def _fixed_cache(failed: FailedAttempt) -> str:
+    sizes = (grammar.KV_CACHE_BYTES, "--num-gpu-blocks-override")
+    return next(filter(failed.line.has, sizes), "VLLM_CPU_KVCACHE_SPACE")
+
+
+def _knows_fraction(failed: FailedAttempt) -> bool:
+    is_default = failed.knows_line and failed.situation.engine.is_dated
+    return bool(
+        failed.budget or failed.figure("utilization") or failed.line.utilization or is_default
     )
 
 
@@ -306,6 +240,8 @@ def _smaller_batches(failed: FailedAttempt) -> list[str]:
     seqs = int(failed.line.count(grammar.MAX_NUM_SEQS) or failed.figure("max_num_seqs") or 0)
     tokens = int(failed.line.count(grammar.BATCHED_TOKENS) or failed.figure("batched_tokens") or 0)
     fewer = f"pass --max-num-seqs={seqs // 4}" if seqs >= 4 else "lower --max-num-seqs"
+    if 0 < seqs < 4:
+        return [f"pass --max-num-batched-tokens={tokens // 2}"] if tokens >= 2048 else []
     if failed.shows(Detail.SAMPLER):
         has_both = all(map(failed.situation.engine.has, (features.V0, features.V1_BY_DEFAULT)))
         return [fewer, "use the older engine, by VLLM_USE_V1=0"] if has_both else [fewer]
@@ -322,13 +258,15 @@ def _more_memory(failed: FailedAttempt) -> list[str]:
 
 def _raise_fraction(failed: FailedAttempt) -> list[str]:
     budget = failed.budget
+    if failed.situation.cache_is_fixed:
+        return [f"raise {_fixed_cache(failed)}"]
     if budget is None:
-        if failed.fraction >= _HIGH_FRACTION and failed.figure("utilization"):
+        if failed.fraction >= _HIGH_FRACTION and _knows_fraction(failed):
             return []
         if failed.failure.cause != Cause.KV_TOO_SMALL or not (lacking := failed.shortfall_bytes()):
             return [f"raise {grammar.UTILIZATION}, if memory is free"]
         how = f"raise {grammar.UTILIZATION} by the {show_bytes(lacking)} that the cache lacks"
-        if (total := failed.total_bytes) and failed.figure("utilization"):
+        if (total := failed.total_bytes) and _knows_fraction(failed):
             fraction = round_up(failed.fraction + (lacking + JITTER_BYTES) / total)
             return [f"{how}, to {fraction}, if that much is free"] if fraction < 1 else []
         return [f"{how}, if that much is free"]
@@ -340,15 +278,7 @@ def _raise_fraction(failed: FailedAttempt) -> list[str]:
 def _free_memory(failed: FailedAttempt, *, surely: bool = False) -> list[str]:
     situation, budget, ram = failed.situation, failed.budget, failed.situation.machine.ram
     if budget is None:
-        ways = [f"stop what else holds the memory ({_who_holds(failed)})"]
-        lacks_pages = failed.failure.cause in (
-            Cause.OOM_WEIGHTS,
-            Cause.OOM_KV_ALLOC,
-            Cause.OOM_UNKNOWN,
-        )
-        if lacks_pages and _may_be_unified(failed) and not failed.shows(Detail.JETSON):
-            ways.append(f"on a Jetson or DGX Spark, free the page cache by {DROP_CACHES}")
-        return ways
+        return _free_unseen_memory(failed)
     ways, pool = [], budget.tightest
     if other := emptier_gpus(situation):
         ways.append(other.advice)
@@ -362,6 +292,8 @@ def _free_memory(failed: FailedAttempt, *, surely: bool = False) -> list[str]:
         ways.append(
             f"drop the {cache} of page cache that this vLLM counts as used, by {DROP_CACHES}"
         )
+    elif situation.unified and failed.shows(Detail.JETSON):
+        ways.insert(0, f"free the page cache by {DROP_CACHES}")
     if given := situation.request.options.memory_bytes:
         ways.insert(0, f"raise --up-memory from {show_bytes(given)}")
     # The launcher's own reserve gives way by itself.
@@ -370,23 +302,35 @@ def _free_memory(failed: FailedAttempt, *, surely: bool = False) -> list[str]:
     return ways
 
 
+def _free_unseen_memory(failed: FailedAttempt) -> list[str]:
+    ways = []
+    if failed.failure.cause in _LACKS_PAGES and _is_unified(failed):
+        ways.append(f"on a Jetson or DGX Spark, free the page cache by {DROP_CACHES}")
+    if not _had_gpu_alone(failed):
+        ways.append(f"stop what else holds the memory ({_who_holds(failed)})")
+    return ways
+
+
+def _had_gpu_alone(failed: FailedAttempt) -> bool:
+    """Whether, by torch's error, vLLM itself held nearly all."""
+    own, total = re.search(_OWN_USE, failed.failure.exception or ""), failed.figure("total_gib")
+    return bool(own and total and float(own[1] or own[2]) > _FULL_SHARE * total)
+
+
 def _more_gpus(failed: FailedAttempt) -> list[str]:
-    if failed.situation.on_cpu or failed.situation.unified:
+    if failed.situation.on_cpu or _is_unified(failed):
         return []
     return [f"use more GPUs with --tensor-parallel-size{permission(failed, 'more-gpus')}"]
 
 
-def _may_be_unified(failed: FailedAttempt) -> bool:
-    """A log alone does not tell."""
-    situation = failed.situation
-    is_known = situation.gpus or situation.on_cpu or failed.shows(Detail.XPU, Detail.ROCM)
-    return situation.unified or not is_known
+def _is_unified(failed: FailedAttempt) -> bool:
+    return failed.situation.unified or failed.shows(Detail.UNIFIED, Detail.TEGRA)
 
 
 def _who_holds(failed: FailedAttempt) -> str:
     if known := describe_holders(*failed.situation.gpus):
         return known
-    in_ram = failed.situation.on_cpu or failed.situation.unified
+    in_ram = failed.situation.on_cpu or _is_unified(failed)
     return f"see `{'top -o %MEM' if in_ram else gpu_tool(failed)}` on the host"
 
 
