@@ -51,6 +51,7 @@ _EPISODES = (
     Episode({"p2p": "hangs"}, ends_unseen=True),
     Episode(fates=(_OVERLOAD,), ends_unseen=True),
     Episode(fates=(_GRAPH_FAULT,) * 3, ends_unseen=True),
+    Episode(fates=(Fate({"fails_in": "attention"}),), ends_unseen=True),
     Episode(has_visitor=True, ends_unseen=True),
 )
 

@@ -59,7 +59,7 @@ class _Handler(BaseHTTPRequestHandler):
         if path.startswith("/xet"):
             self._send_xet(path)
         elif token == hub.expired_token:
-            self._send(401, {"error": 'User Access Token "old" is expired'}, "RepoNotFound")
+            self._send(401, {}, "RepoNotFound", 'User Access Token "old" is expired')
         elif hub.token not in (None, token) and (kind == "resolve" or not hub.is_gated):
             self._send(401, {}, "GatedRepo")
         elif NAME not in path:
@@ -80,9 +80,9 @@ class _Handler(BaseHTTPRequestHandler):
     def do_HEAD(self):
         self.do_GET()
 
-    def _send(self, status, body, error=""):
+    def _send(self, status, body, error="", message=""):
         data = json.dumps(body).encode()
-        why = {"X-Error-Code": error, "X-Error-Message": body["error"] if "error" in body else ""}
+        why = {"X-Error-Code": error, "X-Error-Message": message}
         self._send_head(status, {"Content-Length": len(data), **why})
         if self.command == "GET":
             self.wfile.write(data)

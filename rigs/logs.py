@@ -11,6 +11,9 @@ with (FOLDER / "failures.jsonl").open(encoding="utf-8") as file:
 with (FOLDER / "reports.jsonl").open(encoding="utf-8") as file:
     REPORTS = [json.loads(line) for line in file]
 
+with (FOLDER / "whole-logs.jsonl").open(encoding="utf-8") as file:
+    WHOLE_LOGS = [json.loads(line) for line in file]
+
 # Each log of real vLLM, with its cause.
 REAL = {
     "0.32.0-engine-killed-ready": "other",

@@ -26,7 +26,7 @@ PERMITTED = {
     "float16": {"--dtype"},
     "text-only": {"--language-model-only", "--limit-mm-per-prompt"},
     "cpu-offload": {"--cpu-offload-gb"},
-    "other-kernels": {"--linear-backend", "--moe-backend"},
+    "other-kernels": {"--linear-backend", "--moe-backend", "VLLM_TEST_FORCE_FP8_MARLIN"},
     "more-gpus": {"--tensor-parallel-size"},
     "other-gpus": {"CUDA_VISIBLE_DEVICES"},
 }

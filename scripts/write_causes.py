@@ -11,7 +11,9 @@ from vllm_up._engine.features import Releases
 from vllm_up._errors import EXIT_NO_FIT
 from vllm_up._logs.causes import symptoms_of
 from vllm_up._logs.components import COMPONENTS
+from vllm_up._logs.named_switches import NAMED_SWITCHES, NamedSwitch
 from vllm_up._logs.origins import BROAD_ORIGINS, SURE_ORIGINS
+from vllm_up._policy.remedies.kernels import take_named_switch
 from vllm_up._policy.responses import RESPONSES, Remedy, Response
 from vllm_up._situation import Cause
 
@@ -62,9 +64,21 @@ def rewrite(page: str, responses: Mapping[Cause, Response] = RESPONSES) -> str:
             for c in COMPONENTS
         ),
     )
+    named = _table(
+        ("Setting", "Value"),
+        ((f"`{it.setting}`", _named_value(it)) for it in NAMED_SWITCHES),
+    )
     tables = {"Causes": signatures, "Remedies": remedies, "Components": components}
+    tables["Switches that an error names"] = named
     sections = "".join(f"## {title}\n\n{table}\n\n" for title, table in tables.items())
     return f"{head}{BEGIN}\n\n{sections}{END}{tail}"
+
+
+def _named_value(switch: NamedSwitch) -> str:
+    if not switch.values:
+        return "-"
+    value = switch.value or switch.values
+    return f"`{value}`" if value.isalnum() else "The error's"
 
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
@@ -93,6 +107,8 @@ def _remedies(response: Response) -> str:
     first, last = (
         "; ".join(map(_describe, each)) for each in (response.remedies, response.last_resorts)
     )
+    if response.may_name_cure:
+        first = "; ".join(filter(None, [_describe(take_named_switch), first]))
     return _capital(first or "none") + (f". When none of those is left: {last}" if last else "")
 
 

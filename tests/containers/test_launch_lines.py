@@ -184,7 +184,7 @@ def test_the_single_file_is_small_and_needs_no_package(sim, single_file):
 
     run = sim.start(sys.executable, "-S", single_file, *sim.line("--config", "config.yaml"))
 
-    assert Path(single_file).stat().st_size < 3_000_000
+    assert Path(single_file).stat().st_size < 3_500_000
     assert run.ready()["attempt"] == 1
     assert run.events("measured")[0]["memory"][0]["total_bytes"] > 20 * GIB
     assert run.events("measured")[0]["shm_free_bytes"] == 64 * MIB

@@ -8,6 +8,7 @@ import pytest
 from rigs.file_hub import NAME, FileHub
 from rigs.null_gpu.environments import JETSON, NEWEST
 from rigs.null_gpu.models import MODELS, model_folder, tensors, write_shards, write_weights
+from rigs.real import START_TIMEOUT_S
 from tests.gpu.releases import on
 from tests.gpu.servers import ANSWER_TOKENS, causes, complete, launch
 
@@ -99,10 +100,13 @@ def test_an_empty_file_in_tritons_cache_is_replaced(gpus, tmp_path):
 
 @on(JETSON)
 def test_a_missing_certificate_is_told_before_the_load_and_costs_no_second_one(gpus, tmp_path):
-    run = gpus.launch(H100, gpus.line("tiny", *QUICK, f"--ssl-certfile={tmp_path}/a.pem"))
+    run = gpus.start(
+        H100, "vllm-up", *gpus.line("tiny", *QUICK, f"--ssl-certfile={tmp_path}/a.pem")
+    )
+    run.wait_until(lambda: "a.pem, which --ssl-certfile names" in run.output, START_TIMEOUT_S)
+    assert "non-default args" not in run.output
 
-    assert run.wait() == 78
+    assert run.wait(START_TIMEOUT_S) == 78
     (verdict,) = run.events("gave_up")
-    assert run.output.index("a.pem, which --ssl-certfile names") < run.output.index("non-default")
     assert [each["cause"] for each in verdict["tried"]] == ["bad_args"]
     assert verdict["fix"].startswith(f"{tmp_path}/a.pem, which --ssl-certfile names, is missing")

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rigs.logs import CASES, MESSAGES, REAL, REPORTS, real, traceback
+from rigs.logs import CASES, MESSAGES, REAL, REPORTS, WHOLE_LOGS, real, traceback
 from rigs.situations import read
 from vllm_up._logs.causes import RULES, SIGNATURES
 from vllm_up._logs.diagnose import diagnose
@@ -115,6 +115,17 @@ LOGS = [
 LOGS += [(cause, log, {}) for cause, log in MESSAGES]
 LOGS += [
     (
+        "unsupported_model",
+        "ValidationError: 1 validation error for ModelConfig\n  Value error, Unknown checkpoint\n",
+        {},
+    ),
+    (
+        "compile",
+        traceback("triton/compiler/compiler.py", "load", '  File "json/decoder.py", line 7, in a')
+        + "\njson.decoder.JSONDecodeError: Expecting value",
+        {},
+    ),
+    (
         "other",
         "NCCL WARN Cuda failure 1 'invalid argument'\nError while creating shared memory segment",
         {},
@@ -164,6 +175,8 @@ MARKERS = [
             "EngineCore encountered a fatal error.",
             "EngineCore hit an exception:",
             "RayWorkerProc failed.",
+            "MQLLMEngine is already dead, terminating server process",
+            "Engine process (pid 7) died.",
             "Error executing method 'load_model'.",
         )
     ),
@@ -175,6 +188,25 @@ MARKERS += [
     (f"{TUNING}\n[AutoTuner]: Tuning gemm: 50%", "tuning", 2),
     (f"{TUNING}\n[Autotuner]: Autotuning process ends", "tuning", 0),
     ('File "/site-packages/vllm/v1/worker/xpu_worker.py"', "platform", {"xpu"}),
+    *(
+        (line, "platform", {detail})
+        for line, detail in {
+            'File "/site-packages/intel_extension_for_pytorch/a.py"': "xpu",
+            "Automatically detected platform xpu.": "xpu",
+            "with config: device_config=xpu,": "xpu",
+            "Automatically detected platform rocm.": "rocm",
+            'File "/site-packages/vllm_ascend/worker.py"': "npu",
+            "with config: device_config=npu,": "npu",
+            "/usr/lib/aarch64-linux-gnu/tegra/libcuda.so.1": "tegra",
+            "Config file not found at device_name=NVIDIA_GB10.json": "unified",
+            "Found GPU0 which is of cuda capability 12.1.": "unified",
+            "FlashInfer resolved query dtypes: arch=sm121": "unified",
+            "Using 'MARLIN' NvFp4 MoE backend": "fp4",
+            "with config: quantization=modelopt_fp4,": "fp4",
+        }.items()
+    ),
+    ("slurmstepd: *** JOB 7 CANCELLED AT 2026-01-02T03:04:05 ***", "stopped", True),
+    ("Assertion failed, the size is odd", "exception", "Assertion failed, the size is odd"),
     ("what():  the ring is closed", "exception", "what():  the ring is closed"),
     ("!!!!!!! Segfault encountered !!!!!!!", "exception", "Segfault encountered"),
 ]
@@ -230,7 +262,7 @@ def test_a_chain_is_followed_to_its_root(log, place):
 
 
 def test_every_origin_fits_a_log():
-    logs = [*(log for _, log, _ in LOGS), *(case["log"] for case in REPORTS)]
+    logs = [*(log for _, log, _ in LOGS), *(case["log"] for case in (*REPORTS, *WHOLE_LOGS))]
     roots = [reading.raised for reading in map(read, logs) if reading.raised]
 
     origins = (*SURE_ORIGINS, *BROAD_ORIGINS)
@@ -239,7 +271,7 @@ def test_every_origin_fits_a_log():
 
 def test_every_pattern_matches_a_log():
     logs = [*(row[1] for row in LOGS), *(row[0] for row in MARKERS + DETAILS)]
-    logs += [*(case["log"] for case in (*CASES, *REPORTS)), *map(real, REAL), *SAVED]
+    logs += [*(case["log"] for case in (*CASES, *REPORTS, *WHOLE_LOGS)), *map(real, REAL), *SAVED]
     rules = [replace(rule, meaning=rule, repeats=False) for rule in RULES]
 
     seen = {hit.meaning for log in logs for hit in Scanner(rules).feed(f"{log}\n".encode())}
@@ -250,7 +282,7 @@ def test_every_pattern_matches_a_log():
 def test_every_cause_and_signature_has_a_log():
     logs = [
         *(log for _, log, _ in LOGS),
-        *(case["log"] for case in (*CASES, *REPORTS)),
+        *(case["log"] for case in (*CASES, *REPORTS, *WHOLE_LOGS)),
         *map(real, REAL),
     ]
     readings = list(map(read, logs))
@@ -273,7 +305,7 @@ def test_a_healthy_start_is_no_failure_for_all_its_tracebacks(name):
     [
         ("0.35.0-unknown-flag", False, "unrecognized arguments: --no-such-flag"),
         ("0.35.0-max-len-over-limit", False, "is greater than the derived max_model_len"),
-        ("0.35.0-worker-killed-starting", True, "vLLM exited with code 1"),
+        ("0.35.0-worker-killed-starting", True, "EngineCore failed to start"),
     ],
 )
 def test_a_failure_quotes_its_own_error_and_no_harmless_one(name, core_began, evidence):

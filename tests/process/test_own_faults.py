@@ -52,7 +52,7 @@ def test_the_exception_after_3000_spaces_is_read_whole():
     "part",
     [
         "_logs.scan:Scanner.feed",
-        "_logs.log:LogReader.take",
+        "_logs.reader:LogReader.take",
         "_process.readiness:is_held_by",
         "_process.leftovers:Leftovers.look",
         "_process.progress:Progress.look",

@@ -185,5 +185,5 @@ def test_deaths_of_format_1_open_and_are_still_written_so(tmp_path):
     assert records.load_deaths(tmp_path / sample, "other GPUs") == ()
     records.save_deaths(tmp_path / "again", found, stored["gpus"])
     for death in stored["deaths"]:
-        death["memory"] = []
+        death |= {"memory": [], "details": [], "component": None, "named_switch": None}
     assert json.loads((tmp_path / "again").read_text()) == stored

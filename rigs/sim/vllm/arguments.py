@@ -53,6 +53,7 @@ def make_parser(release, serve, lacks=()):
         add(flag)
     for flag in ("--ssl-certfile", "--ssl-keyfile", "--reasoning-parser", "--tool-call-parser"):
         add(flag)
+    add("--chat-template")
     for flag in ("--enforce-eager", "--trust-remote-code", "--enable-auto-tool-choice"):
         add(flag, action="store_true")
     add("--disable-custom-all-reduce", action="store_true")
@@ -99,6 +100,7 @@ def make_parser(release, serve, lacks=()):
     add("--compilation-config", since=(0, 6, 5), type=json.loads)
     add("--attention-backend", since=(0, 13))
     add("--mm-encoder-attn-backend", since=(0, 11, 1))
+    add("--mamba-cache-mode", since=(0, 15))
     add("--moe-backend", since=(0, 17))
     add("--linear-backend", since=(0, 22))
     tuning = {"since": (0, 16), "dest": "autotune", "default": None}

@@ -4,6 +4,8 @@ _OFF = "0"
 _WORKER = "vllm/v1/worker/gpu_worker.py:init_device"
 _RUN = "vllm/v1/worker/gpu_model_runner.py:_dummy_run"
 _GRAPHS = "vllm/v1/worker/gpu_model_runner.py:capture_model torch/cuda/graphs.py:capture_end"
+_FLASHINFER_MOE = "flashinfer/fused_moe/core.py:cutlass_fused_moe"
+_NO_IMAGE = "CUDA error: no kernel image is available for execution on the device"
 
 
 def _unless(name, value, since=(0,)):
@@ -17,6 +19,23 @@ def _attention(core):
 
 def _fused(core):
     return core.compilation.get("pass_config", {}).get("fuse_allreduce_rms", not core.eager)
+
+
+def _marlin(core):
+    """Up to 0.28 it is taken for FP8 only with a variable."""
+    is_forced = core.world.env.get("VLLM_TEST_FORCE_FP8_MARLIN") == "1"
+    if core.release < (0, 22):
+        return is_forced
+    return core.args.linear_backend == "marlin" and (is_forced or core.release >= (0, 29))
+
+
+def _flashinfer_linear(core):
+    return not (core.args.linear_backend or core.world.env.get("VLLM_NVFP4_GEMM_BACKEND"))
+
+
+def _fp4_moe(core):
+    core.world.write("Using 'FLASHINFER_CUTLASS' NvFp4 MoE backend out of potential backends")
+    return core.args.moe_backend not in ("cutlass", "marlin")
 
 
 def _full_graphs(core):
@@ -35,7 +54,7 @@ PARTS = {
         "profile",
         _attention,
         f"{_RUN} vllm/v1/attention/backends/flashinfer.py:forward",
-        "CUDA error: no kernel image is available for execution on the device",
+        _NO_IMAGE,
     ),
     "latent_attention": (
         "profile",
@@ -97,7 +116,7 @@ PARTS = {
     ),
     "quantized_linear": (
         "profile",
-        lambda core: core.args.linear_backend != "marlin",
+        lambda core: not _marlin(core),
         f"{_RUN} vllm/_custom_ops.py:cutlass_scaled_mm",
         "Error Internal",
     ),
@@ -106,6 +125,75 @@ PARTS = {
         lambda core: core.args.moe_backend != "marlin",
         f"{_RUN} vllm/model_executor/layers/fused_moe/cutlass_moe.py:apply",
         "Error Internal",
+    ),
+    "marlin_variable": (
+        "profile",
+        lambda core: not _marlin(core),
+        "vllm/model_executor/kernels/linear/__init__.py:choose_scaled_mm_linear_kernel",
+        "Failed to find a kernel for the layer. Reasons:\nplease set VLLM_TEST_FORCE_FP8_MARLIN=1.",
+    ),
+    **{
+        name: ("profile", is_on, f"{_RUN} {place}", _NO_IMAGE)
+        for name, is_on, place in (
+            ("flashinfer_linear", _flashinfer_linear, "flashinfer/gemm/gemm_base.py:mm_fp4"),
+            ("flashinfer_fp4_moe", _fp4_moe, _FLASHINFER_MOE),
+            ("flashinfer_moe", lambda core: core.args.moe_backend is None, _FLASHINFER_MOE),
+        )
+    },
+    "no_triton_moe": (
+        "device",
+        lambda core: core.args.moe_backend == "triton",
+        "vllm/model_executor/layers/fused_moe/oracle/nvfp4.py:map_nvfp4_backend",
+        "moe_backend='triton' is not supported for NvFP4 MoE.",
+    ),
+    "rocm_attention": (
+        "profile",
+        _attention,
+        f"{_RUN} vllm/v1/attention/backends/rocm_attn.py:forward triton/compiler/compiler.py:ir",
+        "arange's range must be a power of 2",
+    ),
+    "triton_cache": (
+        "profile",
+        _unless("TRITON_ALWAYS_COMPILE", "1"),
+        "vllm/v1/attention/backends/flashinfer.py:build triton/compiler/compiler.py:load "
+        "json/decoder.py:raw_decode",
+        "JSONDecodeError: Expecting value: line 1 column 1 (char 0)",
+    ),
+    "threads": (
+        "device",
+        _unless("OMP_NUM_THREADS", "1"),
+        "",
+        "libgomp: Thread creation failed: Resource temporarily unavailable",
+    ),
+    "no_encoder": (
+        "device",
+        lambda core: not core.args.language_model_only,
+        "vllm/model_executor/model_loader/default_loader.py:load_weights",
+        "Following weights were not initialized from checkpoint: {'visual.blocks.0.norm1.bias'}",
+    ),
+    "mamba_cache_mode": (
+        "device",
+        lambda core: core.args.mamba_cache_mode != "align",
+        "vllm/model_executor/models/qwen3_next.py:build",
+        "It does not support 'all' prefix caching, please use '--mamba-cache-mode=align' instead",
+    ),
+    "xet": (
+        "config",
+        _unless("HF_HUB_DISABLE_XET", "1"),
+        "huggingface_hub/file_download.py:xet_get",
+        "Data processing error: CAS service error : HTTP status server error (500)",
+    ),
+    "expired_token": (
+        "config",
+        lambda core: "HF_HUB_DISABLE_IMPLICIT_TOKEN" not in core.world.env,
+        "huggingface_hub/utils/_http.py:hf_raise_for_status",
+        'Repository Not Found for url: https://hub.invalid/a\nUser Access Token "ci" is expired',
+    ),
+    "no_modelscope": (
+        "config",
+        _unless("HF_HUB_OFFLINE", "1"),
+        "modelscope/hub/api.py:get_model_files urllib3/connection.py:connect",
+        "ConnectionError: [Errno 111] Connection refused",
     ),
     "ptxas": (
         "profile",

@@ -7,6 +7,8 @@ import threading
 import time
 import traceback
 
+from .parts import PARTS, raise_under
+
 STEP_S = 0.02
 GRAPHS = "/site-packages/torch/cuda/graphs.py"
 
@@ -32,7 +34,7 @@ def run_step(core, request):
     return True
 
 
-def _step(core, does=None, seconds=0, scratch_bytes=0):
+def _step(core, does=None, seconds=0, scratch_bytes=0, fails_in=None):
     end = time.monotonic() + seconds
     if does == "compile":
         subprocess.run(["nvcc", str(seconds)], executable="sleep")
@@ -45,6 +47,9 @@ def _step(core, does=None, seconds=0, scratch_bytes=0):
     if not core.eager and does in ("fault_in_any_graph", f"fault_in_{mode.lower()}_graph"):
         fault = "raise RuntimeError('CUDA error: an illegal memory access was encountered')"
         exec(compile(f"def replay(): {fault}\nreplay()", GRAPHS, "exec"), {})
+    if fails_in and PARTS[fails_in][1](core):
+        _when, _is_on, frames, error = PARTS[fails_in]
+        raise_under(frames or "vllm/v1/engine/core.py:step", RuntimeError(error))
     core.execute_model(scratch_bytes)
 
 

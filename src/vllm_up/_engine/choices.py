@@ -20,7 +20,6 @@ _LISTS = {
     "--moe-backend": ("config/kernel.py", "(?:InTree)?MoEBackend"),
     "--quantization": ("model_executor/layers/quantization/__init__.py", "QuantizationMethods"),
     "--reasoning-parser": ("reasoning/__init__.py", "_REASONING_PARSERS_TO_REGISTER"),
-    "--runner": ("config/model.py", "Runner(?:Type|Option)"),
     "--tool-call-parser": ("tool_parsers/__init__.py", "_TOOL_PARSERS_TO_REGISTER"),
 }
 
@@ -53,6 +52,9 @@ def _values(statement: str) -> list[str]:
     if isinstance(node, ast.ClassDef):
         targets = (each.targets[0] for each in node.body if isinstance(each, ast.Assign))
         return [target.id for target in targets if isinstance(target, ast.Name)]
-    value = getattr(node, "value", node)
-    items = value.keys if isinstance(value, ast.Dict) else ast.walk(value)
-    return [it.value for it in items if isinstance(it, ast.Constant) and isinstance(it.value, str)]
+    value = getattr(node, "value", None)
+    literals = getattr(getattr(value, "slice", None), "elts", [])
+    items = value.keys if isinstance(value, ast.Dict) else literals
+    texts = [str(item.value) for item in items if isinstance(item, ast.Constant)]
+    # One that takes in another list is not whole.
+    return texts if len(texts) == len(items) else []

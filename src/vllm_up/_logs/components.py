@@ -129,7 +129,9 @@ COMPONENTS = (
         "autotuner",
         "FlashInfer's autotuner",
         (Switch(grammar.AUTOTUNE, False),),
-        place=r":flashinfer_autotune|^flashinfer/autotuner",
+        # It also passes on calls that it does not tune, and a kernel is built without it too.
+        place=r"\A(?![\s\S]*^flashinfer/jit/)[\s\S]*"
+        r"(?::flashinfer_autotune|^flashinfer/autotuner\S*:(?!__call__))",
     ),
     Component(
         "encoder_attention",

@@ -34,7 +34,7 @@ class NamedSwitch:
 
 
 # "Disable it with --no-x" asks for a flag. "Is not compatible with --x" does not.
-_ASKS = r"(?i:\b(?:set|setting|pass|use|add|try|it with|run with)) [`'\"]?"
+_ASKS = r"(?i:\b(?<!not )(?<!n't )(?:set|setting|pass|use|add|try|it with|run with)) [`'\"]?"
 _COUNT = r"[1-9]\d{0,6}"
 
 NAMED_SWITCHES = (

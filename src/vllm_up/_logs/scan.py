@@ -40,6 +40,7 @@ _OF_TOOLS = rb"^(?:srun|slurmstepd|sbatch|mpirun|docker|make)\b\S{0,40}: |^\S{1,
 _OPENS_A_LINE = (
     rb"pid=\d|(?:ERROR|WARNING|INFO) \d\d-|^\s*(?:File \W|Traceback|[\w.]+Error\b)|" + _OF_TOOLS
 )
+_ENDS_A_LINE = rb"[.!?]$|validation errors? for \w+$"
 _OPENS_A_LIST = rb":\s*$|validation errors? for \w+$"
 _ENDS_A_MESSAGE = rb"Traceback \(|^\s*File \W|^The above exception|^During handling|" + _OF_TOOLS
 _UNITS = {b"bytes": 1, b"kib": 1 << 10, b"mib": 1 << 20, b"gib": GIB}
@@ -277,7 +278,7 @@ class _Page:
         needed = 1 if self._cuts_words else 1 + len(word)
         is_full = len(self._raw[index]) + needed > self._width
         # In any log some line is the longest.
-        is_whole = len(self._full_sizes) == 1 and self._raw[index].endswith((b".", b"!", b"?"))
+        is_whole = len(self._full_sizes) == 1 and re.search(_ENDS_A_LINE, self._raw[index])
         return is_full and not is_whole and not re.search(_OPENS_A_LINE, self._raw[index + 1])
 
     def tail(self) -> bytes:

@@ -20,6 +20,8 @@ from vllm_up._units import GIB
 _NOT_FOR_ALL = frozenset(
     [grammar.CHUNKED_PREFILL, *(flag for flag, lever in LEVER_OF.items() if lever.may_be_refused)]
 )
+# A model may refuse one of their values, and take another.
+_BACKENDS = frozenset([grammar.MOE_BACKEND, grammar.LINEAR_BACKEND])
 
 
 @dataclass(frozen=True)
@@ -165,7 +167,7 @@ def blamed_flags(failed: FailedAttempt) -> frozenset[str]:
     named = frozenset(flag for flag in new if flag.removeprefix("--") in evidence)
     if failed.figure("least_batched_tokens") and grammar.BATCHED_TOKENS in new:
         return frozenset([grammar.BATCHED_TOKENS])
-    if failure.cause == Cause.BAD_ARGS and named:
+    if named and (failure.cause == Cause.BAD_ARGS or named <= _BACKENDS):
         return named
     # The line got further without them.
     if answered and answered.failure.core_began and not failure.core_began:
@@ -190,6 +192,6 @@ def without(failed: FailedAttempt, blamed: frozenset[str]) -> Plan:
     return replace(
         before,
         changes=(*plan.changes, *taken_back),
-        refused=plan.refused if is_new_minimum else plan.refused | blamed,
+        refused=plan.refused if is_new_minimum else plan.refused | (blamed - _BACKENDS),
         least_batched_tokens=max(least, plan.least_batched_tokens),
     )

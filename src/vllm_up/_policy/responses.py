@@ -381,8 +381,6 @@ def advice_for(failed: FailedAttempt) -> str:
     known = [each.advice for each in symptoms_of(cause).signatures if failed.shows(each.detail)]
     asked = line.own_words(failed) if response.may_name_cure else ""
     general = response.advice if isinstance(response.advice, str) else response.advice(failed)
-    ways = worth_trying(failed, "\n".join([asked, software.component_fix(failed), *known]))
-    # Advice to correct a line speaks of the flags that it has.
-    ways += general.split("\n") if cause == Cause.BAD_ARGS else worth_trying(failed, general)
+    ways = worth_trying(failed, "\n".join([asked, software.component_fix(failed), *known, general]))
     advice = "\n".join(filter(None, dict.fromkeys([*found, *ways]))).removeprefix("or ")
     return advice or software.for_a_report(failed)

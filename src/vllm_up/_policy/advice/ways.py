@@ -19,6 +19,9 @@ def worth_trying(failed: FailedAttempt, advice: str) -> list[str]:
 
 
 def _is_in_vain(failed: FailedAttempt, way: str) -> bool:
+    # It is about a flag that has to go, whatever takes its place.
+    if way.startswith("--"):
+        return False
     settings, engine = re.findall(_ADVISED, way), failed.situation.engine
     flags = [name for name, _value in settings if is_flag(name)]
     if not failed.plan.refused.isdisjoint(flags):

@@ -13,7 +13,7 @@ from vllm_up._situation import Detail, Plan
 
 
 def take_named_switch(failed: FailedAttempt) -> Plan | None:
-    """[The switch](#switches-that-an-error-names) that vLLM's error names."""
+    """The [switch that the error names](#switches-that-an-error-names)."""
     typed, request = failed.failure.named_switch or "", failed.situation.request
     if (switch := listed_switch(typed)) is None or (switch.is_kernel and request.keeps("kernels")):
         return None
@@ -44,13 +44,13 @@ def turn_off_component(failed: FailedAttempt) -> Plan | None:
     if component is None or failed.situation.request.keeps("kernels"):
         return None
     # Once its own switch has been tried, only the wider one's is left.
-    kinds = component.with_wider[-1:] if _is_off(failed, component) else component.with_wider
+    kinds = component.with_wider[-1:] if _was_off(failed, component) else component.with_wider
     return next(filter(None, (_without(failed, each) for each in kinds)), None)
 
 
-def _is_off(failed: FailedAttempt, component: Component) -> bool:
-    settings = (each.setting for each in component.switches)
-    return any(name in failed.plan.settings or name in failed.plan.refused for name in settings)
+def _was_off(failed: FailedAttempt, component: Component) -> bool:
+    plans = (failed.plan, *(each.plan for each in failed.earlier))
+    return any(each.setting in plan.settings for each in component.switches for plan in plans)
 
 
 def _without(failed: FailedAttempt, component: Component) -> Plan | None:
