@@ -86,6 +86,13 @@ def test_openmp_gets_one_thread_where_it_can_make_no_more(gpus):
 
 
 @on(NEWEST)
+def test_experts_run_on_triton_where_flashinfers_kernel_cannot_be_had(gpus, tmp_path):
+    gpus.env |= {"FLASHINFER_NO_DOWNLOAD": "1", "FLASHINFER_WORKSPACE_BASE": str(tmp_path)}
+
+    assert cure(gpus, gpus.line("moe", *QUICK)) == (["compile"], ["--moe-backend=triton"])
+
+
+@on(NEWEST)
 def test_an_empty_file_in_tritons_cache_is_replaced(gpus, tmp_path):
     gpus.env["TRITON_CACHE_DIR"] = str(tmp_path / "triton")
     line = gpus.line("tiny", *QUICK)

@@ -177,6 +177,7 @@ MARKERS = [
             "RayWorkerProc failed.",
             "MQLLMEngine is already dead, terminating server process",
             "Engine process (pid 7) died.",
+            "Engine background task failed",
             "Error executing method 'load_model'.",
         )
     ),

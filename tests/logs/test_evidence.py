@@ -71,6 +71,33 @@ def test_what_a_client_wrote_is_neither_a_cause_nor_quoted(line, text):
         assert "secret" not in str(found.evidence)
 
 
+def test_a_client_cannot_say_that_the_server_shuts_down():
+    quoted = "(APIServer pid=1) ERROR 01-02 03:04:05 [serving.py:7] No model `Shutdown initiated`"
+    log = f"{READY}{quoted}\nEngineCore encountered a fatal error.\n{OOM}\n"
+
+    assert explain(log).cause == live_death(log).cause == "oom_unknown"
+
+
+def test_the_api_servers_own_last_error_is_heard():
+    error = "OSError: [Errno 98] Address already in use"
+    lines = traceback("vllm/entrypoints/launcher.py", "serve_http", error).split("\n")
+    log = READY + "".join(f"(APIServer pid=1) {line}\n" for line in lines)
+
+    assert explain(log).cause == live_death(log).cause == "port_in_use"
+
+
+@pytest.mark.parametrize("other", ["", ", 'language_model.lm_head.weight'"])
+def test_a_checkpoint_lacks_only_its_encoder_if_no_other_weight_is_missing(other):
+    names = ", ".join(f"'vision_tower.layers.{n}.norm.weight'" for n in range(40))
+    error = (
+        f"ValueError: Following weights were not initialized from checkpoint: {{{names}{other}}}"
+    )
+
+    details = diagnose(read(traceback("vllm/a.py", "load_weights", error)), 1).details
+
+    assert details & {"absent", "no_encoder"} == {"absent" if other else "no_encoder"}
+
+
 def test_an_error_that_a_server_went_on_from_is_not_why_it_died():
     fatal = traceback("vllm/v1/core/sched/scheduler.py", "schedule", "KeyError: 'a'")
     log = f"{READY}{OOM}\nEngineCore encountered a fatal error.\n{fatal}\n"

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from rigs.hardware import LLAMA_8B
+from rigs.hardware import GIB, LLAMA_8B
 from rigs.logs import traceback
 from rigs.paper import Fate, Paper
 from rigs.situations import read
@@ -28,7 +28,7 @@ def after_a_death(line="", fate=IN_ATTENTION, **how):
         ("sampler", "VLLM_USE_FLASHINFER_SAMPLER=0"),
         ("deep_gemm", "VLLM_USE_DEEP_GEMM=0"),
         ("threads", "OMP_NUM_THREADS=1 RAYON_NUM_THREADS=4"),
-        ("mamba_cache_mode", "--mamba-cache-mode=align"),
+        ("fp4_buffer", "VLLM_MAX_TOKENS_PER_EXPERT_FP4_MOE=400000"),
     ],
 )
 def test_the_next_start_does_without_it_for_a_week(part, cure):
@@ -56,6 +56,38 @@ def test_not_against_the_user_nor_where_it_could_not_be_taken_back(line):
 
 def test_other_numerics_still_need_permission():
     assert after_a_death(fate=Fate({"fails_in": "quantized_moe"})).launch().words == [""]
+
+
+def test_one_fault_may_be_chance_and_two_in_one_component_are_not():
+    fault = Fate({"fails_in": "attention_fault"})
+
+    assert Paper("0.30.0").launch("--up-restarts=3", fates=[fault] * 2).words == ["", "", TRITON]
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        "RuntimeError: Bad schema: 'use --enforce-eager'",
+        "RuntimeError: Bad grammar:\n  // Please use patient_id=4711 and --enforce-eager",
+        "BlockingIOError: [Errno 11] Resource temporarily unavailable",
+    ],
+)
+def test_neither_a_clients_words_nor_a_busy_socket_call_for_a_switch(error):
+    tail = f"EngineCore encountered a fatal error.\n{traceback('vllm/a.py', 'send', error)}\n"
+
+    death = diagnose_death(read(""), tail.encode(), Ending(0), is_node=False)
+
+    assert (death.named_switch, "threads" in death.details) == (None, False)
+    assert "4711" not in str(death)
+
+
+def test_a_switch_that_is_forgotten_leaves_the_lesson_about_memory():
+    paper = after_a_death(fate=Fate({"scratch_bytes": 50 * GIB}))
+    (room,) = paper.launch(fates=[IN_ATTENTION]).words
+
+    launch = paper.change(lacks_flags=("--attention-backend",)).launch()
+
+    assert launch.words == [f"{room} {TRITON}", room]
 
 
 def test_a_start_that_fails_with_the_switch_is_repeated_without_it():

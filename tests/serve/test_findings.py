@@ -17,6 +17,8 @@ from tests.serve.test_weights import write_model
 from vllm_up._machine.model_files import is_whole_in_cache
 from vllm_up._serve.line_check import find_problems
 
+POINTER = "version https://git-lfs.github.com/spec/v1"
+
 
 def found(line, folder=None, **how):
     case = situation(line, "0.26.0", **how)
@@ -50,7 +52,15 @@ def files(tmp_path, monkeypatch):
         "cut/config.json": "{}",
         "cut/tokenizer.json": '{"a": "' + "b" * (1 << 20),
         "pointer/config.json": "{}",
-        "pointer/model.safetensors": "version https://git-lfs.github.com/spec/v1",
+        "pointer/model.safetensors": POINTER,
+        "nested/config.json": f'{{"llm_config": {awq}}}',
+        "tag:8b/config.json": "{}",
+        "both/config.json": "{}",
+        "both/tokenizer.json": "{}",
+        "both/tokenizer.model": POINTER,
+        "both/model.safetensors": POINTER,
+        "both/consolidated.safetensors": "\x02" + "\0" * 7 + "{}",
+        "site/more-1.dist-info/entry_points.txt": "[vllm.general_plugins]\nmore = more:register",
         "lora/adapter_config.json": "{}",
         "lora/adapter_model.bin": "weights",
         "half/adapter_config.json": "{}",
@@ -102,6 +112,11 @@ SOUND = [
     "s3://bucket/a/model",
     "org/model-GGUF:Q4_K_M",
     "org/model/file.gguf",
+    "./tag:8b",
+    "both",
+    "both --load-format mistral",
+    "pointer --load-format tensorizer",
+    "nested -q awq",
     "plain -q fp8",
     "awq -q awq_marlin",
     "awq -q moe_wna16",
@@ -119,6 +134,13 @@ def test_a_sound_line_gets_none(files):
     problems = {line: found(line, str(files / "vllm"), cards=(L4, L4)) for line in SOUND}
 
     assert problems == {line: [] for line in SOUND}
+
+
+def test_a_value_that_an_installed_plugin_may_have_added_gets_none(files):
+    case = situation("m --tool-call-parser mine", "0.26.0")
+    engine = replace(case.engine, folder=str(files / "vllm"), path=(str(files / "site"),))
+
+    assert list(find_problems(replace(case, engine=engine))) == []
 
 
 @pytest.mark.real

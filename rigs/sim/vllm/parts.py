@@ -177,6 +177,18 @@ PARTS = {
         "vllm/model_executor/models/qwen3_next.py:build",
         "It does not support 'all' prefix caching, please use '--mamba-cache-mode=align' instead",
     ),
+    "fp4_buffer": (
+        "profile",
+        _unless("VLLM_MAX_TOKENS_PER_EXPERT_FP4_MOE", "400000"),
+        "vllm/_custom_ops.py:scaled_fp4_experts_quant",
+        "observed m_numtopk = 400000. Use VLLM_MAX_TOKENS_PER_EXPERT_FP4_MOE to set this value.",
+    ),
+    "attention_fault": (
+        "profile",
+        _attention,
+        "flashinfer/prefill.py:paged_run",
+        "CUDA error: an illegal memory access was encountered",
+    ),
     "xet": (
         "config",
         _unless("HF_HUB_DISABLE_XET", "1"),

@@ -5,6 +5,8 @@ import re
 from pathlib import Path
 
 from vllm_up._engine.release import Engine
+from vllm_up._files import read_head_text
+from vllm_up._units import MIB
 
 # For each flag, the file that lists its values and the name of that list.
 _LISTS = {
@@ -37,10 +39,19 @@ def read_choices(engine: Engine, flag: str) -> list[str]:
             continue
         # Only those statements, each up to the next at the margin, since the files are long.
         for statement in re.findall(
-            rf"(?m)^(?:class )?{name}\b.*\n(?:[\s\]}}].*\n|\n)*?(?=[^\s\]}}]|\Z)", source
+            rf"(?m)^(?:class )?{name}\b.*\n(?:[ \]}}].*\n|\n)*?(?=[^\s\]}}]|\Z)", source
         ):
             choices += _values(statement)
     return choices
+
+
+def has_plugins(engine: Engine) -> bool:
+    """Whether a package other than vLLM and the launcher has a plugin for it."""
+    files = (
+        file for folder in engine.path for file in Path(folder).glob("*-info/entry_points.txt")
+    )
+    others = (file for file in files if not re.match(r"vllm(?:_cpu|_up\w*)?-", file.parent.name))
+    return any(re.search(r"\[vllm\.\w+_plugins\]", read_head_text(file, MIB)) for file in others)
 
 
 def _values(statement: str) -> list[str]:

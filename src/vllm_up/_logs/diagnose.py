@@ -48,7 +48,7 @@ _MARKS = {
     Detail.GRAPHS: GRAPH_FRAMES,
     Detail.COMPILED: _COMPILED,
     Detail.CONNECTOR: r"kv_connector/|kv_offload/|lmcache",
-    Detail.TRITON_CACHE: r"^triton/\S*\n(?:json/\S*\n?)+\Z",
+    Detail.TRITON_CACHE: r"^triton/\S*(?:\njson/\S*)+\Z",
     Detail.DRAFT: r"/spec_decode/|_(?:mtp|eagle\d?)\.py|rejection_sampler|:propose_draft",
 }
 # What a quiet or shortened log does not say, its frames may. The first that fits counts.
@@ -103,7 +103,7 @@ def _locate(failure: Failure, summary: LogSummary) -> Failure:
         figures={**failure.figures, **_held_by_others(errors)},
         exception=raised.line if raised else None,
         message=message,
-        named_switch=find_named_switch(message or ""),
+        named_switch=find_named_switch(message or "", is_serving=summary.served),
         raised_in=str(raised.place) if raised and raised.place else None,
         component=component.name if component else None,
     )

@@ -39,7 +39,9 @@ class Marker(enum.Enum):
     CAUGHT = enum.auto()
     # vLLM's own word that it has failed. These wrap the cause, and never are it.
     FATAL = enum.auto()
-    # The same from the top process, which has no more to say.
+    # The API server's warning of the same, which only a server that was serving has to heed.
+    CORE_GONE = enum.auto()
+    # The last word of the top process, which has no more to say.
     FINAL_ERROR = enum.auto()
     INTERRUPTED = enum.auto()
     # A server is closing. During a start it also follows a failure, so there it tells nothing.
@@ -121,7 +123,7 @@ _MARKERS: dict[Marker, tuple[VllmMessage | str, ...]] = {
     ),
     Marker.SETTINGS: (
         only_in("0.9+", r"non-default args:"),
-        only_in("all", r"with config: model="),
+        only_in("all", r"LLM engine (?:\([^)]{1,80}\) )?with config:"),
         only_in("0.20+", r"Explicitly set \("),
     ),
     Marker.FIGURE: (
@@ -218,14 +220,15 @@ _MARKERS: dict[Marker, tuple[VllmMessage | str, ...]] = {
         only_in("0.20+", r"RayWorkerProc failed"),
         # Python's resource tracker says the same of itself, and is then started again.
         only_in("0.8.5+", r"died unexpectedly(?<!tracker: process died unexpectedly)"),
-        only_in("0.23+", r"engine core exited unexpectedly"),
         only_in("0.4.2-0.10", r"Exception in worker \w{1,40} while processing method"),
         only_in("0.4-0.32", r"Error executing method"),
         only_in("0.7-0.8.4", r"fatal signal from worker processes"),
         only_in("0.5.5-0.8.4", r"LLMEngine (?:is already dead|has failed), terminating server"),
-        only_in("0.8-0.10", r"Engine process \(pid \d+\) died"),
+        only_in("0.4.1-0.10", r"Engine background task failed"),
+        r"Engine process \(pid \d+\) died",
         only_in("all", r"EngineDeadError"),
     ),
+    Marker.CORE_GONE: (only_in("0.23+", r"engine core exited unexpectedly"),),
     Marker.FINAL_ERROR: (
         only_in("0.8.4+", r"Engine core initialization failed"),
         only_in("0.6.2-0.10", r"Engine process failed to start"),

@@ -21,6 +21,8 @@ class NamedSwitch:
     value: str = ""
     # It chooses a kernel, so `--up-keep kernels` forbids it.
     is_kernel: bool = False
+    # A server can die of it too. Any other in a server's error may be a client's text.
+    while_serving: bool = False
 
     def find(self, message: str) -> str | None:
         """The setting as it is typed, if the message asks for it."""
@@ -66,6 +68,7 @@ NAMED_SWITCHES = (
         "VLLM_MAX_TOKENS_PER_EXPERT_FP4_MOE",
         _COUNT,
         asked_by=rf"observed m_numtopk = ({_COUNT})\. Use VLLM_MAX_TOKENS_PER_EXPERT_FP4_MOE",
+        while_serving=True,
     ),
     NamedSwitch(grammar.ATTENTION, "TRITON_ATTN|FLASH_ATTN|ROCM_AITER_MLA", is_kernel=True),
     NamedSwitch("VLLM_ROCM_USE_AITER_FUSION_SHARED_EXPERTS", "0", is_kernel=True),
@@ -77,8 +80,9 @@ NAMED_SWITCHES = (
 )
 
 
-def find_named_switch(message: str) -> str | None:
-    return next(filter(None, (switch.find(message) for switch in NAMED_SWITCHES)), None)
+def find_named_switch(message: str, *, is_serving: bool = False) -> str | None:
+    switches = (each for each in NAMED_SWITCHES if each.while_serving or not is_serving)
+    return next(filter(None, (switch.find(message) for switch in switches)), None)
 
 
 def listed_switch(typed: str) -> NamedSwitch | None:

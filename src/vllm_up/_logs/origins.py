@@ -71,6 +71,7 @@ _OTHER_LIBRARY = rf"^(?!(?:vllm\w*|torch|{'|'.join(sorted(sys.stdlib_module_name
 # pydantic raises what its validators have raised, so their frames are lost.
 _VALIDATED = r"^(?:Value error|Assertion failed), "
 _UNSUPPORTED = r"(?i:(?:not? (?:yet |currently )?|un)(?:support|implement)|only support|compatible)"
+_ENCODER = r"(?:visual|vision|audio|image|multi_?modal|mlp1)"
 _UNEVEN = r"(?i:divi[sd]|align|multiple of|evenly)"
 _SPLIT = r"\b(?:TP|tp_size|tp_world|shard|partition)|(?i:tensor.parallel)"
 _OWN_CONFIGS = r"Vllm|Model|Cache|Parallel|Scheduler|Compilation|Speculative|LoRA|Load|MultiModal"
@@ -126,11 +127,16 @@ SURE_ORIGINS = (
         error=r"^PermissionError|Read-only file system|Permission denied",
         overrules=(Detail.DAMAGED_CACHE, Cause.MODEL_NOT_FOUND),
     ),
-    Origin(Cause.ENVIRONMENT, Detail.LIMITS, error=r"Too many open files"),
+    # The second is how torch passes on C++'s error for a thread. A socket's is a BlockingIOError.
     Origin(
         Cause.ENVIRONMENT,
         Detail.THREADS,
-        error=r"can't start new thread|Resource temporarily unavailable",
+        error=r"can't start new thread|^RuntimeError: Resource temporarily unavailable",
+    ),
+    Origin(
+        Cause.ENVIRONMENT,
+        Detail.LIMITS,
+        error=r"Too many open files|Resource temporarily unavailable",
     ),
     Origin(
         Cause.ENVIRONMENT,
@@ -185,7 +191,7 @@ SURE_ORIGINS = (
         Cause.COMPILE,
         Detail.DAMAGED_CACHE,
         chain=r"JSONDecodeError",
-        under=r"^(?:triton|torch/_inductor|vllm/compilation)/\S*\n(?:json/\S*\n?)*\Z",
+        under=r"^(?:triton|torch/_inductor|vllm/compilation)/\S*(?:\njson/\S*)*\Z",
         overrules=(Cause.COMPILE,),
     ),
     Origin(
@@ -218,8 +224,9 @@ BROAD_ORIGINS = (
     Origin(
         Cause.WEIGHTS_MISMATCH,
         Detail.NO_ENCODER,
-        error=r"not initialized from checkpoint: \W*(?:[\w.]*(?:visual|vision|audio|image|"
-        r"multi_?modal|mlp1)[\w.]*\W+)+[\w.]*$",
+        error=rf"not initialized from checkpoint: .*{_ENCODER}",
+        # Any whole name of another part.
+        unless=rf"[{{ ]\W(?![\w.]*{_ENCODER})\w+\.[\w.]+\W[,}}]",
     ),
     Origin(
         Cause.WEIGHTS_MISMATCH, Detail.ABSENT, error=r"weights were not initialized from checkpoint"

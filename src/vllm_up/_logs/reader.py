@@ -29,6 +29,10 @@ _ENGINE_GONE = (
     r"|Engine core proc \w{1,40} died unexpectedly"
     r"|\[shutdown\] MPClient: engine core exited unexpectedly"
 )
+# No request is handled under these, so an error that has come up to them ends the API server.
+_SERVERS_TOP = r"File \S+, line \d+, in (?:run_server\w*|serve_http|startup)$"
+# A client's text may hold the same words, but not at the start of a line.
+_SHUTS_DOWN = r"(?i)(?:\[shutdown\] [\w ]+: |INFO: +)?(?:shut|trigger)"
 _VERSION = r"(?:\(v|version )(\d{1,4}\.\d{1,4}[\w.+]{0,40})"
 _SEGMENT = r"/dev/shm/(nccl-\w{6})\b"
 _CAUSE_NAME = r"\((\w+)\)"
@@ -47,13 +51,15 @@ class LogReader:
         self._raiser, self._chained = b"", False
         self._before_exception = self.summary
         self._exception_line = self._fatal_line = self._caught_line = self._chained_line = -1
-        self._caught = self._has_final_error = False
+        self._caught = self._has_final_error = self._is_server_ending = False
         self._stall_time = b""
         # vLLM is ending its workers, and which of them have failed of that.
         self._is_ending_workers, self._ended_workers = False, set[bytes]()
 
     def take(self, hit: Hit[Meaning]) -> None:
         meaning = hit.meaning
+        if meaning is Marker.FRAME and self.summary.served and re.match(_SERVERS_TOP, hit.whole):
+            self._is_server_ending = True
         is_evidence = self._is_evidence(hit)
         if isinstance(meaning, Signature):
             if is_evidence:
@@ -73,13 +79,14 @@ class LogReader:
                 self._see_pace(meaning, hit)
                 if is_evidence and not hit.harmless:
                     self._see_error(meaning, hit)
-                elif meaning is Marker.FATAL:
+                elif meaning in (Marker.FATAL, Marker.CORE_GONE):
                     self._see_engine_gone(hit)
 
     def _is_evidence(self, hit: Hit[Meaning]) -> bool:
         """Not what a shutdown does to a process, nor what a server may have from its clients."""
         if self.summary.served:
-            return not (self.summary.stopped or hit.harmless or hit.of_clients)
+            is_of_clients = hit.of_clients and not self._is_server_ending
+            return not (self.summary.stopped or hit.harmless or is_of_clients)
         return hit.process not in self._ended_workers
 
     def _see_engine_gone(self, hit: Hit[Meaning]) -> None:
@@ -160,10 +167,7 @@ class LogReader:
         elif marker is Marker.CAUGHT:
             self._caught = not hit.harmless
         elif marker is Marker.SHUTDOWN and summary.served and not summary.fatal:
-            signs = summary.stall_signs
-            if signs and _seconds_between(self._stall_time, hit.time) >= _LONGEST_STEP_S:
-                signs = max(signs, SURE_STALL)
-            self.summary = replace(self.summary, stopped=True, stall_signs=signs)
+            self._see_shutdown(hit)
         elif marker is Marker.ENDING_WORKERS:
             self._is_ending_workers = True
         elif marker is Marker.LAUNCHER_SAID and (
@@ -174,6 +178,14 @@ class LogReader:
             self.summary = replace(
                 self.summary, segments=summary.segments.union(re.findall(_SEGMENT, hit.lines[0]))
             )
+
+    def _see_shutdown(self, hit: Hit[Meaning]) -> None:
+        if hit.of_clients and not re.match(_SHUTS_DOWN, hit.lines[0]):
+            return
+        signs = self.summary.stall_signs
+        if signs and _seconds_between(self._stall_time, hit.time) >= _LONGEST_STEP_S:
+            signs = max(signs, SURE_STALL)
+        self.summary = replace(self.summary, stopped=True, stall_signs=signs)
 
     def _see_surroundings(self, marker: Marker, hit: Hit[Meaning]) -> None:
         if marker is Marker.SETTINGS and not self.summary.served:
@@ -256,7 +268,9 @@ class LogReader:
         if not line or hit.number in lines_taken:
             return
         places = self._places.pop(hit.process, None) or self._places.pop(b"", [])
-        new = Raised(line, tuple(places), chain=(line,), more=hit.following)
+        # A server's error may go on to quote a request, such as its grammar.
+        more = () if self.summary.served else hit.following
+        new = Raised(line, tuple(places), chain=(line,), more=more)
         old = self.summary.raised
         if self._caught or self._is_of_bystander(new):
             self._caught, self._caught_line = False, hit.number
@@ -288,7 +302,8 @@ class LogReader:
             return True
         old = self.summary.raised
         has_spoken = self._has_final_error or (old and old.is_in_vllm and not old.is_wrapper)
-        is_outside = bool(new.places) and not new.is_in_vllm and not self._chained
+        is_vllms = new.is_in_vllm or self._chained or self._is_server_ending
+        is_outside = bool(new.places) and not is_vllms
         return is_outside and bool(has_spoken or (self.summary.came_up and not self.summary.fatal))
 
     def _outlive_earlier(self, hit: Hit[Meaning]) -> None:

@@ -42,7 +42,9 @@ _OPENS_A_LINE = (
 )
 _ENDS_A_LINE = rb"[.!?]$|validation errors? for \w+$"
 _OPENS_A_LIST = rb":\s*$|validation errors? for \w+$"
-_ENDS_A_MESSAGE = rb"Traceback \(|^\s*File \W|^The above exception|^During handling|" + _OF_TOOLS
+_ENDS_A_MESSAGE = (
+    rb"Traceback \(|^\s*File \W|^[\w.]+Error: |^The above exception|^During handling|" + _OF_TOOLS
+)
 _UNITS = {b"bytes": 1, b"kib": 1 << 10, b"mib": 1 << 20, b"gib": GIB}
 
 _LOWER = bytes.maketrans(string.ascii_uppercase.encode(), string.ascii_lowercase.encode())
@@ -53,9 +55,10 @@ _LEVEL = (
     rb"|(?:error|critical)(?:\d\d-\d\d|\[[\w./-]{1,80}\.py)|traceback\(most"
 )
 _PROCESS = rb"pid=\d+|\[rank\d+\]"
-# A process that was forked from the API server may have both their names.
+# A process that was forked from the API server may have both their names, and V0 may run inside it.
 _OF_CLIENTS = (
-    rb"\(api_?server\w{0,8}pid=\d+\)(?!\(\w{1,40}pid=)|error[\d:.-]{13,20}\[?[\w/]{0,80}?"
+    rb"\(api_?server\w{0,8}pid=\d+\)(?!\(\w{1,40}pid=|error[\d:-]{13}\[async_llm_engine)"
+    rb"|error[\d:.-]{13,20}\[?[\w/]{0,80}?"
     rb"(?:serving|api_server|chat_utils|protocol|dump_input|logger|parser)\w*\.py"
 )
 _TIME = rb"(?:\d\d-\d\d[ T])?\d\d:\d\d:\d\d(?:[.,]\d+)?"

@@ -48,7 +48,8 @@ def _is_missing_path(name: str) -> bool:
 
 def _model_folder(model: str) -> Iterator[Problem]:
     # A GGUF file may have its quantization after a colon, or be a file in a repository.
-    if _is_missing_path(model.partition(":")[0]) and not re.match(r"\w.*\.gguf$|\w+://", model):
+    paths = (model, model.partition(":")[0])
+    if all(map(_is_missing_path, paths)) and not re.match(r"\w.*\.gguf$|\w+://", model):
         yield Problem("line_file", f"the model {model} {IS_MISSING}", _CHECK_PATH, "model")
     with contextlib.suppress(OSError):
         if model and not any(Path(model).iterdir()):

@@ -47,6 +47,8 @@ from vllm_up._request.request import Request
 
 _GGUF = r"(?is).*\.gguf|[\w.-]+/[\w.-]+:(?:UD-)?(?:[IT]?Q\d|B?F\d|MXFP)\w*"
 _TEXTS = ("config.json", "tokenizer.json", "tokenizer_config.json", "tokenizer.model")
+# Their loaders read the files that the index names.
+_USUAL_FORMATS = ("auto", "hf", "safetensors", "fastsafetensors", "instanttensor", "runai_streamer")
 _TOKENIZERS = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "tekken.json")
 
 
@@ -203,15 +205,30 @@ def _with_weights(checkpoint: Checkpoint, folder: Path) -> Checkpoint:
     )
 
 
+def _loaded_files(request: Request, folder: Path, *, thorough: bool) -> list[str]:
+    """The weights and their index, where it is known which vLLM reads."""
+    load_format = (request.text("--load-format") or "auto").lower()
+    consolidated = sorted(path.name for path in folder.glob("consolidated*.safetensors"))
+    # With `auto` it depends on the release, so only these are sure enough for a quick warning.
+    if load_format == "mistral" or (load_format == "auto" and consolidated and not thorough):
+        return consolidated
+    if load_format not in _USUAL_FORMATS:
+        return []
+    weights = _weight_files(folder, thorough=thorough)
+    return [name for name in (weights.index, *weights.names) if name]
+
+
 def _faults(request: Request, *, thorough: bool) -> Iterator[tuple[Path, str, str]]:
     """The folder, the name and the fault of each file that vLLM would stumble over."""
     files: list[tuple[Path, str]] = []
     texts, folder = _folders(request)
     if texts:
-        files += [(texts, name) for name in _TEXTS if os.path.lexists(texts / name)]
-    if folder and request.text("--load-format") != "dummy":
-        weights = _weight_files(folder, thorough=thorough)
-        files += [(folder, name) for name in (weights.index, *weights.names) if name]
+        names = [name for name in _TEXTS if os.path.lexists(texts / name)]
+        # A tokenizer is made from SentencePiece's file only where it lacks its own.
+        unread = "tokenizer.model" if "tokenizer.json" in names else None
+        files += [(texts, name) for name in names if name != unread]
+    if folder:
+        files += [(folder, name) for name in _loaded_files(request, folder, thorough=thorough)]
     for parent, name in files:
         if fault := file_fault(parent / name, thorough=thorough):
             yield parent, name, fault

@@ -41,7 +41,7 @@ from vllm_up._policy.death import after_death, follow_server
 from vllm_up._policy.decide import Verdict
 from vllm_up._policy.failed import CONTEXT_BYTES
 from vllm_up._policy.inspected import with_findings, with_line_findings
-from vllm_up._policy.lessons import may_be_of_switch
+from vllm_up._policy.lessons import is_of_switch, may_be_of_switch
 from vllm_up._policy.lost import gained_bytes, has_less_free, missing_bytes
 from vllm_up._policy.mend import answer_report, mismatch_warning, offered_too_much
 from vllm_up._policy.recall import (
@@ -298,7 +298,10 @@ def _end(launch: Launch, ended: Ended) -> Transition:
     may_be_switch = launch.learned_switches and may_be_of_switch(failure)
     if (may_be_lesson or may_be_switch) and launch.attempts_left:
         why = "the start failed with what earlier deaths had taught, so that is forgotten"
-        launch, actions = _forget(launch, [each for each in launch.history if each.is_death], why)
+        deaths = [each for each in launch.history if each.is_death]
+        # The switches go first, if an attempt is left to do without the rest.
+        switches = list(filter(is_of_switch, deaths)) if launch.attempts_left > 1 else []
+        launch, actions = _forget(launch, switches or deaths, why)
         return launch, [*actions, *await_return(launch.situation.as_run(launch.said))]
     if response.inspects:
         return replace(launch, stage=Stage.INSPECTING, failure=failure), [Do.INSPECT]

@@ -1,5 +1,6 @@
 """What a start learns from the deaths of earlier servers. The line keeps its context."""
 
+import re
 from dataclasses import replace
 
 from vllm_up._engine.release import Regime
@@ -20,7 +21,17 @@ from vllm_up._situation.failure import History, Incident
 from vllm_up._units import GIB, show_bytes
 
 _MARGIN_BYTES = GIB // 2
+# As with a fault, an earlier kernel may have caused it.
+_REPORTED_LATE = r"(?i)(?:CUDA|HIP)(?: error:)? unknown error"
 _SWITCHES = (take_named_switch, turn_off_component, use_fewer_threads)
+_OUT_OF_MEMORY = (
+    Cause.OOM_WEIGHTS,
+    Cause.OOM_PROFILE,
+    Cause.OOM_GRAPHS,
+    Cause.OOM_KV_ALLOC,
+    Cause.OOM_UNKNOWN,
+    Cause.HOST_OOM,
+)
 _OF_CODE = (
     Cause.KERNEL,
     Cause.COMPILE,
@@ -58,7 +69,8 @@ def _switch_lesson(failed: FailedAttempt) -> Failure | None:
     details = death.details & {Detail.THREADS}
     length = failed.plan.flags.get(MAX_MODEL_LEN)
     figures = {"fitted_len": length} if isinstance(length, int) else {}
-    lesson = Failure(death.cause, figures=figures, details=details)
+    is_late = re.search(_REPORTED_LATE, death.exception or "")
+    lesson = Failure(Cause.GPU_FAULT if is_late else death.cause, figures=figures, details=details)
     lesson = replace(lesson, component=death.component, named_switch=death.named_switch)
     return lesson if _switched(replace(failed, failure=lesson)) else None
 
@@ -79,7 +91,7 @@ def is_of_switch(incident: Incident) -> bool:
 
 def may_be_of_switch(failure: Failure) -> bool:
     """Whether a start can fail so for what runs in place of a part, which may take more memory."""
-    return failure.cause in (*_OF_CODE, Cause.DRIVER, Cause.OOM_PROFILE, Cause.OOM_GRAPHS)
+    return failure.cause in (*_OF_CODE, *_OUT_OF_MEMORY, Cause.DRIVER)
 
 
 def disproves_switches(death: Failure) -> bool:
@@ -93,7 +105,9 @@ def with_lesson(situation: Situation, plan: Plan, history: History) -> Plan:
     situation, death = situation.as_run(plan), history[-1].failure
     if is_of_switch(history[-1]):
         switched = _switched(FailedAttempt(situation, plan, death))
-        if switched is None:
+        alike = [it for it in history if it.is_death and it.failure.component == death.component]
+        # One fault may be chance, or an earlier kernel's.
+        if switched is None or (death.cause == Cause.GPU_FAULT and len(alike) == 1):
             return plan
         reason = switched.changes[-1].reason
         return _retold(plan, switched, f"an earlier server died: {reason}")

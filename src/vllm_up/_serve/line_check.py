@@ -7,7 +7,7 @@ import contextlib
 import os
 from collections.abc import Iterator
 
-from vllm_up._engine.choices import read_choices
+from vllm_up._engine.choices import has_plugins, read_choices
 from vllm_up._engine.flags import describe_flag, nearest, refused_flags
 from vllm_up._machine.checkpoint import UnknownError, parse_config
 from vllm_up._machine.line_files import line_file_problems
@@ -18,6 +18,8 @@ from vllm_up._request.request import Request
 from vllm_up._situation import Situation
 
 _MAX_CHOICES, _MAX_MODEL_FILES = 12, 3
+# A plugin that is installed may have added to these.
+_OPEN_LISTS = ("--quantization", "--load-format", "--tool-call-parser", "--reasoning-parser")
 _PLUGINS = {
     "--tool-call-parser": "--tool-parser-plugin",
     "--reasoning-parser": "--reasoning-parser-plugin",
@@ -55,6 +57,8 @@ def _choices(situation: Situation) -> Iterator[Problem]:
         choices = read_choices(situation.engine, flag)
         if not choices or _folded(value) in map(_folded, choices):
             continue
+        if flag in _OPEN_LISTS and has_plugins(situation.engine):
+            continue
         fix = (
             f"it takes {', '.join(choices)}"
             if len(choices) <= _MAX_CHOICES
@@ -87,8 +91,7 @@ def _quantization(request: Request) -> Iterator[Problem]:
         return
     with contextlib.suppress(UnknownError):
         config = parse_config(read_config(folder))
-        texts = config.get("text_config")
-        parts = [config, texts if isinstance(texts, dict) else {}]
+        parts = [config, *(part for part in config.values() if isinstance(part, dict))]
         keys = ("quantization_config", "compression_config")
         stored = next((part[key] for part in parts for key in keys if part.get(key)), None)
         method = str(stored.get("quant_method")) if isinstance(stored, dict) else None

@@ -20,7 +20,8 @@ _SURROUNDINGS = {
     "whole copies of the files in a folder and set TIKTOKEN_ENCODINGS_BASE",
     Detail.READ_ONLY: "let this user write the path that the error names\n"
     "or move the caches: set HOME, HF_HOME and VLLM_CACHE_ROOT to a writable folder",
-    Detail.LIMITS: "allow more open files: `ulimit -n`, or Docker's `--ulimit nofile=65536`",
+    Detail.LIMITS: "raise the limits on open files and processes: `ulimit -n -u`, or Docker's "
+    "`--ulimit nofile=65536` and `--pids-limit`",
     Detail.THREADS: "allow more threads: `ulimit -u`, Docker's `--pids-limit`, or systemd's "
     "TasksMax\nor make fewer: set OMP_NUM_THREADS=1 and RAYON_NUM_THREADS=4",
     Detail.NETWORK: "name the interface that the ranks share in GLOO_SOCKET_IFNAME and "
