@@ -105,6 +105,17 @@ def test_an_error_that_a_server_went_on_from_is_not_why_it_died():
     assert explain(log).cause == live_death(log).cause == "engine_bug"
 
 
+def test_an_error_of_another_rank_in_a_past_phase_is_not_why_a_start_failed():
+    caught = "(Worker_TP1 pid=3) Max retries exceeded with url: /api/models/a/b"
+    later = ["Model loading took 3 GiB", "WorkerProc failed to start."]
+    later += traceback("vllm/a.py", "f", "KeyError: 'a'").split("\n")
+    log = "\n".join(
+        ["Starting to load model", caught, *(f"(Worker_TP0 pid=2) {it}" for it in later)]
+    )
+
+    assert explain(log).cause == "engine_bug"
+
+
 def test_an_engine_that_was_forked_from_the_api_server_is_still_heard():
     both = "(APIServer pid=1) (EngineCore_0 pid=2) "
 

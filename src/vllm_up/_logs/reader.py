@@ -293,7 +293,7 @@ class LogReader:
             self.summary = replace(
                 self.summary, raised=new, ending=whole, frames=self._frames_of(hit)
             )
-            if self._exception_is_root and self.summary.served:
+            if self._exception_is_root:
                 self._outlive_earlier(hit)
 
     def _is_of_bystander(self, new: Raised) -> bool:
@@ -302,16 +302,20 @@ class LogReader:
             return True
         old = self.summary.raised
         has_spoken = self._has_final_error or (old and old.is_in_vllm and not old.is_wrapper)
-        is_vllms = new.is_in_vllm or self._chained or self._is_server_ending
+        is_vllms = new.is_in_vllm or (old and self._chained) or self._is_server_ending
         is_outside = bool(new.places) and not is_vllms
         return is_outside and bool(has_spoken or (self.summary.came_up and not self.summary.fatal))
 
     def _outlive_earlier(self, hit: Hit[Meaning]) -> None:
-        """A server may have gone on from any error before the one that it died of."""
-        matches = (
-            seen if seen.line_number == hit.number else replace(seen, outlived=True)
-            for seen in self.summary.matches
-        )
+        """A server may have gone on from any earlier error, a start from one of a past phase."""
+        summary = self.summary
+
+        def is_past(seen: Match) -> bool:
+            return seen.line_number != hit.number and (
+                summary.served or seen.phase != summary.phase
+            )
+
+        matches = (replace(it, outlived=True) if is_past(it) else it for it in summary.matches)
         self.summary = replace(self.summary, matches=tuple(matches))
 
     def _see_place(self, hit: Hit[Meaning]) -> None:
