@@ -140,6 +140,13 @@ def test_an_error_beside_vllm_is_no_failure_and_hides_none(noise):
     assert explain(f"{error}\n{noise}").evidence == ("KeyError: 'mine'",)
 
 
+def test_an_engine_that_ends_with_its_program_has_not_failed():
+    done = "init engine (profile, create kv cache) took 3 s\nEngine core proc A died unexpectedly\n"
+
+    assert explain(done).cause is None
+    assert explain(done + traceback("vllm/a.py", "f", "EngineDeadError: gone")).cause == "other"
+
+
 def test_a_stop_explains_what_follows_it_and_nothing_before():
     stop = "slurmstepd: error: *** JOB 7 ON n1 CANCELLED AT 2026-01-02T03:04:05 ***\n"
     error = traceback("vllm/v1/worker/a.py", "check", "KeyError: 'mine'\n")

@@ -192,6 +192,7 @@ def test_a_named_switch_never_overrides_the_user_and_is_not_remembered():
         ),
         ("block_size (2096) must be <= max_num_batched_tokens", "--max-num-batched-tokens=2096"),
         ("Use --attention-backend TRITON_ATTN instead.", "--attention-backend=TRITON_ATTN"),
+        ("This model currently does not support prefix caching", "--no-enable-prefix-caching"),
         ("This is not compatible with --enforce-eager.", None),
         ("Do not use --enforce-eager here.", None),
         ("Please pass --trust-remote-code.", None),

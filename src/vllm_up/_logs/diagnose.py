@@ -87,7 +87,9 @@ def _locate(failure: Failure, summary: LogSummary) -> Failure:
         is_told = raised and not failure.details.isdisjoint(_OPEN)
         evidence = raised.telling_lines if raised and is_told else failure.evidence
         failure = replace(failure, cause=origin.cause, evidence=evidence, details=kept)
-    details = {name for name, frames in _MARKS.items() if re.search(frames, trace, re.MULTILINE)}
+    # vLLM imports much that a line does not use.
+    called = re.sub(r"(?m)^.*:<module>$\n?", "", trace)
+    details = {name for name, frames in _MARKS.items() if re.search(frames, called, re.MULTILINE)}
     details |= {*summary.platform, *([origin.detail] if origin and origin.detail else [])}
     phases = (phase for phase, frames in _PHASE_FRAMES.items() if re.search(frames, trace))
     if failure.cause == Cause.GPU_FAULT and raised and Detail.HARDWARE not in failure.details:
@@ -203,6 +205,10 @@ def diagnose_saved(summary: LogSummary) -> Failure | None:
         return _hang(summary) if summary.stalled else None
     # Ranks connect within seconds, so a stop seldom comes just then by chance.
     if summary.stopped and not (summary.stalled or summary.connecting):
+        return None
+    # Some releases say so when a program is done. One that still needed its engine would raise.
+    is_quiet = summary.phase == "server" and not (summary.traceback or summary.raised or sure)
+    if is_quiet and summary.last_fatal.startswith("Engine core proc"):
         return None
     if summary.stopped:
         # Someone gave up waiting, and all that followed is of that.

@@ -28,7 +28,7 @@ class NamedSwitch:
         """The setting as it is typed, if the message asks for it."""
         value = f"[= ]({self.values})" if self.values else ""
         spelled = rf"{_ASKS}{self.setting}{value}(?![\w-])"
-        if not (found := re.search(self.asked_by or spelled, message)):
+        if not (found := re.search("|".join(filter(None, [spelled, self.asked_by])), message)):
             return None
         if not self.values:
             return self.setting
@@ -37,12 +37,15 @@ class NamedSwitch:
 
 # "Disable it with --no-x" asks for a flag. "Is not compatible with --x" does not.
 _ASKS = r"(?i:\b(?<!not )(?<!n't )(?:set|setting|pass|use|add|try|it with|run with)) [`'\"]?"
+# vLLM turns these on by default, also for some models that then refuse them.
+_LACKS = r"(?i:not (?:yet )?support {0}|{0} is not (?:yet |currently )?supported)"
+_BACKENDS = "TRITON_ATTN|FLASH_ATTN|FLASHINFER|ROCM_AITER_MLA"
 _COUNT = r"[1-9]\d{0,6}"
 
 NAMED_SWITCHES = (
     NamedSwitch("--no-enable-extensible-kv-cache"),
-    NamedSwitch("--no-enable-prefix-caching"),
-    NamedSwitch("--no-async-scheduling"),
+    NamedSwitch("--no-enable-prefix-caching", asked_by=_LACKS.format("prefix caching")),
+    NamedSwitch("--no-async-scheduling", asked_by=_LACKS.format("async scheduling")),
     NamedSwitch("--allow-deprecated-quantization"),
     NamedSwitch("--enable-expert-parallel"),
     NamedSwitch("--mamba-cache-mode", "align"),
@@ -70,7 +73,8 @@ NAMED_SWITCHES = (
         asked_by=rf"observed m_numtopk = ({_COUNT})\. Use VLLM_MAX_TOKENS_PER_EXPERT_FP4_MOE",
         while_serving=True,
     ),
-    NamedSwitch(grammar.ATTENTION, "TRITON_ATTN|FLASH_ATTN|ROCM_AITER_MLA", is_kernel=True),
+    NamedSwitch(grammar.ATTENTION, _BACKENDS, is_kernel=True),
+    NamedSwitch("VLLM_ATTENTION_BACKEND", _BACKENDS, is_kernel=True),
     NamedSwitch("VLLM_ROCM_USE_AITER_FUSION_SHARED_EXPERTS", "0", is_kernel=True),
     NamedSwitch("VLLM_MORI_EP_V2", "0", is_kernel=True),
     NamedSwitch("INKLING_MULTIMEM_AR", "0", is_kernel=True),

@@ -176,7 +176,8 @@ ROWS.add(
     signature(
         "Docker, a shell",
         r"exec: (?:vllm|python3?):? (?:executable file )?not found",
-        r"vllm: command not found",
+        r"vllm: (?:command )?not found",
+        r"failed to run command vllm: No such file",
         detail=Detail.NO_VLLM,
     ),
     from_vllm("0.17+", r"Timed out waiting for engine core", weight=ECHO, detail=Detail.TIMEOUT),

@@ -21,6 +21,7 @@ _TELLS_HOW = (
 _ASKS = (
     r"(?i)\b(?:please|try|consider|set|pass|use|install|upgrade|disable|enable|run with|unset)\b"
 )
+_NEEDS = r"\b(?:needs|requires) [\w-]+ ?[<>=]{0,2} ?\d+\.\d"
 # These only show more, or are advised only where they are safe.
 _MENDS_NOTHING = (
     r"TORCH(?:DYNAMO|INDUCTOR)?_(?:VERBOSE|LOGS|USE_CUDA_DSA|USE_HIP_DSA|SHOW)|LAUNCH_BLOCKING"
@@ -59,6 +60,8 @@ def correct_the_line(failed: FailedAttempt) -> str:
             "user can read, in the container too\nthe key must be the certificate's, and have no "
             "passphrase"
         )
+    if lacking := re.search(r"Cannot find the config file for (\w+)", _text(failed)):
+        return f"take out --quantization, or name a checkpoint that is in {lacking[1]}"
     if failed.shows(Detail.ADAPTER):
         return (
             "see that each path in --lora-modules holds adapter_config.json and the adapter's "
@@ -86,7 +89,8 @@ def own_words(failed: FailedAttempt) -> str:
     telling = (
         sentence
         for sentence in _sentences(failed)
-        if re.search(_TELLS_HOW, sentence) and re.search(_ASKS, sentence)
+        if (re.search(_TELLS_HOW, sentence) and re.search(_ASKS, sentence))
+        or re.search(_NEEDS, sentence)
         if not re.search(_MENDS_NOTHING, sentence)
     )
     return next((f"the error says: {each[:_MAX_QUOTE_CHARS]}" for each in telling), "")

@@ -23,7 +23,9 @@ from vllm_up._units import GIB, show_bytes
 _HIGH_FRACTION = 0.95
 # Less than this holds hardly any model.
 _LOW_FRACTION = 0.1
-# Beside weights that take this much of a GPU, the CUDA context leaves no batch any room.
+# Of less than this beside the weights, the CUDA context leaves too little for any batch.
+_LEAST_ROOM_BYTES = 1.5 * GIB
+# Whoever holds this much of a GPU has it alone.
 _FULL_SHARE = 0.93
 _LACKS_PAGES = (Cause.OOM_WEIGHTS, Cause.OOM_PROFILE, Cause.OOM_KV_ALLOC, Cause.OOM_UNKNOWN)
 _OWN_USE = r"this process has (\d+\.\d+) GiB|(\d+\.\d+) GiB is allocated by PyTorch"
@@ -111,10 +113,11 @@ def make_room_for_model(failed: FailedAttempt) -> str:
 
 def make_room_for_batches(failed: FailedAttempt) -> str:
     weights, total = failed.figure_bytes("weights_gib"), failed.total_bytes
-    if weights and total and weights > _FULL_SHARE * total and not failed.has_cache:
+    if weights and total and total - weights < _LEAST_ROOM_BYTES and not failed.has_cache:
         return make_room_for_model(failed)
     media = "allow fewer images or videos in a request: --limit-mm-per-prompt\n"
     ways = [*_smaller_batches(failed), *_free_memory(failed), *_more_gpus(failed)]
+    ways.append("use a smaller or quantized model")
     # The trial run is repeated once the cache is there.
     if failed.has_cache and failed.situation.regime is not Regime.MEASURES:
         ways.insert(0, _smaller_cache(failed))

@@ -37,8 +37,11 @@ _AT_FAULT = (
     r"No module named '(\w+)\.",
     r"cannot import name '\w+' from '(\w+)",
     r"module '(\w+)[\w.]*' has no attribute",
+    r"operator (\w+)::\w+ does not exist",
     r"-packages/(\w+)[\w./-]*\.so: undefined symbol",
 )
+# In a program of the user's, no server begins to listen.
+_WHILE_IT_WORKS = ("server", "listening")
 _MAX_SEARCH_WORDS = 10
 
 
@@ -74,8 +77,10 @@ def do_without_the_kernel(failed: FailedAttempt) -> str:
     elif failed.shows(Detail.WEIGHTS_IN_FP8):
         ways += ["do without FP8 kernels: pass --moe-backend=marlin", *_plain_cache(failed)]
     elif not failure.component:
-        if "flashinfer" in f"{failure.exception} {failure.raised_in}".lower():
+        if "FlashInfer" in str(failure.exception) or "flashinfer" in str(failure.raised_in):
             ways.append(_FOR_FLASHINFER)
+        ways += without_extras(failed)
+    elif failed.shows(Detail.DRAFT, Detail.CONNECTOR):
         ways += without_extras(failed)
     ways.append(_other_build(failed, "upgrade vLLM, or use an image that was built for this GPU"))
     if failed.shows(Detail.GRAPHS) and not failed.fails_in_eager_mode_too:
@@ -140,7 +145,7 @@ def _clear_the_cache(failed: FailedAttempt) -> str:
 
 def avoid_the_fault(failed: FailedAttempt) -> str:
     ways = [_other_build(failed, "use a newer vLLM that was built for this GPU")]
-    if failed.failure.phase == "listening":
+    if failed.failure.phase in _WHILE_IT_WORKS:
         ways = ["restart, and if it recurs try another vLLM release"]
     ways += without_extras(failed)
     ways.insert(0 if failed.shows(Detail.GRAPHS) else len(ways), fewer_graphs(failed))
@@ -151,7 +156,7 @@ def get_it_moving(failed: FailedAttempt) -> str:
     if failed.failure.component == "autotuner":
         return "or clear its cache on every node"
     ways = ["see by `py-spy dump --pid PID` where each rank waits; it may only be compiling"]
-    if failed.failure.phase == "listening":
+    if failed.failure.phase in _WHILE_IT_WORKS:
         ways = ["restart all ranks; under vllm-up, --up-restarts does"]
     elif failed.line.workers > 1 or not failed.knows_line:
         ways.append("in NCCL, set NCCL_P2P_DISABLE=1, or try another all2all backend")
@@ -165,18 +170,19 @@ def mend_the_install(failed: FailedAttempt) -> str:
     if failed.failure.problems or failed.shows(Detail.CPU):
         return ""
     anew = "reinstall vLLM in a new environment, so that it gets the packages that it was built for"
-    ways = either([*_mend_the_package(failed), _other_build(failed, anew)])
+    named = _supply_what_lacks(failed.failure.exception or "") or _match_the_package(failed)
+    ways = either([*named, _other_build(failed, anew)])
     doctor = "" if failed.situation.engine.path else "\n`vllm-up doctor` names the package at fault"
     return f"{'or ' if failed.failure.component else ''}{ways}{doctor}"
 
 
-def _mend_the_package(failed: FailedAttempt) -> list[str]:
-    error = failed.failure.exception or ""
-    importer = "".join(re.findall(r"^(\w+)/", failed.failure.raised_in or ""))
+def _supply_what_lacks(error: str) -> list[str]:
     missing = re.search(
         r"No module named '(\w+)'|No package metadata was found for ([\w-]+)", error
     )
-    if missing and (name := missing[1] or missing[2]) != "vllm":
+    if missing:
+        if (name := missing[1] or missing[2]) == "vllm":
+            return ["install vLLM for this Python, or activate the environment that has it"]
         package = _PACKAGES.get(name, name.replace("_", "-"))
         return [f"install the package that has {name}, probably `pip install {package}`"]
     if "No module named 'vllm" in error:
@@ -187,10 +193,21 @@ def _mend_the_package(failed: FailedAttempt) -> list[str]:
         return ["load the driver's own libcuda.so.1, not a stub or an old one: see LD_LIBRARY_PATH"]
     if needed := re.search(r"GLIBC(XX)?_[\d.]+", error):
         return [f"use a {'libstdc++' if needed[1] else 'system'} that has {needed[0]}"]
+    return []
+
+
+def _match_the_package(failed: FailedAttempt) -> list[str]:
+    error = failed.failure.exception or ""
+    importer = "".join(re.findall(r"^(\w+)/", failed.failure.raised_in or ""))
     named = next((found[1] for each in _AT_FAULT if (found := re.search(each, error))), "")
     if failed.shows(Detail.OPERATOR) or "undefined symbol" in error:
-        built = named if named not in ("", "vllm", "torch") else "vLLM"
-        return [f"install the torch for which {built} was built, or a build of that for this torch"]
+        if named in ("", "vllm", "torch") or named.startswith("_"):
+            return ["install the torch that vLLM and its kernel libraries were built for"]
+        # An extension may lie beside its package.
+        built = importer if named.startswith(f"{importer}_") else named
+        return [
+            f"{built} was built for another torch: install a build for this one, or uninstall it"
+        ]
     if named == "vllm" and importer not in ("", "vllm"):
         return [f"install a {importer} that was made for {this_vllm(failed)}"]
     package = named if named != "vllm" and named else importer

@@ -1,5 +1,7 @@
 """Advice for the machine around vLLM: its driver, its limits and its network."""
 
+import re
+
 from vllm_up._policy.advice.ways import (
     gpu_tool,
     is_jetson,
@@ -35,7 +37,9 @@ _ON_JETSON = (
 )
 _DRIVER = {
     Detail.NO_GPU: "give the container the GPU: `--gpus all`, on AMD `--device /dev/kfd --device "
-    "/dev/dri`, on a Jetson `--runtime=nvidia --group-add video`; and check CUDA_VISIBLE_DEVICES",
+    "/dev/dri`, on a Jetson `--runtime=nvidia --group-add video`; and check CUDA_VISIBLE_DEVICES"
+    "\nor, under Slurm or Kubernetes, ask for one: `--gres=gpu:1`, or `nvidia.com/gpu: 1`"
+    "\nor, on a machine that has none, install vLLM's build for the CPU",
     Detail.OLD_DRIVER: "update the host's driver and reboot, or use a vLLM built for the CUDA "
     "version that the driver has",
     Detail.BUILD: "use a vLLM and a torch built for this GPU and its CUDA or ROCm version",
@@ -54,6 +58,8 @@ def check_the_driver(failed: FailedAttempt) -> str:
     if is_jetson(failed):
         return _ON_JETSON
     known = [way for detail, way in _DRIVER.items() if failed.shows(detail)]
+    if runtime := re.search(r"libcudart\.so\.(\d+)", failed.failure.exception or ""):
+        known.insert(0, f"this vLLM is for CUDA {runtime[1]}: install a torch for that CUDA too")
     ways = [*known, f"see that `{gpu_tool(failed)}` works where vLLM runs, in the container too"]
     if failed.shows(Detail.RAY):
         ways.append(
