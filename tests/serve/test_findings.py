@@ -182,6 +182,15 @@ def test_the_verdict_has_it_first_only_where_it_can_explain_the_failure(error, p
     assert "/gone.jinja" in launch.verdict.fix.split("\n")[place]
 
 
+def test_the_finding_that_vllm_has_failed_of_comes_before_the_others():
+    first, second = (
+        Paper().launch("--chat-template /gone.jinja --swap-space 4").verdict.fix.split("\n")
+    )
+
+    assert first.startswith("--swap-space was removed")
+    assert second.startswith("also, /gone.jinja")
+
+
 @pytest.mark.parametrize("token", [None, "granted"])
 def test_a_gated_model_is_told_while_vllm_still_imports(sim, token):
     hub = FileHub(write_model(sim.folder / "repository"), token="granted")

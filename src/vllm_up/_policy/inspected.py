@@ -32,7 +32,8 @@ _OF_THE_LINE = (
 def with_line_findings(verdict: Verdict, findings: Sequence[Problem]) -> Verdict:
     """The findings come before the fix where they can explain the failure, and else after it."""
     new = [str(each) for each in findings if each.problem not in verdict.fix]
-    if verdict.failure.cause in _OF_THE_LINE:
+    is_explained = len(new) < len(findings)
+    if verdict.failure.cause in _OF_THE_LINE and not is_explained:
         lines = [*new, verdict.fix]
     else:
         lines = [verdict.fix, *(f"also, {line}" for line in new)]
