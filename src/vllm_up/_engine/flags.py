@@ -12,7 +12,7 @@ from vllm_up._engine.features import (
     parse_release,
 )
 from vllm_up._engine.release import Engine
-from vllm_up._request.grammar import end_of_flags, split_flags
+from vllm_up._request.grammar import end_of_flags, plain_flag, split_flags
 
 # scripts/write-flags writes it from vLLM's wheels.
 HISTORY_FILE = "flag_history.json"
@@ -79,7 +79,7 @@ def nearest(word: str, choices: Iterable[str]) -> str | None:
 
 def describe_flag(spelling: str, engine: Engine) -> str:
     """Says why this vLLM has refused a flag, and what to do."""
-    flag = _plain(spelling)
+    flag = plain_flag(spelling)
     first, gone = _history().get(flag) or _history().get(_positive(flag)) or ((), None)
     if gone and gone <= engine.release:
         return f"{flag} was removed in vLLM {_show(gone)}; {_REPLACEMENTS.get(flag, 'take it out')}"
@@ -92,7 +92,7 @@ def describe_flag(spelling: str, engine: Engine) -> str:
 
 def release_without(spellings: Iterable[str]) -> Release:
     """Guesses the release that refused these flags: the newest, unless that has one of them."""
-    spans = (_history().get(_plain(spelling)) for spelling in spellings)
+    spans = (_history().get(plain_flag(spelling)) for spelling in spellings)
     firsts = [span[0] for span in spans if span and span[1] is None]
     return (*min(firsts)[:-1], min(firsts)[-1] - 1) if firsts else NEWEST_RELEASE
 
@@ -105,7 +105,7 @@ def refused_flags(args: Sequence[str], engine: Engine) -> list[str]:
     later = (each for each in recorded_releases() if each >= engine.release)
     taken = _taken_by(engine) | flags_of(next(later, NEWEST_RELEASE)) | {"--help"}
     words = args[: end_of_flags(args)]
-    given = (_plain(spelling) for _at, spelling, _values in split_flags(words))
+    given = (plain_flag(spelling) for _at, spelling, _values in split_flags(words))
     return [
         flag
         for flag in dict.fromkeys(given)
@@ -125,10 +125,6 @@ def _taken_by(engine: Engine) -> frozenset[str]:
         return flags
     pairs = (("--enable-", "--disable-"), ("--disable-", "--enable-"))
     return flags | {flag.replace(one, other) for flag in flags for one, other in pairs}
-
-
-def _plain(spelling: str) -> str:
-    return spelling.partition(".")[0].replace("_", "-")
 
 
 def _positive(flag: str) -> str:

@@ -9,6 +9,7 @@ from vllm_up._logs.signature import Signature, Weight
 from vllm_up._logs.traceback import CRASH, Raised
 from vllm_up._request.grammar import Value
 from vllm_up._situation import Detail
+from vllm_up._situation.situation import UP_PHASES
 
 SURE_STALL = 3
 
@@ -102,8 +103,7 @@ class LogSummary:
 
     @property
     def came_up(self) -> bool:
-        """Whether the engine is ready. In a program of the user's, no server follows."""
-        return self.phase in ("server", "listening")
+        return self.phase in UP_PHASES
 
     @property
     def named(self) -> bool:

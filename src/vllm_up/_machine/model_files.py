@@ -124,7 +124,7 @@ def weight_paths(request: Request, *, prefers_consolidated: bool) -> list[Path]:
     """The files that vLLM would load, as far as this machine knows of them. Some may be missing."""
     if (folder := _weights_folder(request)) is None:
         return []
-    if prefers_consolidated and (found := sorted(folder.glob("consolidated*.safetensors"))):
+    if prefers_consolidated and (found := _consolidated(folder)):
         return found
     return [folder / name for name in _weight_files(folder, thorough=False).names]
 
@@ -155,6 +155,11 @@ def _weights_folder(request: Request) -> Path | None:
     if elsewhere and names_repository(request.model or ""):
         return cached_folder(elsewhere, request)
     return config_folder(request)
+
+
+def _consolidated(folder: Path) -> list[Path]:
+    """The weights in Mistral's format."""
+    return sorted(folder.glob("consolidated*.safetensors"))
 
 
 def _sizes(folder: Path) -> Sizes:
@@ -208,7 +213,7 @@ def _with_weights(checkpoint: Checkpoint, folder: Path) -> Checkpoint:
 def _loaded_files(request: Request, folder: Path, *, thorough: bool) -> list[str]:
     """The weights and their index, where it is known which vLLM reads."""
     load_format = (request.text("--load-format") or "auto").lower()
-    consolidated = sorted(path.name for path in folder.glob("consolidated*.safetensors"))
+    consolidated = [path.name for path in _consolidated(folder)]
     # With `auto` it depends on the release, so only these are sure enough for a quick warning.
     if load_format == "mistral" or (load_format == "auto" and consolidated and not thorough):
         return consolidated

@@ -17,6 +17,7 @@ from vllm_up._policy.remedies.kernels import (
 )
 from vllm_up._request.grammar import KV_CACHE_BYTES, MAX_MODEL_LEN, UTILIZATION
 from vllm_up._situation import Cause, Detail, Ending, Failure, Plan, Situation
+from vllm_up._situation.causes import GPU_OUT_OF_MEMORY
 from vllm_up._situation.failure import History, Incident
 from vllm_up._units import GIB, show_bytes
 
@@ -24,14 +25,6 @@ _MARGIN_BYTES = GIB // 2
 # As with a fault, an earlier kernel may have caused it.
 _REPORTED_LATE = r"(?i)(?:CUDA|HIP)(?: error:)? unknown error"
 _SWITCHES = (take_named_switch, turn_off_component, use_fewer_threads)
-_OUT_OF_MEMORY = (
-    Cause.OOM_WEIGHTS,
-    Cause.OOM_PROFILE,
-    Cause.OOM_GRAPHS,
-    Cause.OOM_KV_ALLOC,
-    Cause.OOM_UNKNOWN,
-    Cause.HOST_OOM,
-)
 _OF_CODE = (
     Cause.KERNEL,
     Cause.COMPILE,
@@ -91,7 +84,7 @@ def is_of_switch(incident: Incident) -> bool:
 
 def may_be_of_switch(failure: Failure) -> bool:
     """Whether a start can fail so for what runs in place of a part, which may take more memory."""
-    return failure.cause in (*_OF_CODE, *_OUT_OF_MEMORY, Cause.DRIVER)
+    return failure.cause in (*_OF_CODE, *GPU_OUT_OF_MEMORY, Cause.HOST_OOM, Cause.DRIVER)
 
 
 def disproves_switches(death: Failure) -> bool:

@@ -21,6 +21,7 @@ from vllm_up._policy.remedies.solved import has_large_batches, may_measure
 from vllm_up._policy.state import Launch, Transition, report_changes
 from vllm_up._request.grammar import MAX_MODEL_LEN, UTILIZATION
 from vllm_up._situation import Cause, Detail, Failure, Plan
+from vllm_up._situation.causes import GPU_OUT_OF_MEMORY
 from vllm_up._situation.failure import Incident
 from vllm_up._units import GIB
 
@@ -28,13 +29,6 @@ from vllm_up._units import GIB
 # has to be steady for this many looks, and is waited for while it grows.
 _LOOK_AGAIN_S, _STEADY_LOOKS, _MOST_LOOKS = 1.0, 3, 30
 _OF_THE_CACHE = (Cause.KV_TOO_SMALL, Cause.NO_KV_MEMORY)
-_OUT_OF_MEMORY = (
-    Cause.OOM_WEIGHTS,
-    Cause.OOM_PROFILE,
-    Cause.OOM_GRAPHS,
-    Cause.OOM_KV_ALLOC,
-    Cause.OOM_UNKNOWN,
-)
 _ANSWER_FOR = {UTILIZATION: FRACTION, MAX_MODEL_LEN: LENGTH}
 
 
@@ -49,7 +43,7 @@ def answer_report(launch: Launch, report: Reported) -> Transition:
         launch.situation, launch.plan, _failure(launch, report), launch.course.answered
     )
     if report.place == channel.TRIAL:
-        is_wanted = failed.failure.cause in _OUT_OF_MEMORY and _may_measure(launch, failed)
+        is_wanted = failed.failure.cause in GPU_OUT_OF_MEMORY and _may_measure(launch, failed)
         return launch, [Answer({MEASURE: 1})] if is_wanted else []
     if report.place == channel.CHECK:
         return _at_check(launch, report, failed)

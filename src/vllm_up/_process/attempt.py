@@ -202,7 +202,7 @@ class Attempt:
         if self._is_server:
             return True
         summary = self._summary()
-        is_starting = summary.core_began and summary.phase not in ("server", "listening")
+        is_starting = summary.core_began and not summary.came_up
         return is_starting and not tree.runs_launcher(self._members())
 
     @property

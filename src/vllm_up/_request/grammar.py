@@ -224,6 +224,11 @@ def _is_switch(name: str) -> bool:
     return _LIKE_A_SWITCH.fullmatch(name) is not None
 
 
+def plain_flag(spelling: str) -> str:
+    """With dashes for underscores, and without the key that may follow a dot."""
+    return spelling.partition(".")[0].replace("_", "-")
+
+
 def asks_for_help(args: Sequence[str]) -> bool:
     return any(use.flag == "--help" for use in scan(args))
 

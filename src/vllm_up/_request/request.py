@@ -63,7 +63,7 @@ class Request:
     def typed(self) -> dict[str, str | None]:
         """Every flag and its first value, whether the launcher knows the flag or not."""
         words = grammar.split_flags(self.args[: grammar.end_of_flags(self.args)])
-        found = [(name.partition(".")[0].replace("_", "-"), given) for _at, name, given in words]
+        found = [(grammar.plain_flag(name), given) for _at, name, given in words]
         found += [
             (use.flag if use.on else f"--no-{use.flag[2:]}", [*use.values]) for use in self.uses
         ]

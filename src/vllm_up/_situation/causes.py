@@ -73,6 +73,15 @@ class Cause(Word):
     OTHER = "other", "vLLM failed for a reason that the launcher cannot name"
 
 
+GPU_OUT_OF_MEMORY = (
+    Cause.OOM_WEIGHTS,
+    Cause.OOM_PROFILE,
+    Cause.OOM_GRAPHS,
+    Cause.OOM_KV_ALLOC,
+    Cause.OOM_UNKNOWN,
+)
+
+
 class Detail(Word):
     """Which kind of its cause a failure is, where the remedy or the advice depends on that."""
 

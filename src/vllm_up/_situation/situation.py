@@ -29,6 +29,10 @@ def runs_on_cpu(request: Request, engine: Engine) -> bool:
     )
 
 
+# The phases of the log in which the engine is ready. In a user's program, no server follows.
+UP_PHASES = ("server", "listening")
+
+
 @dataclass(frozen=True)
 class EngineReading:
     """Memory as the engine itself has seen it, with its CUDA context and NCCL's buffers made."""
@@ -214,7 +218,7 @@ class Situation:
         Workers never say that they are done.
         """
         if not self.follows_a_head:
-            return ("server", "listening")
+            return UP_PHASES
         phases = ("cache", "graphs", "warm-up", "server")
         return ("profile", *phases) if self.cache_is_fixed else phases
 

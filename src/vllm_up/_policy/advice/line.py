@@ -4,11 +4,7 @@ import re
 from dataclasses import replace
 
 from vllm_up._engine.flags import describe_flag, is_flag, nearest, release_without
-from vllm_up._policy.advice.ways import (
-    how_to_set,
-    likely_engine,
-    this_vllm,
-)
+from vllm_up._policy.advice.ways import how_to_set, likely_engine, this_vllm
 from vllm_up._policy.failed import FailedAttempt
 from vllm_up._request import grammar
 from vllm_up._situation import Detail
@@ -131,12 +127,12 @@ def without_extras(failed: FailedAttempt) -> list[str]:
 
 def _unknown_words(failed: FailedAttempt) -> list[str]:
     words = _text(failed).partition("unrecognized arguments:")[2].partition("\n")[0]
-    if words and not (unknown := re.findall(r"(?<!\S)--[\w-]+", words)):
+    if not words:
+        return []
+    if not (unknown := re.findall(r"(?<!\S)--[\w-]+", words)):
         return [
             f"take out{words[:_MAX_QUOTE_CHARS]}; a value with spaces, such as JSON, needs quotes"
         ]
-    if not words:
-        return []
     engine = likely_engine(failed)
     if not failed.situation.engine.is_dated:
         # A release that refuses a flag is one that lacks it.

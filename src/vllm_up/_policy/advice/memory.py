@@ -9,11 +9,7 @@ from vllm_up._machine.readings import Gpu
 from vllm_up._memory.budget import round_up
 from vllm_up._memory.floor import reserve_bytes, unowned_bytes
 from vllm_up._memory.placement import emptier_gpus
-from vllm_up._policy.advice.ways import (
-    either,
-    gpu_tool,
-    permission,
-)
+from vllm_up._policy.advice.ways import either, gpu_tool, permission
 from vllm_up._policy.failed import JITTER_BYTES, FailedAttempt, just_under
 from vllm_up._request import grammar
 from vllm_up._situation import Cause, Detail
@@ -80,11 +76,11 @@ def make_room_for_context(failed: FailedAttempt) -> str:
 
 
 def make_room_for_cache(failed: FailedAttempt) -> str:
+    if failed.situation.cache_is_fixed:
+        return f"the cache was given too small a size: raise {_fixed_cache(failed)}, or unset it"
     have, weights = failed.cache_bytes, failed.figure_bytes("weights_gib")
     facts = [f"the weights take {show_bytes(weights)}"] if weights else []
     facts += [f"{show_bytes(-have)} is missing before any KV cache"] if have and have < 0 else []
-    if failed.situation.cache_is_fixed:
-        return f"the cache was given too small a size: raise {_fixed_cache(failed)}, or unset it"
     ways = [*_more_memory(failed), "use a smaller or quantized model", *_smaller_batches(failed)]
     return _after(facts, ways)
 

@@ -3,12 +3,7 @@
 import re
 
 from vllm_up._policy.advice.line import choices, without_extras
-from vllm_up._policy.advice.ways import (
-    either,
-    likely_engine,
-    permission,
-    this_vllm,
-)
+from vllm_up._policy.advice.ways import either, likely_engine, permission, this_vllm
 from vllm_up._policy.failed import FailedAttempt
 from vllm_up._request import grammar
 from vllm_up._request.grammar import NO_MEDIA

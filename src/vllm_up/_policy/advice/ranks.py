@@ -3,9 +3,7 @@
 import re
 
 from vllm_up._memory.shm_need import advised_gib
-from vllm_up._policy.advice.ways import (
-    either,
-)
+from vllm_up._policy.advice.ways import either
 from vllm_up._policy.failed import FailedAttempt
 from vllm_up._request import grammar
 from vllm_up._request.request import PARALLEL_SIZES

@@ -16,6 +16,7 @@ from vllm_up._policy.advice.ways import (
 from vllm_up._policy.failed import FailedAttempt
 from vllm_up._request import grammar
 from vllm_up._situation import Detail
+from vllm_up._situation.situation import UP_PHASES
 
 # Modules whose package has another name.
 _PACKAGES = {
@@ -40,8 +41,6 @@ _AT_FAULT = (
     r"operator (\w+)::\w+ does not exist",
     r"-packages/(\w+)[\w./-]*\.so: undefined symbol",
 )
-# In a program of the user's, no server begins to listen.
-_WHILE_IT_WORKS = ("server", "listening")
 _MAX_SEARCH_WORDS = 10
 
 
@@ -145,7 +144,7 @@ def _clear_the_cache(failed: FailedAttempt) -> str:
 
 def avoid_the_fault(failed: FailedAttempt) -> str:
     ways = [_other_build(failed, "use a newer vLLM that was built for this GPU")]
-    if failed.failure.phase in _WHILE_IT_WORKS:
+    if failed.failure.phase in UP_PHASES:
         ways = ["restart, and if it recurs try another vLLM release"]
     ways += without_extras(failed)
     ways.insert(0 if failed.shows(Detail.GRAPHS) else len(ways), fewer_graphs(failed))
@@ -156,7 +155,7 @@ def get_it_moving(failed: FailedAttempt) -> str:
     if failed.failure.component == "autotuner":
         return "or clear its cache on every node"
     ways = ["see by `py-spy dump --pid PID` where each rank waits; it may only be compiling"]
-    if failed.failure.phase in _WHILE_IT_WORKS:
+    if failed.failure.phase in UP_PHASES:
         ways = ["restart all ranks; under vllm-up, --up-restarts does"]
     elif failed.line.workers > 1 or not failed.knows_line:
         ways.append("in NCCL, set NCCL_P2P_DISABLE=1, or try another all2all backend")

@@ -2,10 +2,7 @@
 
 import re
 
-from vllm_up._policy.advice.ways import (
-    gpu_tool,
-    is_jetson,
-)
+from vllm_up._policy.advice.ways import gpu_tool, is_jetson
 from vllm_up._policy.failed import FailedAttempt
 from vllm_up._situation import Detail
 

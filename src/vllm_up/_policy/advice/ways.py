@@ -37,10 +37,11 @@ def _was_tried(failed: FailedAttempt, name: str, value: str) -> bool:
     request, wanted = failed.situation.request, value.strip("'").lower()
     plans = [failed.plan, *(each.plan for each in failed.earlier)]
     added = [plan.settings[name] for plan in plans if name in plan.settings]
+    typed = request.typed
     if not wanted:
-        return True in added or (name in request.typed and request.typed[name] is None)
-    typed = {**request.env, **request.typed}.get(name)
-    return wanted in (str(each).lower() for each in (typed, *added))
+        return True in added or (name in typed and typed[name] is None)
+    given = {**request.env, **typed}.get(name)
+    return wanted in (str(each).lower() for each in (given, *added))
 
 
 def either(ways: list[str]) -> str:
