@@ -16,9 +16,10 @@ DEFAULT_STALL_TIMEOUT_S = 180
 DEFAULT_HANG_TIMEOUT_S = 300
 MAX_ATTEMPTS = 100
 MAX_RESTARTS = 1000
+MAX_REQUESTS = 100_000
 # Only for `docker run`.
 PRINT = "--up-print"
-_SWITCHES = (PRINT, "--up-fresh")
+_SWITCHES = (PRINT, "--up-fresh", "--up-observe")
 _PREFIXES = ("--up-", "--up_")
 
 
@@ -113,6 +114,12 @@ class Options:
         "a size with a unit, such as 20G",
         "All that this server may hold on each GPU, CUDA context and graphs included.",
     )
+    requests: int | None = _option(
+        "--up-requests N",
+        _checked(int, lambda count: 1 <= count <= MAX_REQUESTS),
+        f"a whole number from 1 to {MAX_REQUESTS}",
+        "Take only the cache that N requests of the full context need.",
+    )
     reserve_bytes: int | None = _option(
         "--up-reserve SIZE",
         _size,
@@ -172,6 +179,12 @@ class Options:
         "Where plans are remembered. Default: vllm-up in the Hugging Face cache.",
     )
     fresh: bool | None = _option("--up-fresh", _switch, "1 or 0", "Ignore what is remembered.")
+    observe: bool | None = _option(
+        "--up-observe",
+        _switch,
+        "1 or 0",
+        "Run the line untouched, and report what the launcher would have done.",
+    )
     status_port: int | None = _option(
         "--up-status-port PORT",
         _checked(int, lambda port: 0 < port < 1 << 16),

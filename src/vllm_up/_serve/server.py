@@ -1,7 +1,6 @@
 """Serves a line on this machine: takes its address, measures, and hands over to the runner."""
 
 import contextlib
-import functools
 import os
 from collections.abc import Mapping
 
@@ -10,14 +9,13 @@ from vllm_up._helper import drop_early
 from vllm_up._memory.placement import on_permitted_gpus
 from vllm_up._process.attempt import Attempt
 from vllm_up._process.channel import Channel
-from vllm_up._process.endpoint import describe_holder, is_taken, taken_error
 from vllm_up._process.parent import Parent, why_not_forkable
 from vllm_up._process.shortcuts import Kept, Shortcuts
 from vllm_up._process.supervisor import Supervisor, trim_heap
 from vllm_up._request.invocation import Invocation
 from vllm_up._request.options import Options
-from vllm_up._request.request import Endpoint, Request, read_endpoint
-from vllm_up._serve import events
+from vllm_up._request.request import Request, read_endpoint
+from vllm_up._serve.address import await_address
 from vllm_up._serve.findings import Findings
 from vllm_up._serve.observe import HostProbes, observe_line, read_line
 from vllm_up._serve.reporter import Reporter
@@ -26,9 +24,6 @@ from vllm_up._serve.status import Saved, StatusFile
 from vllm_up._serve.systemd import Notifier
 from vllm_up._serve.weights import EarlyWeights
 from vllm_up._situation import Plan, Situation
-from vllm_up._waiting import wait_while
-
-_ADDRESS_WAIT_S, _POLL_S = 20.0, 0.25
 
 
 def serve(line: Invocation, options: Options, env: Mapping[str, str], reporter: Reporter) -> int:
@@ -44,7 +39,7 @@ def serve(line: Invocation, options: Options, env: Mapping[str, str], reporter: 
             endpoint = read_endpoint(request)
             status.update(model=reporter.masked(request.model), endpoint=endpoint)
             if endpoint:
-                _await_address(endpoint, supervisor, reporter, status)
+                await_address(endpoint, supervisor, reporter, status)
             situation = supervisor.perform(lambda: observe_line(line.program, request, reporter))
             drop_early()
             if (situation := on_permitted_gpus(situation)).moved:
@@ -69,23 +64,6 @@ def _open_status_port(request: Request, status: StatusFile) -> None:
             raise UsageError(f"--up-status-port must not be vLLM's own port, {port}")
         host = "127.0.0.1" if endpoint and endpoint.uds else request.text("--host") or ""
         serve_status(host, port, lambda: status.current)
-
-
-def _await_address(
-    endpoint: Endpoint, supervisor: Supervisor, reporter: Reporter, status: StatusFile
-) -> None:
-    """vLLM binds only after its imports, by when a server that was told to stop has let go."""
-    taken = functools.partial(supervisor.perform, lambda: is_taken(endpoint))
-    if not taken():
-        return
-    holder = supervisor.perform(lambda: describe_holder(endpoint))
-    status.update(phase="waiting", waiting_for=holder)
-    reporter.emit(events.waiting_for_address(str(endpoint), holder, _ADDRESS_WAIT_S))
-    if wait_while(taken, _ADDRESS_WAIT_S, _POLL_S, supervisor.sleep):
-        raise taken_error(endpoint, holder)
-    status.update(phase="measure", waiting_for=None)
-    # What the probes have found by now is outdated.
-    drop_early()
 
 
 class VllmProcess:

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from vllm_up import __version__
 from vllm_up._files import write_atomically
 from vllm_up._machine.host import is_in_container, read_text
 from vllm_up._process.tree import stat_fields
@@ -60,6 +61,10 @@ class Status:
     # Of the last start: the seconds in each phase that is over, and once it is ready what it saved.
     phases_s: dict[str, float] = field(default_factory=dict)
     saved: Saved | None = None
+    # The launcher's version, and once the server is ready what it really has.
+    version: str | None = None
+    context_tokens: int | None = None
+    cache_tokens: int | None = None
 
     @property
     def alive(self) -> bool:
@@ -104,7 +109,11 @@ class StatusFile:
         first, spare = _folders(env)
         self._path = (first if os.access(first, os.W_OK) else spare) / f"{_prefix()}{pid}.json"
         self.current = Status(
-            pid=pid, born=_start_time(pid) or "", began=_BEGAN, phase_began=_BEGAN
+            pid=pid,
+            version=__version__,
+            born=_start_time(pid) or "",
+            began=_BEGAN,
+            phase_began=_BEGAN,
         )
         self._mutex = threading.Lock()
         for path, status in _read_all(env):

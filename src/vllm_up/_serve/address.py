@@ -1,0 +1,31 @@
+"""Waits for the address of a server that is about to start."""
+
+import functools
+
+from vllm_up._helper import drop_early
+from vllm_up._process.endpoint import describe_holder, is_taken, taken_error
+from vllm_up._process.supervisor import Supervisor
+from vllm_up._request.request import Endpoint
+from vllm_up._serve import events
+from vllm_up._serve.reporter import Reporter
+from vllm_up._serve.status import StatusFile
+from vllm_up._waiting import wait_while
+
+_ADDRESS_WAIT_S, _POLL_S = 20.0, 0.25
+
+
+def await_address(
+    endpoint: Endpoint, supervisor: Supervisor, reporter: Reporter, status: StatusFile
+) -> None:
+    """vLLM binds only after its imports, by when a server that was told to stop has let go."""
+    taken = functools.partial(supervisor.perform, lambda: is_taken(endpoint))
+    if not taken():
+        return
+    holder = supervisor.perform(lambda: describe_holder(endpoint))
+    status.update(phase="waiting", waiting_for=holder)
+    reporter.emit(events.waiting_for_address(str(endpoint), holder, _ADDRESS_WAIT_S))
+    if wait_while(taken, _ADDRESS_WAIT_S, _POLL_S, supervisor.sleep):
+        raise taken_error(endpoint, holder)
+    status.update(phase="measure", waiting_for=None)
+    # What the probes have found by now is outdated.
+    drop_early()
