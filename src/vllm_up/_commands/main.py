@@ -1,26 +1,39 @@
 """Finds the command in a line, and turns every expected failure into one line and a code."""
 
+import contextlib
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from vllm_up._commands.serve import run_other, serve_or_hand_over
+from vllm_up._commands.slips import COMMANDS, answer_slip, asks_launcher_for_help, warn_of_variables
 from vllm_up._containers.client import find_client
 from vllm_up._errors import LauncherError, UsageError
 from vllm_up._output import Outputs
 from vllm_up._request.folders import IMAGE_CACHES
 from vllm_up._request.grammar import scan
 from vllm_up._request.invocation import read_invocation, split_variables
-from vllm_up._request.options import PRINT, GivenOptions, split_options
+from vllm_up._request.options import PRINT, GivenOptions, is_disabled, read_options, split_options
 from vllm_up._request.secrets import find_secrets
 from vllm_up._serve.reporter import Reporter
 
-_COMMANDS = ("plan", "status", "run", "explain", "doctor")
+# The scripts of `vllm-up completion` put the line that is being typed here.
+_TO_COMPLETE = "_VLLM_UP_COMPLETE"
 
 
 def main(args: Sequence[str]) -> int:
-    env, outputs = _own_environment(), Outputs()
+    env = _own_environment()
+    if _TO_COMPLETE in env and list(args) == ["--version"]:
+        from vllm_up._commands.completion import answer
+
+        answer(env[_TO_COMPLETE], env)
+        return 0
+    return _dispatch(args, env)
+
+
+def _dispatch(args: Sequence[str], env: dict[str, str]) -> int:
+    outputs = Outputs()
     given, words = split_options(args, leading_only=True)
     # tini's habit: `vllm-up -- CMD`.
     words = words[1:] if words[:1] == ("--",) else words
@@ -29,9 +42,11 @@ def main(args: Sequence[str]) -> int:
     os.environ.update(variables)
     env |= variables
     first = words[0] if words else ""
-    is_ours = first in _COMMANDS or words in (("--help",), ("-h",), ("--version",))
+    is_ours = first in COMMANDS or words in (("--help",), ("-h",), ("--version",))
     is_container = find_client(words) is not None
     line = None if is_ours or is_container else read_invocation(words)
+    if line and asks_launcher_for_help(words, env):
+        is_ours, line = True, None
     # The words of a program under `run` are its own.
     among, rest = split_options(line.args if line else words[1:], leading_only=first == "run")
     options = given + among if line or first in ("plan", "run") else given
@@ -43,10 +58,14 @@ def main(args: Sequence[str]) -> int:
         termination_log=bool(line) or first == "run",
     )
     try:
-        if env.get(IMAGE_CACHES):
-            env = _with_models_kept(env, reporter if line else None)
-        if is_ours and PRINT in dict(options):
-            raise UsageError(f"{PRINT} is for a container's line, not for `{first}`")
+        env = _with_models_kept(env, reporter if line else None)
+        if line and line.args == tuple(words) and _may_interfere(options, env):
+            answer_slip(rest, env, reporter)
+        if line or is_container or first in ("plan", "run", "doctor"):
+            env = warn_of_variables(env, reporter)
+        if (is_ours or line) and PRINT in dict(options):
+            other = "; for this line see `vllm-up plan`" if line else f", not for `{first}`"
+            raise UsageError(f"{PRINT} is for a container's line{other}")
         if is_ours:
             # Only now: click takes longer to import than a server's launch may wait.
             from vllm_up._commands.launcher import Context, invoke
@@ -54,10 +73,6 @@ def main(args: Sequence[str]) -> int:
             words = (first, *rest) if first in ("plan", "run") else words
             return invoke(words, Context(options, env, reporter))
         if PRINT in dict(options) or (is_container and PRINT in words):
-            if line:
-                raise UsageError(
-                    f"{PRINT} is for a container's line; for this line see `vllm-up plan`"
-                )
             from vllm_up._commands.container import print_line
 
             others = tuple(option for option in given if option[0] != PRINT)
@@ -80,11 +95,21 @@ def main(args: Sequence[str]) -> int:
         outputs.stderr.flush()
 
 
+def _may_interfere(given: GivenOptions, env: Mapping[str, str]) -> bool:
+    """Whether the user has not asked for the line to run as it is."""
+    with contextlib.suppress(UsageError):
+        return not (is_disabled(env) or read_options(given, env).observe)
+    # A mistake in the options is reported where they are used.
+    return True
+
+
 def _with_models_kept(env: Mapping[str, str], reporter: Reporter | None) -> dict[str, str]:
     """`env`, with the models' cache on a volume.
 
     It is for every command, so that `plan` or a download sees the cache that the server will.
     """
+    if not env.get(IMAGE_CACHES):
+        return dict(env)
     from vllm_up._commands.model_cache import drop_lost_caches
 
     try:

@@ -19,7 +19,7 @@ MAX_RESTARTS = 1000
 MAX_REQUESTS = 100_000
 # Only for `docker run`.
 PRINT = "--up-print"
-_SWITCHES = (PRINT, "--up-fresh", "--up-observe")
+DISABLE = "VLLMUP_DISABLE"
 _PREFIXES = ("--up-", "--up_")
 
 
@@ -70,6 +70,8 @@ class Option:
     parse: Callable[[str], Any]
     expects: str
     help: str
+    # What its value is a list of.
+    names: tuple[str, ...] = ()
 
     @property
     def variable(self) -> str:
@@ -84,29 +86,26 @@ def _option(
     return field(default=default, metadata={"row": (flag, metavar, parse, expects, help)})
 
 
+def _list_option(flag: str, names: tuple[str, ...], help: str) -> Any:
+    """A field of `Options` that holds any of these names."""
+    listed, parse = ", ".join(names), _checked(_names, frozenset(names).issuperset)
+    row = (flag, "LEVER,...", parse, f"a comma-separated list of {listed}", f"{help}: {listed}.")
+    return field(default=frozenset(), metadata={"row": (*row, names)})
+
+
 @dataclass(frozen=True)
 class Options:
     """The launcher's options. One that was not given is None, unless it has a default here."""
 
-    keep: frozenset[str] = _option(
-        "--up-keep LEVER,...",
-        _checked(_names, frozenset(KEEPABLE).issuperset),
-        f"a comma-separated list of {', '.join(KEEPABLE)}",
-        f"Never change these: {', '.join(KEEPABLE)}.",
-        default=frozenset(),
-    )
+    keep: frozenset[str] = _list_option("--up-keep", KEEPABLE, "Never change these")
     min_context: int | None = _option(
         "--up-min-context N",
         _checked(parse_count, lambda count: count > 0),
         "a number of tokens, such as 8192 or 32k",
         "Stop rather than go below N tokens of context. Default 4096, or what was asked if less.",
     )
-    allow: frozenset[str] = _option(
-        "--up-allow LEVER,...",
-        _checked(_names, frozenset(PERMISSIONS).issuperset),
-        f"a comma-separated list of {', '.join(PERMISSIONS)}",
-        f"Permit what changes answers or placement: {', '.join(PERMISSIONS)}.",
-        default=frozenset(),
+    allow: frozenset[str] = _list_option(
+        "--up-allow", PERMISSIONS, "Permit what changes answers or placement"
     )
     memory_bytes: int | None = _option(
         "--up-memory SIZE",
@@ -200,6 +199,7 @@ class Options:
 
 
 OPTIONS = tuple(Option(each.name, *each.metadata["row"]) for each in fields(Options))
+_SWITCHES = (PRINT, *(option.flag for option in OPTIONS if not option.metavar))
 
 
 GivenOptions = tuple[tuple[str, str | None], ...]
@@ -269,10 +269,10 @@ def as_variables(given: GivenOptions, env: Mapping[str, str]) -> dict[str, str]:
     for option in OPTIONS:
         texts = [text or "" for flag, text in given if flag == option.flag]
         if texts:
-            variables[option.variable] = ",".join(texts) if "," in option.metavar else texts[-1]
+            variables[option.variable] = ",".join(texts) if option.names else texts[-1]
         elif env.get(option.variable) and not _is_folder(option, env[option.variable]):
             variables[option.variable] = env[option.variable]
-    return {**variables, "VLLMUP_DISABLE": "1"} if is_disabled(env) else variables
+    return {**variables, DISABLE: "1"} if is_disabled(env) else variables
 
 
 def _is_folder(option: Option, text: str) -> bool:
@@ -280,11 +280,11 @@ def _is_folder(option: Option, text: str) -> bool:
 
 
 def is_disabled(env: Mapping[str, str]) -> bool:
-    text = env.get("VLLMUP_DISABLE", "").strip()
+    text = env.get(DISABLE, "").strip()
     try:
         return _switch(text)
     except ValueError:
-        raise UsageError(f"VLLMUP_DISABLE must be 1 or 0, not {text.lower()!r}") from None
+        raise UsageError(f"{DISABLE} must be 1 or 0, not {text.lower()!r}") from None
 
 
 def _parse(option: Option, source: str, text: str) -> Any:
