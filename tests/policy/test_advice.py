@@ -158,3 +158,16 @@ def test_on_a_jetson_the_advice_is_of_jetpack_its_image_and_the_video_group(erro
     for text in (advice(log, **on(ORIN_NANO)), explain(denied + log).advice):
         assert all(word in text for word in ("JetPack", "image", "`video` group"))
         assert "nvidia-smi" not in text
+
+
+@pytest.mark.parametrize(
+    "cause", ["free_memory", "kv_too_small", "no_kv_memory", "oom_weights", "oom_profile"]
+)
+def test_an_idle_gpu_is_named_before_a_stop_or_more_gpus(cause):
+    logs = [log for named, log in MESSAGES if named == cause]
+    fixes = [advice(log, cards=(L4.using(14), L4)) for log in logs]
+
+    assert any("set CUDA_VISIBLE_DEVICES=1" in fix for fix in fixes)
+    for fix in fixes:
+        before = fix.partition("GPU 1 has")[0]
+        assert not re.search("stop what|free some|more GPUs", before), fix

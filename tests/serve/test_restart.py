@@ -55,13 +55,12 @@ def test_a_port_that_the_old_server_is_about_to_close_is_waited_for(sim):
     sim.install(drain_s=6)
     old = sim.serve()
     old.ready()
-    holder = sim.served["pid"]
     old.send(signal.SIGTERM)
 
     run = sim.serve()
 
     assert run.ready()["flags"] == []
-    assert str(holder) in run.events("waiting")[0]["message"]
+    assert f"(pid {old.pid})" in run.events("waiting")[0]["message"]
 
 
 def test_a_stop_ends_the_wait_for_a_port(sim):

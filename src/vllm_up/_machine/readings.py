@@ -1,9 +1,14 @@
 """What the probes found. An unknown reading is None, never zero."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+
+from vllm_up._units import show_bytes
+
+# Marks a field that is never written to a file, nor read from one: it tells of other people.
+_UNSTORED = {"is_stored": False}
 
 
 @dataclass(frozen=True)
@@ -12,6 +17,41 @@ class Holder:
 
     pid: int
     used_bytes: int | None = None
+    # Known only where the id surely means that process here.
+    owner: str | None = field(default=None, metadata=_UNSTORED)
+    command: str | None = field(default=None, metadata=_UNSTORED)
+    # The id of the launcher whose server it is a part of.
+    launcher: int | None = field(default=None, metadata=_UNSTORED)
+
+    def __str__(self) -> str:
+        who = ": ".join(filter(None, (self.owner, self.command)))
+        size = show_bytes(self.used_bytes) if self.used_bytes else None
+        facts = ", ".join(filter(None, (size, who)))
+        return f"process {self.pid} ({facts})" if facts else f"process {self.pid}"
+
+
+@dataclass(frozen=True)
+class Server:
+    """Another server that a launcher runs on this machine."""
+
+    model: str
+    address: str | None = None
+    # Its launcher's id, or None where that cannot be seen from this container.
+    pid: int | None = None
+    used_bytes: int | None = None
+    # Only if it differs from ours, as a container's may.
+    hostname: str | None = None
+    # Its `--up-requests` or `--up-memory`, with the value.
+    limit: str | None = None
+
+    def __str__(self) -> str:
+        facts = (
+            f"pid {self.pid}" if self.pid else "outside this container",
+            self.hostname and f"hostname {self.hostname}",
+            show_bytes(self.used_bytes) if self.used_bytes else None,
+        )
+        where = f" on {self.address}" if self.address else ""
+        return f"the vllm-up server {self.model}{where} ({', '.join(filter(None, facts))})"
 
 
 @dataclass(frozen=True)
@@ -30,6 +70,8 @@ class Gpu:
     holders: tuple[Holder, ...] | None = None
     # Its number in PCI order, where that is the same to the driver and to CUDA.
     index: int | None = None
+    # Those of ours that use it, whether or not the driver lists their processes.
+    servers: tuple[Server, ...] = field(default=(), metadata=_UNSTORED)
 
 
 @dataclass(frozen=True)

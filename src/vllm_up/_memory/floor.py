@@ -48,6 +48,9 @@ def unowned_bytes(situation: Situation) -> int:
     ram = situation.machine.ram
     if not situation.unified or ram is None or ram.listed_bytes is None:
         return 0
+    # A driver need not list what a server of ours holds.
+    if any(server.used_bytes is None for gpu in situation.gpus for server in gpu.servers):
+        return 0
     held = sum(holder.used_bytes or 0 for gpu in situation.gpus for holder in gpu.holders or ())
     unowned = ram.total_bytes - ram.available_bytes - ram.listed_bytes - held
     return unowned if unowned > max(_UNLISTED_SHARE * ram.total_bytes, _LEAST_UNLISTED_BYTES) else 0

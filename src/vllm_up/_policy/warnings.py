@@ -6,12 +6,15 @@ from dataclasses import replace
 
 from vllm_up._machine.host import DROP_CACHES
 from vllm_up._machine.readings import Machine
-from vllm_up._memory.budget import noise_bytes, pools
+from vllm_up._memory.budget import has_neighbours, noise_bytes, pools
 from vllm_up._memory.floor import unowned_bytes
 from vllm_up._memory.placement import emptier_gpus
+from vllm_up._policy.advice.memory import describe_holders, shrink_servers
 from vllm_up._policy.lost import missing_bytes
+from vllm_up._policy.recall import is_shortage
 from vllm_up._request.grammar import UTILIZATION
-from vllm_up._situation import Situation
+from vllm_up._situation import Cause, Plan, Situation
+from vllm_up._situation.failure import History
 from vllm_up._situation.watch import read_watch
 from vllm_up._units import show_bytes
 
@@ -61,6 +64,20 @@ def _watch_warnings(situation: Situation) -> Iterator[str]:
         )
     elif watch.no_gauges and not watch.has_health_route:
         yield f"{watch.no_gauges}, so only a stopped process or a silent API server shows a hang"
+
+
+def neighbour_warnings(situation: Situation, plan: Plan, history: History) -> Iterator[str]:
+    """Who holds the memory that a context was cut for, and how to get it back."""
+    cut, causes = plan.context_change, {each.failure.cause for each in history}
+    is_by_model = Cause.CONTEXT_OVER_MODEL in causes and not any(map(is_shortage, history))
+    is_by_wish = situation.request.options.memory_bytes
+    if not (cut and has_neighbours(situation)) or is_by_model or is_by_wish:
+        return
+    ways = [other.advice] if (other := emptier_gpus(situation)) else []
+    if ways := ways + shrink_servers(*situation.gpus):
+        yield f"the context is cut to {cut.new}; for more, {'; or '.join(ways)}"
+    elif who := describe_holders(*situation.gpus):
+        yield f"the context is cut to {cut.new} beside {who}"
 
 
 def budget_warnings(before: Situation, measure: Callable[[], Machine]) -> Iterator[str]:

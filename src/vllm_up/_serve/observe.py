@@ -20,6 +20,7 @@ from vllm_up._request.invocation import Invocation
 from vllm_up._request.options import Options
 from vllm_up._request.request import Request, read_endpoint, read_request
 from vllm_up._serve import events
+from vllm_up._serve.neighbours import with_names
 from vllm_up._serve.reporter import Reporter
 from vllm_up._situation.situation import Situation, runs_on_cpu
 from vllm_up._store.key import gpu_places, model_digest
@@ -46,7 +47,8 @@ def observe(request: Request, engine: Engine) -> Situation:
     on_gpus, ids = not runs_on_cpu(request, engine), request.text("--device-ids")
     machine = measure(request.env, gpus=on_gpus, device_ids=ids, build=engine.version or "")
     shm = machine.shm and replace(machine.shm, replaceable=is_replaceable())
-    return Situation(request, replace(machine, shm=shm), engine)
+    gpus = with_names(machine.gpus, request)
+    return Situation(request, replace(machine, gpus=gpus, shm=shm), engine)
 
 
 def local_checkpoint(situation: Situation) -> Checkpoint | None:
@@ -76,7 +78,7 @@ class HostProbes:
         new = measure(
             request.env, gpus=on_gpus, device_ids=ids, build=situation.engine.version or ""
         )
-        gpus = new.gpus if len(new.gpus) == len(old.gpus) else old.gpus
+        gpus = with_names(new.gpus if len(new.gpus) == len(old.gpus) else old.gpus, request)
         return replace(old, gpus=gpus, ram=new.ram, nodes=new.nodes, cgroup=new.cgroup)
 
     def inspect(self, situation: Situation) -> Inspected:

@@ -23,7 +23,8 @@ _MAX_COUNT = 1 << 63
 _LEAST_FLOAT, _MAX_FLOAT = 1e-18, 1e19
 
 _T = TypeVar("_T")
-# For each class, the fields that are neither written nor read. They need defaults.
+# For each class, the fields that are neither written nor read. They need defaults. A field whose
+# metadata has a false `is_stored` is left out of every format.
 Omitted = Mapping[type, Collection[str]]
 
 
@@ -40,7 +41,7 @@ class FieldError(dacite.DaciteFieldError, ValueError):
 def to_json(value: object, omit: Omitted | None = None) -> Any:
     """`value` as the dicts, lists and plain values that `json.dumps` takes."""
     if dataclasses.is_dataclass(value):
-        omitted = (omit or {}).get(type(value), ())
+        omitted = _omitted(type(value), omit or {})
         names = [field.name for field in dataclasses.fields(value) if field.name not in omitted]
         return {name: to_json(getattr(value, name), omit) for name in names}
     if isinstance(value, Mapping):
@@ -50,6 +51,11 @@ def to_json(value: object, omit: Omitted | None = None) -> Any:
     if isinstance(value, tuple | list):
         return [to_json(item, omit) for item in value]
     return value.value if isinstance(value, enum.Enum) else value
+
+
+def _omitted(kind: Any, omit: Omitted) -> set[str]:
+    marked = (it.name for it in dataclasses.fields(kind) if not it.metadata.get("is_stored", True))
+    return {*omit.get(kind, ()), *marked}
 
 
 def from_json(kind: type[_T], data: object, omit: Omitted | None = None) -> _T:
@@ -83,8 +89,9 @@ class _Checks(dict[Any, Callable[[Any], Any]]):
             return list(self._items(kind, value))
         if origin in (dict, Mapping):
             _require(isinstance(value, dict) and len(value) <= _MAX_ITEMS)
-        elif kind in self._omit and isinstance(value, dict):
-            return {name: value[name] for name in value if name not in self._omit[kind]}
+        elif dataclasses.is_dataclass(kind) and isinstance(value, dict):
+            omitted = _omitted(kind, self._omit)
+            return {name: value[name] for name in value if name not in omitted}
         return _check_scalar(kind, value)
 
     def _items(self, kind: Any, values: list[Any]) -> Iterator[Any]:

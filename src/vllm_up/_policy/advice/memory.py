@@ -1,11 +1,13 @@
 """Advice for a lack of memory, and for a context that is too long."""
 
 import re
+from collections.abc import Sequence
+from dataclasses import replace
 
 from vllm_up._engine import features
 from vllm_up._engine.release import Regime
 from vllm_up._machine.host import DROP_CACHES
-from vllm_up._machine.readings import Gpu
+from vllm_up._machine.readings import Gpu, Server
 from vllm_up._memory.budget import round_up
 from vllm_up._memory.floor import reserve_bytes, unowned_bytes
 from vllm_up._memory.placement import emptier_gpus
@@ -25,7 +27,7 @@ _LEAST_ROOM_BYTES = 1.5 * GIB
 _FULL_SHARE = 0.93
 _LACKS_PAGES = (Cause.OOM_WEIGHTS, Cause.OOM_PROFILE, Cause.OOM_KV_ALLOC, Cause.OOM_UNKNOWN)
 _OWN_USE = r"this process has (\d+\.\d+) GiB|(\d+\.\d+) GiB is allocated by PyTorch"
-_MAX_HOLDERS = 5
+_MAX_HOLDERS, _MAX_SERVERS = 5, 3
 
 
 def free_the_memory(failed: FailedAttempt) -> str:
@@ -35,18 +37,20 @@ def free_the_memory(failed: FailedAttempt) -> str:
         failed.situation.cache_is_fixed or not failed.figure("needed_gib")
     ):
         return f"{seen}lower VLLM_CPU_KVCACHE_SPACE or --kv-cache-memory-bytes, or unset it"
-    ways = [f"{seen}stop what holds the memory ({_who_holds(failed)})"]
+    ways = [*_idle_gpus(failed), *shrink_servers(*failed.situation.gpus)]
+    ways.append(f"stop what holds the memory ({_who_holds(failed)})")
     if not (fractions := failed.fitting_fractions):
         ways.append(f"lower {grammar.UTILIZATION}")
     elif fractions[0] >= _LOW_FRACTION:
         ways.append(f"pass {grammar.UTILIZATION}={fractions[0]}")
-    if len(failed.situation.machine.gpus) != 1 and not (
-        _is_unified(failed) or failed.situation.on_cpu
+    # Where the GPUs were measured, an idle one has been named.
+    if not (failed.budget or _is_unified(failed) or failed.situation.on_cpu) and (
+        len(failed.situation.machine.gpus) != 1
     ):
         ways.append("give vLLM another GPU, if there is a free one")
     if _is_unified(failed):
         ways.append(f"get back what a Jetson or DGX Spark keeps after each start, by {DROP_CACHES}")
-    return either(ways)
+    return seen + either(ways)
 
 
 def make_room_for_context(failed: FailedAttempt) -> str:
@@ -61,7 +65,7 @@ def make_room_for_context(failed: FailedAttempt) -> str:
         shorter += " (--up-keep context forbids the launcher to)"
     else:
         shorter += _below_minimum(failed, longest)
-    ways = [shorter]
+    ways = [*_idle_gpus(failed), shorter]
     if situation.engine.has_safe_auto_length and not longest:
         ways.append("pass --max-model-len=auto")
     if situation.cache_is_fixed:
@@ -112,8 +116,8 @@ def make_room_for_batches(failed: FailedAttempt) -> str:
     if weights and total and total - weights < _LEAST_ROOM_BYTES and not failed.has_cache:
         return make_room_for_model(failed)
     media = "allow fewer images or videos in a request: --limit-mm-per-prompt\n"
-    ways = [*_smaller_batches(failed), *_free_memory(failed), *_more_gpus(failed)]
-    ways.append("use a smaller or quantized model")
+    ways = [*_idle_gpus(failed), *_smaller_batches(failed), *_free_memory(failed)]
+    ways += [*_more_gpus(failed), "use a smaller or quantized model"]
     # The trial run is repeated once the cache is there.
     if failed.has_cache and failed.situation.regime is not Regime.MEASURES:
         ways.insert(0, _smaller_cache(failed))
@@ -278,11 +282,10 @@ def _free_memory(failed: FailedAttempt, *, surely: bool = False) -> list[str]:
     situation, budget, ram = failed.situation, failed.budget, failed.situation.machine.ram
     if budget is None:
         return _free_unseen_memory(failed)
-    ways, pool = [], budget.tightest
-    if other := emptier_gpus(situation):
-        ways.append(other.advice)
+    ways, pool = _idle_gpus(failed), budget.tightest
     if surely or pool.spare_bytes < 0.9 * pool.total_bytes:
         held = show_bytes(pool.total_bytes - pool.spare_bytes)
+        ways += shrink_servers(*situation.gpus)
         ways.append(f"free some of the {held} in use on {pool.name}: {_who_holds(failed)}")
     if unowned := unowned_bytes(situation):
         ways.append(f"free the {show_bytes(unowned)} that no process holds, by {DROP_CACHES}")
@@ -299,6 +302,11 @@ def _free_memory(failed: FailedAttempt, *, surely: bool = False) -> list[str]:
     if given := situation.request.options.reserve_bytes:
         ways.append(f"lower --up-reserve from {show_bytes(given)}")
     return ways
+
+
+def _idle_gpus(failed: FailedAttempt) -> list[str]:
+    other = emptier_gpus(failed.situation)
+    return [other.advice] if other else []
 
 
 def _free_unseen_memory(failed: FailedAttempt) -> list[str]:
@@ -327,19 +335,36 @@ def _is_unified(failed: FailedAttempt) -> bool:
 
 
 def _who_holds(failed: FailedAttempt) -> str:
-    if known := describe_holders(*failed.situation.gpus):
+    """Those that `shrink_servers` names are not named again."""
+    gpus = failed.situation.gpus
+    others = describe_holders(*(replace(gpu, servers=()) for gpu in gpus))
+    ours = {0: "", 1: "that server"}.get(len(_servers(gpus)), "those servers")
+    if known := ", ".join(filter(None, (ours, others))):
         return known
     in_ram = failed.situation.on_cpu or _is_unified(failed)
     return f"see `{'top -o %MEM' if in_ram else gpu_tool(failed)}` on the host"
 
 
 def describe_holders(*gpus: Gpu) -> str:
-    holders = [holder for gpu in gpus for holder in gpu.holders or ()]
-    holders.sort(key=lambda holder: -(holder.used_bytes or 0))
-    named = [
-        f"process {holder.pid}"
-        + (f" ({show_bytes(holder.used_bytes)})" if holder.used_bytes else "")
-        for holder in holders[:_MAX_HOLDERS]
+    """Who holds these GPUs' memory: our servers, and then other processes. Or nothing."""
+    others = [holder for gpu in gpus for holder in gpu.holders or () if not holder.launcher]
+    others.sort(key=lambda holder: -(holder.used_bytes or 0))
+    named = [*map(str, _servers(gpus)), *map(str, others)]
+    more = len(named) - _MAX_HOLDERS
+    return ", ".join(named[:_MAX_HOLDERS]) + (f" and {more} more" if more > 0 else "")
+
+
+def shrink_servers(*gpus: Gpu) -> list[str]:
+    """A way for each of our servers on these GPUs, which names it and the option to give it."""
+    return [
+        f"restart {server} with less than its `{server.limit}`"
+        if server.limit
+        else f"restart {server} with `--up-requests N` or `--up-memory SIZE`, to take less"
+        for server in _servers(gpus)[:_MAX_SERVERS]
     ]
-    more = len(holders) - len(named)
-    return ", ".join(named) + (f" and {more} more" if more else "")
+
+
+def _servers(gpus: Sequence[Gpu]) -> list[Server]:
+    """Each once, with what it holds of one GPU. The largest come first, or those with no limit."""
+    found = {replace(it, used_bytes=None): it for gpu in gpus for it in gpu.servers}
+    return sorted(found.values(), key=lambda it: (-(it.used_bytes or 0), bool(it.limit)))

@@ -45,7 +45,7 @@ def _was_tried(failed: FailedAttempt, name: str, value: str) -> bool:
 
 
 def either(ways: list[str]) -> str:
-    return "\nor ".join(ways)
+    return "\nor ".join(dict.fromkeys(ways))
 
 
 def how_to_set(typed: str) -> str:
