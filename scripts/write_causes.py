@@ -1,7 +1,6 @@
-"""Writes the tables of docs/causes.md from the launcher's own, so that the two cannot differ."""
+"""Writes the lists in docs/causes.md from the launcher's tables, so that the two cannot differ."""
 
 import argparse
-import itertools
 import math
 import sys
 from collections.abc import Iterable, Mapping, Sequence
@@ -15,10 +14,16 @@ from vllm_up._logs.named_switches import NAMED_SWITCHES, NamedSwitch
 from vllm_up._logs.origins import BROAD_ORIGINS, SURE_ORIGINS
 from vllm_up._policy.remedies.kernels import take_named_switch
 from vllm_up._policy.responses import RESPONSES, Remedy, Response
+from vllm_up._request.levers import PERMISSIONS
 from vllm_up._situation import Cause
 
 PAGE = Path(__file__).parents[1] / "docs/causes.md"
 BEGIN, END = "<!-- scripts/write-causes writes from here -->", "<!-- to here -->"
+
+_REMEDIES_INTRO = """\
+After each failed attempt the launcher takes the first remedy in the cause's list that applies.
+[Choosing a remedy](#choosing-a-remedy) has the rules. When none is left it gives up, with the exit
+code that is named here."""
 
 # What the launcher sees for itself, and no signature in a log.
 _SEEN_BY_LAUNCHER = {
@@ -47,15 +52,8 @@ def rewrite(page: str, responses: Mapping[Cause, Response] = RESPONSES) -> str:
     if not begin or not end:
         raise PageError(f"the page needs the lines {BEGIN} and {END}")
     signatures = _table(
-        ("Cause", "Means", "Messages of vLLM", "Also told by"),
+        ("Cause", "Means", "Releases with a message", "Also recognised from"),
         ((f"`{c}`", _capital(c.summary), _releases(c), _sources(c)) for c in responses),
-    )
-    alike = itertools.groupby(
-        responses, lambda cause: (_remedies(responses[cause]), _exit_code(responses[cause]))
-    )
-    remedies = _table(
-        ("Cause", "Remedy, in order", "Else exits with"),
-        ((", ".join(f"`{cause}`" for cause in group), *cells) for cells, group in alike),
     )
     components = _table(
         ("Component", "Is", "Turned off by"),
@@ -68,7 +66,7 @@ def rewrite(page: str, responses: Mapping[Cause, Response] = RESPONSES) -> str:
         ("Setting", "Value"),
         ((f"`{it.setting}`", _named_value(it)) for it in NAMED_SWITCHES),
     )
-    tables = {"Causes": signatures, "Remedies": remedies, "Components": components}
+    tables = {"Causes": signatures, "Remedies": _remedies(responses), "Components": components}
     tables["Switches that an error names"] = named
     sections = "".join(f"## {title}\n\n{table}\n\n" for title, table in tables.items())
     return f"{head}{BEGIN}\n\n{sections}{END}{tail}"
@@ -103,19 +101,33 @@ def _sources(cause: Cause) -> str:
     return "; ".join(filter(None, [printers, place, _SEEN_BY_LAUNCHER.get(cause)])) or "-"
 
 
-def _remedies(response: Response) -> str:
-    first, last = (
-        "; ".join(map(_describe, each)) for each in (response.remedies, response.last_resorts)
-    )
-    if response.may_name_cure:
-        first = "; ".join(filter(None, [_describe(take_named_switch), first]))
-    return _capital(first or "none") + (f". When none of those is left: {last}" if last else "")
+def _remedies(responses: Mapping[Cause, Response]) -> str:
+    """A list for each cause that has remedies, and one table of those that have none."""
+    steps = {cause: _steps(response) for cause, response in responses.items()}
+    parts = [_REMEDIES_INTRO]
+    for cause in filter(steps.get, steps):
+        summary = (
+            f"{_capital(cause.summary)}. Exit code if none helps: {_exit_code(responses[cause])}."
+        )
+        numbered = (f"{number}. {step}" for number, step in enumerate(steps[cause], 1))
+        parts += [f"### `{cause}`", summary, "\n".join(numbered)]
+    rows = ((f"`{c}`", _exit_code(responses[c])) for c in responses if not steps[c])
+    return "\n\n".join([*parts, "### Causes with no remedy", _table(("Cause", "Exit code"), rows)])
+
+
+def _steps(response: Response) -> list[str]:
+    named = [take_named_switch] if response.may_name_cure else []
+    return [
+        *map(_describe, [*named, *response.remedies]),
+        *(f"{_describe(remedy)} *(Last resort.)*" for remedy in response.last_resorts),
+    ]
 
 
 def _describe(remedy: Remedy) -> str:
     if not (text := remedy.__doc__):
         raise PageError(f"say what {remedy.__name__} does, in the docstring of its function")
-    return text[0].lower() + text[1:].removesuffix(".")
+    needs_permission = text.startswith(tuple(f"`{name}`" for name in PERMISSIONS))
+    return f"With [permission](#what-needs-permission), {text}" if needs_permission else text
 
 
 def _extent(several: Iterable[Releases]) -> str:
@@ -129,8 +141,8 @@ def _extent(several: Iterable[Releases]) -> str:
 
 
 def _exit_code(response: Response) -> str:
-    code = str(response.exit_code or "vLLM's code")
-    return f"{code}, or {EXIT_NO_FIT} if it may pass" if response.passing else code
+    code = str(response.exit_code or "vLLM's own")
+    return f"{code}, or {EXIT_NO_FIT} if a later start may work" if response.passing else code
 
 
 def _capital(text: str) -> str:

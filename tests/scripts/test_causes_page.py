@@ -7,6 +7,8 @@ import pytest
 
 from scripts.write_causes import PAGE, PageError, rewrite
 from vllm_up._logs.signature import Symptoms, from_vllm, signature
+from vllm_up._policy.remedies.graphs import go_eager
+from vllm_up._policy.remedies.permitted import use_float16
 from vllm_up._policy.responses import RESPONSES
 from vllm_up._situation import Cause
 
@@ -21,19 +23,17 @@ def test_the_page_is_up_to_date():
 @pytest.mark.parametrize("heading", ["Causes", "Remedies"])
 def test_the_page_lists_exactly_our_causes(heading):
     section = TEXT.partition(f"\n## {heading}\n")[2].partition("\n## ")[0]
-    cells = re.findall(r"^\| (`.*?`) \|", section, re.MULTILINE)
 
-    assert re.findall(r"`(\w+)`", " ".join(cells)) == list(Cause)
+    assert sorted(re.findall(r"^(?:\||###) `(\w+)`", section, re.MULTILINE)) == sorted(Cause)
 
 
 @pytest.mark.parametrize(
     ("change", "shown"),
     [
-        ({"exit_code": 75}, "| 75 |"),
-        (
-            {"remedies": RESPONSES[Cause.COMPILE].remedies[::-1]},
-            "eager mode too; `PIECEWISE` graphs",
-        ),
+        ({"exit_code": 75}, "Exit code if none helps: 75."),
+        ({"remedies": ()}, "| `shm` | 78 |"),
+        ({"remedies": (go_eager, use_float16)}, "1. Eager mode.\n2. With [permission]"),
+        ({"last_resorts": (go_eager,)}, "2. Eager mode. *(Last resort.)*"),
     ],
 )
 def test_a_change_to_a_cause_changes_the_page(change, shown):
