@@ -25,13 +25,14 @@ from rigs.simulation import BEHAVIOUR, facts_of_board, facts_of_cards
 from rigs.situations import machine_of, on, ram, read, situation
 from vllm_up._logs.events import Ended, Logged, Ready
 from vllm_up._policy.actions import Inspected
+from vllm_up._process.endpoint import Offer
 from vllm_up._request.grammar import flag_words
 from vllm_up._request.options import split_options
 from vllm_up._serve.findings import Findings
 from vllm_up._serve.line_check import find_problems
 from vllm_up._serve.reporter import Reporter
 from vllm_up._serve.runner import Runner
-from vllm_up._serve.status import Saved, StatusFile
+from vllm_up._serve.status import Saved, Status, StatusFile
 from vllm_up._serve.systemd import Notifier
 from vllm_up._situation import Cause, Ending, Failure, Situation
 
@@ -65,6 +66,8 @@ class Launch:
     servers: list = field(default_factory=list)
     # The seconds that it has waited.
     slept_s: float = 0
+    # As it was at the end.
+    status: Status | None = None
 
     def events(self, name):
         found = (notice for notice in self.notices if notice.name == name)
@@ -230,8 +233,9 @@ class Paper:
         case = situation(line, self.version, env=env, **self.machine(stage.neighbour.bytes))
         reporter = _Collector(stage.launch.notices, frozenset())
         stage.findings = Findings(reporter.warn)
-        runner = Runner(case, stage, stage, stage, reporter, StatusFile(env), Notifier({}))
-        stage.launch.exit_code = runner.run()
+        status = StatusFile(env)
+        runner = Runner(case, stage, stage, stage, reporter, status, Notifier({}))
+        stage.launch.exit_code, stage.launch.status = runner.run(), status.current
         return stage.launch
 
     def longest_context(self, words=()):
@@ -313,8 +317,9 @@ class _Stage:
     def checkpoint(self, _situation):
         return None
 
-    def offered_tokens(self, _request):
-        return self.attempt.start.served["offered"]
+    def offer(self, *, with_cache):
+        served = self.attempt.start.served
+        return Offer("org/model", served["offered"], served["cache"] if with_cache else None)
 
     def prepare(self, _situation, plan, kept, *, forks):
         self.attempt = _Attempt(self, plan, kept, forks)

@@ -88,6 +88,7 @@ def test_idle_busy_compiling_and_paused_engines_are_left_alone(sim, version):
         "/health",
         "/health_generate",
         "/metrics",
+        "/v1/models",
     }
 
     send_request(sim.port, max_tokens=100_000)

@@ -17,10 +17,15 @@ VALUE = (str, int, float, bool, NULL)
 CHANGE = {"setting": str, "from": VALUE, "to": VALUE, "reason": str}
 FAILURE = {"cause": str, "evidence": [str], "figures": {str: NUMBER}}
 ORIGIN = dict.fromkeys(("exception", "raised_in", "phase", "component"), (str, NULL))
-EVENT = {"event": str, "level": str, "message": str, "timestamp": str}
+EVENT = {"event": str, "level": str, "message": str, "timestamp": str, "version": str}
 SAVED = {"forks": int, "imports_s": NUMBER, "note": (str, NULL)}
 SAVED |= dict.fromkeys(("fitted_in_place", "compiled_code"), bool)
 TIMES = {"phases_s": {str: float}, "saved": SAVED}
+SERVER = dict.fromkeys(
+    ("context_tokens", "asked_tokens", "cache_tokens", "held_bytes"), (int, NULL)
+)
+SERVER |= dict.fromkeys(("url", "curl"), (str, NULL))
+LAST_END = ({"cause": str, "at": float}, NULL)
 EVENTS = {
     "caches": {"folder": str, "env": {str: str}, "warm": bool},
     "measured": {
@@ -28,11 +33,11 @@ EVENTS = {
         "memory": [{"name": str, "free_bytes": int, "total_bytes": int}],
         "shm_free_bytes": int,
     },
-    "change": CHANGE,
+    "change": {**CHANGE, "loss": (str, NULL)},
     "waiting": {"holder": str},
     "recalled": {"outcome": str},
     "attempt": {"attempt": int, "plugin": bool},
-    "heartbeat": {"phase": str, "silent_s": int, "downloaded_bytes": (int, NULL)},
+    "heartbeat": {"phase": str, "silent_s": int, "elapsed_s": int, "downloaded_bytes": (int, NULL)},
     "attempt_failed": {"attempt": int, **FAILURE, **ORIGIN},
     "ready": {
         "attempt": int,
@@ -41,6 +46,7 @@ EVENTS = {
         "flags": [str],
         "env": {str: str},
         **TIMES,
+        **SERVER,
     },
     "gave_up": {
         **FAILURE,
@@ -71,6 +77,12 @@ STATUS = {
     "restarts": {str: int},
     "hangs": {str: int},
     **TIMES,
+    **SERVER,
+    **dict.fromkeys(("version", "vllm_version", "mode"), str),
+    "losses": [str],
+    "not_done": [{"action": str, "message": str}],
+    "last_death": LAST_END,
+    "last_failed_start": LAST_END,
 }
 LOAD = ("total", "free", "reserve", "usable", "weights", "kv", "overhead", "cache_room")
 PLAN = {

@@ -5,10 +5,10 @@ import signal
 import socket
 
 import pytest
-from prometheus_client.parser import text_string_to_metric_families
 
 from rigs.hardware import LLAMA_8B, Card
 from rigs.process import fetch, free_port, get, wait_for
+from rigs.prometheus import samples_in
 
 
 @pytest.fixture
@@ -47,11 +47,7 @@ def test_it_follows_a_launch_and_shows_no_secret(sim, port):
     assert late["elapsed_s"] > early["elapsed_s"]
     assert late["changes"][-1]["setting"] == "--max-model-len"
     assert "very-secret" not in str(late) + metrics
-    samples = {
-        (sample.name, *sample.labels.values()): sample.value
-        for family in text_string_to_metric_families(metrics)
-        for sample in family.samples
-    }
+    samples = samples_in(metrics)
     assert samples["vllm_up_attempt",] == 2
     assert (samples["vllm_up_state", "ready"], samples["vllm_up_state", "starting"]) == (1, 0)
     assert get(port, "/readyz")[0] == 200
@@ -92,3 +88,5 @@ def test_a_silent_phase_gets_a_heartbeat(sim, port, clock):
     (beat,) = wait_for(lambda: run.events("heartbeat"))
 
     assert (beat["phase"], beat["downloaded_bytes"]) == ("load", None)
+    assert beat["elapsed_s"] >= beat["silent_s"] >= 10
+    assert f"{beat['elapsed_s']} s since the start" in beat["message"]

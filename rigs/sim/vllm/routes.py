@@ -15,10 +15,16 @@ class Handler(BaseHTTPRequestHandler):
             time.sleep(world["health_s"])
             self._send(200, "")
         elif path == "/v1/models":
-            card = {**facts, "id": "org/model", "max_model_len": facts["offered"]}
+            card = {
+                **facts,
+                "id": args.served_model_name or "org/model",
+                "max_model_len": facts["offered"],
+            }
             self._send(200, json.dumps({"data": [card]}))
         elif path == "/metrics":
-            self._send(200, "" if args.disable_log_stats else client.metrics())
+            blocks = f'block_size="16",num_gpu_blocks="{int(facts["cache"]) // 16}"'
+            cache = f"vllm:cache_config_info{{{blocks}}} 1.0\n"
+            self._send(200, "" if args.disable_log_stats else client.metrics() + cache)
         elif path == "/is_sleeping" and os.environ.get("VLLM_SERVER_DEV_MODE"):
             client.call()
             self._send(200, json.dumps({"is_sleeping": not client.awake.is_set()}))
@@ -29,8 +35,10 @@ class Handler(BaseHTTPRequestHandler):
             self._send(404, "")
 
     def do_POST(self):
-        client = self.server[2]
+        client, world = self.server[2:]
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        key = self.headers["Authorization"]
+        world.record("posted", path=self.path, key=key, model=body.get("model"))
         if self.path == "/pause":
             (client.awake.clear if body["paused"] else client.awake.set)()
         elif self.path == "/stop_profile":

@@ -43,6 +43,7 @@ def serve(args):
         signal.signal(number, lambda number, _frame: stops.append(number))
     # From here on a stop ends the core too, which would otherwise keep the port.
     record("ready", **facts, pid=os.getpid(), core=core)
+    log(f"Supported tasks: {['embed' if args.runner == 'pooling' else 'generate']}")
     listener.listen()
     client = Client(channel, WORLD)
     server = (args, facts, client, WORLD)

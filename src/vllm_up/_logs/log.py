@@ -52,6 +52,8 @@ class LogSummary:
     settings: Mapping[str, Value] = field(default_factory=dict, repr=False)
     has_all_flags: bool = False
     has_cached_graphs: bool = False
+    # Such as `generate` or `embed`.
+    tasks: frozenset[str] = frozenset()
     figures: Mapping[str, float] = field(default_factory=dict)
     matches: tuple[Match, ...] = ()
     # Frames that came after the first match: outer ones, or all in a notebook.

@@ -13,6 +13,8 @@ class Marker(enum.Enum):
     BEGIN = enum.auto()
     # What vLLM was started with.
     SETTINGS = enum.auto()
+    # What the model can be asked to do.
+    TASKS = enum.auto()
     # A figure, and no more.
     FIGURE = enum.auto()
     # The start has gone on, within its phase.
@@ -126,6 +128,7 @@ _MARKERS: dict[Marker, tuple[VllmMessage | str, ...]] = {
         only_in("all", r"LLM engine (?:\([^)]{1,80}\) )?with config:"),
         only_in("0.20+", r"Explicitly set \("),
     ),
+    Marker.TASKS: (only_in("0.19+", r"Supported tasks:"),),
     Marker.FIGURE: (
         # Some kernels log a length of their own under this name, with no comma after it.
         only_in("all", rf"max_seq_len=(?P<max_model_len>{N})(?=,)"),
@@ -290,7 +293,7 @@ def _rule(row: VllmMessage | str, meaning: Marker | Phase) -> Rule[Marker | Phas
     pattern = row if isinstance(row, str) else row.pattern
     repeats = (isinstance(meaning, Phase) or meaning is Marker.TOKENS) and "(?P" not in pattern
     is_error = meaning is Marker.EXCEPTION
-    in_context = is_error or meaning is Marker.SETTINGS
+    in_context = is_error or meaning in (Marker.SETTINGS, Marker.TASKS)
     return Rule(pattern, meaning, repeats=repeats, in_context=in_context, may_go_on=is_error)
 
 

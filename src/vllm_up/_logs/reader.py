@@ -195,6 +195,9 @@ class LogReader:
                 settings={**settings, **self.summary.settings},
                 has_all_flags=self.summary.has_all_flags or are_all,
             )
+        elif marker is Marker.TASKS and not self.summary.served:
+            tasks = re.findall(r"'(\w{1,40})'", hit.whole.partition("tasks:")[2])
+            self.summary = replace(self.summary, tasks=frozenset(tasks))
         elif marker is Marker.ON_CPU:
             self.summary = replace(self.summary, on_cpu=True)
         elif marker is Marker.ON_ARM:

@@ -1,5 +1,6 @@
 """The address that vLLM listens on: whether it is free, whose it is, and what it answers."""
 
+import contextlib
 import errno
 import json
 import os
@@ -16,13 +17,23 @@ from vllm_up._process.tree import open_files, pids, read_proc
 from vllm_up._request.request import Endpoint
 
 _TIMEOUT_S = 3.0
-_MODELS_TIMEOUT_S = 2.0
+_OFFER_TIMEOUT_S = 2.0
 # Within the 10 s that the image's health check has.
 _HEALTH_TIMEOUT_S = 8.0
 _TCP_ESTABLISHED, _TCP_LISTEN = "01", "0A"
 # "0: 0100007F:1F40 00000000:0000 0A 00000000:00000000 00:00000000 00000000 0 0 51234 ..."
 _TCP_ROW = r"(?m)^ *\d+: \w+:(\w+) (\w+):(\w+) (\w+) (\w+):\w+(?: +\S+){4} +(\d+)"
 _MAX_BODY_BYTES = 4 << 20
+_CACHE_INFO = rb"(?m)^vllm:cache_config_info\{(.*)\} "
+
+
+class Offer(NamedTuple):
+    """What a server has for its clients. Each is None where it does not tell."""
+
+    # The name by which requests ask for it.
+    model: str | None = None
+    context_tokens: int | None = None
+    cache_tokens: int | None = None
 
 
 def is_taken(endpoint: Endpoint) -> bool:
@@ -48,6 +59,11 @@ def taken_error(endpoint: Endpoint, holder: str) -> LauncherError:
         return LauncherError(f"{endpoint.uds} exists already; {ways}")
     ways = "stop the other server, or pass another --port"
     return LauncherError(f"port {endpoint.port} is already in use, by {holder}; {ways}")
+
+
+def local_host(endpoint: Endpoint) -> str:
+    """The host by which a client on this machine reaches it."""
+    return {"": "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "::1"}.get(endpoint.host, endpoint.host)
 
 
 def accepts(endpoint: Endpoint) -> bool:
@@ -91,13 +107,41 @@ def answers(endpoint: Endpoint, timeout_s: float = _HEALTH_TIMEOUT_S) -> bool:
 
 def offered_tokens(endpoint: Endpoint | None, api_key: str | None) -> int | None:
     """The context in `/v1/models`, or None where the server does not tell."""
+    return read_offer(endpoint, api_key, with_cache=False).context_tokens
+
+
+def read_offer(endpoint: Endpoint | None, api_key: str | None, *, with_cache: bool) -> Offer:
     if endpoint is None or endpoint.protocol == "opaque":
+        return Offer()
+    model = context = None
+    with contextlib.suppress(ValueError, LookupError, TypeError):
+        card = json.loads(_get(endpoint, "/v1/models", api_key))["data"][0]
+        model, context = str(card["id"]), _count(card.get("max_model_len"))
+    cache = cache_tokens_in(_get(endpoint, "/metrics", api_key)) if with_cache else None
+    return Offer(model, context, cache)
+
+
+def cache_tokens_in(metrics: bytes) -> int | None:
+    """Of one engine. Older releases count only blocks, and those of all engines together."""
+    engines = re.findall(_CACHE_INFO, metrics)
+    labels = dict(re.findall(rb'(\w+)="(\d{1,18})"', engines[0])) if engines else {}
+    if tokens := labels.get(b"kv_cache_size_tokens"):
+        return _count(int(tokens))
+    # A block of a Mamba layer holds a request's state, and no tokens.
+    if len(engines) > 1 or b"mamba_block_size" in labels:
         return None
+    return _count(int(labels.get(b"num_gpu_blocks", 0)) * int(labels.get(b"block_size", 0)))
+
+
+def _get(endpoint: Endpoint, path: str, api_key: str | None) -> bytes:
     try:
-        _status, body = exchange(endpoint, "/v1/models", _MODELS_TIMEOUT_S, api_key)
-        return int(json.loads(body)["data"][0]["max_model_len"])
-    except (OSError, ValueError, LookupError, TypeError):
-        return None
+        return exchange(endpoint, path, _OFFER_TIMEOUT_S, api_key)[1]
+    except OSError:
+        return b""
+
+
+def _count(value: object) -> int | None:
+    return value if isinstance(value, int) and 0 < value < 1 << 63 else None
 
 
 def exchange(
@@ -119,7 +163,7 @@ def exchange(
     authorization = {"Authorization": f"Bearer {key}"} if key else {}
     headers = {"Connection": "close", **authorization, **(headers or {})}
     connection = http.client.HTTPConnection(
-        "localhost" if endpoint.uds else _peer(endpoint), endpoint.port or None
+        "localhost" if endpoint.uds else local_host(endpoint), endpoint.port or None
     )
     try:
         connection.sock = _connect(endpoint)
@@ -145,13 +189,9 @@ def _with_tls(sock: socket.socket) -> socket.socket:
     return context.wrap_socket(sock)
 
 
-def _peer(endpoint: Endpoint) -> str:
-    return {"": "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "::1"}.get(endpoint.host, endpoint.host)
-
-
 def _connect(endpoint: Endpoint) -> socket.socket:
     if not endpoint.uds:
-        return socket.create_connection((_peer(endpoint), endpoint.port), _TIMEOUT_S)
+        return socket.create_connection((local_host(endpoint), endpoint.port), _TIMEOUT_S)
     sock = socket.socket(socket.AF_UNIX)
     try:
         sock.settimeout(_TIMEOUT_S)

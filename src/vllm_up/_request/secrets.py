@@ -36,6 +36,8 @@ _NAME_END = (
 _SECRET_FLAG = re.compile(
     rf"(?!--secret$)-[\w.+-]*(?:{_NAME_END}|\.token|authorization)", re.IGNORECASE
 )
+# For a shell, which puts the key in.
+KEY_HEADER = "Authorization: Bearer $VLLM_API_KEY"
 # A quote, which JSON inside JSON escapes.
 _QUOTE = r"\\{0,7}['\"]"
 # What stands between a name and its value.
@@ -62,7 +64,7 @@ _VALUES = (
 # Secrets that vLLM may quote although the launcher was not given them as such. A header's value may
 # follow the name of its scheme. A URL's password ends at its last `@`, and may hold a slash.
 _SHAPES = re.compile(
-    rf"(?P<mount>{_MOUNT})"
+    rf"(?P<harmless>{_MOUNT}|{re.escape(KEY_HEADER)}(?=\"))"
     rf"|(?P<header>(?:authorization|cookie){_IS}\[?(?:{_QUOTE})?"
     r"(?:(?:Bearer|Basic|Token|ApiKey|Digest|Negotiate) )?)[^'\"\\\n]+"
     rf"|(?P<label>{'|'.join(_LABELS)})(?:{'|'.join(_VALUES)})"
@@ -115,7 +117,7 @@ def mask(text: str, secrets: Iterable[str]) -> str:
                 text = text.replace(form, MASK)
             else:
                 text = re.sub(rf"(?<![\w.-]){re.escape(form)}(?![\w-]|\.\d)", MASK, text)
-    return _SHAPES.sub(lambda match: match["mount"] or "".join(match.groups("")) + MASK, text)
+    return _SHAPES.sub(lambda match: match["harmless"] or "".join(match.groups("")) + MASK, text)
 
 
 def quote(lines: Iterable[str], secrets: Iterable[str]) -> tuple[str, ...]:

@@ -1,20 +1,23 @@
 """What the launcher says, as events and in its status. docs/reference.md has their fields."""
 
 import shlex
+import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from vllm_up import __version__
 from vllm_up._errors import LauncherError, StoppedError
 from vllm_up._logs.events import Suspected
 from vllm_up._memory.budget import pools
 from vllm_up._policy.actions import Died, Exit, Recalled, Report, Warn
 from vllm_up._policy.decide import Verdict
 from vllm_up._policy.failed import Tried
+from vllm_up._policy.losses import cost_of, losses
 from vllm_up._policy.state import Launch
 from vllm_up._request.grammar import Value, flag_words
 from vllm_up._request.secrets import quote
 from vllm_up._serve.reporter import Notice, Reporter
-from vllm_up._serve.status import HUNG, Saved, Status, StatusFile
+from vllm_up._serve.status import HUNG, LastEnd, Saved, Status, StatusFile, server_as_json
 from vllm_up._situation import Cause, Change, Failure, Plan, Situation
 from vllm_up._situation.failure import Outcome
 from vllm_up._store.stored import pick
@@ -23,6 +26,9 @@ from vllm_up._units import GIB, show_bytes
 _MAX_LAST_LINES = 14
 _MAX_EVIDENCE_LINES = 3
 NO_FAILURE: Mapping[str, Any] = {"cause": None, "evidence": [], "fix": None}
+_NO_SERVER: Mapping[str, Any] = dict.fromkeys(
+    ("context_tokens", "asked_tokens", "cache_tokens", "held_bytes", "curl", "saved")
+)
 
 
 def measured(situation: Situation) -> Notice:
@@ -40,11 +46,14 @@ def measured(situation: Situation) -> Notice:
         "memory": [pick(pool, "name", "free_bytes", "total_bytes") for pool in memory],
         "shm_free_bytes": shm.free_bytes if shm else None,
     }
-    return Notice("measured", "; ".join(parts) or "nothing could be measured", fields)
+    found = "; ".join(parts) or "nothing could be measured"
+    return Notice("measured", f"version {__version__}; {found}", fields)
 
 
 def changed(change: Change) -> Notice:
-    return Notice("change", describe_change(fields := change_as_json(change)), fields)
+    fields, loss = change_as_json(change), cost_of(change)
+    level = "warning" if loss else "info"
+    return Notice("change", describe_change(fields), {**fields, "loss": loss}, level)
 
 
 def change_as_json(change: Change) -> dict[str, Any]:
@@ -72,9 +81,12 @@ def attempt_failed(number: int, failure: Failure) -> Notice:
 
 def ready(number: int, plan: Plan, status: Status, elapsed_s: float) -> Notice:
     address = str(status.endpoint) if status.endpoint else None
-    where = f" on {address}" if address else ""
+    server = server_as_json(status)
+    # A socket file's URL does not name it.
+    shown = address if status.endpoint and status.endpoint.uds else server["url"] or address
+    where = f" on {shown}" if shown else ""
     lines = [f"ready{where} after {elapsed_s:.0f} s, on attempt {number}"]
-    lines += describe_times(status)
+    lines += [*describe_server(status), *describe_times(status)]
     if plan.flags:
         lines.append(
             f"flags that worked, to add to your line: {shlex.join(flag_words(plan.flags))}"
@@ -85,6 +97,8 @@ def ready(number: int, plan: Plan, status: Status, elapsed_s: float) -> Notice:
         lines.append(f"/dev/shm that worked: --shm-size={plan.shm_bytes // GIB}g")
     if not plan.net_changes:
         lines[0] += ", with nothing changed"
+    if status.curl:
+        lines.append(f"try: {status.curl}")
     fields = {
         "attempt": number,
         "address": address,
@@ -92,7 +106,32 @@ def ready(number: int, plan: Plan, status: Status, elapsed_s: float) -> Notice:
         "flags": flag_words(plan.flags),
         "env": dict(plan.env),
     }
-    return Notice("ready", "\n".join(lines), {**fields, **times_as_json(status)})
+    return Notice("ready", "\n".join(lines), {**fields, **times_as_json(status), **server})
+
+
+def describe_server(status: Status) -> list[str]:
+    """What the server really has, as far as that is known."""
+    context, asked, cache = status.context_tokens, status.asked_tokens, status.cache_tokens
+    parts = []
+    if context:
+        cut = f", cut from {asked:,}" if asked and asked > context else ""
+        parts.append(f"a context of {context:,} tokens{cut}")
+    if cache:
+        # Rounded down, so that 1.99 does not promise two.
+        fit = f", enough for {10 * cache // context / 10:g} x that context" if context else ""
+        parts.append(f"a cache of {cache:,} tokens{fit}")
+    if status.held_bytes:
+        parts.append(f"{show_bytes(status.held_bytes)} of memory")
+    return [f"it has {'; '.join(parts)}"] if parts else []
+
+
+def describe_last_ends(status: Status) -> list[str]:
+    ends = {"last death": status.last_death, "last failed start": status.last_failed_start}
+    return [
+        f"{title}: {end.cause}, {max(0, time.time() - end.at):.0f} s ago"
+        for title, end in ends.items()
+        if end
+    ]
 
 
 def times_as_json(status: Status) -> dict[str, Any]:
@@ -191,12 +230,15 @@ def recalled(earlier: Recalled) -> Notice:
     )
 
 
-def heartbeat(phase: str, silent_s: float, downloaded_bytes: int | None, rate: float) -> Notice:
+def heartbeat(
+    phase: str, elapsed_s: float, silent_s: float, downloaded_bytes: int | None, rate: float
+) -> Notice:
     message = f"still in the {phase} phase; vLLM has been silent for {silent_s:.0f} s"
     if downloaded_bytes:
         message = f"downloading: {show_bytes(downloaded_bytes)} so far, {show_bytes(rate)} a second"
     fields = {"phase": phase, "silent_s": round(silent_s), "downloaded_bytes": downloaded_bytes}
-    return Notice("heartbeat", message, fields)
+    message += f"; {elapsed_s:.0f} s since the start"
+    return Notice("heartbeat", message, {**fields, "elapsed_s": round(elapsed_s)})
 
 
 def error(problem: LauncherError, exit_code: int) -> Notice:
@@ -248,25 +290,29 @@ def announce(what: Report | Exit, launch: Launch, reporter: Reporter, status: St
             reporter.emit(attempt_failed(len(launch.tried), what))
         case Change():
             changes = map(change_as_json, launch.plan.net_changes)
-            status.update(changes=reporter.masked(list(changes)))
+            lost = [change.setting for change in losses(launch.plan)]
+            status.update(changes=reporter.masked(list(changes)), losses=lost)
             reporter.emit(changed(what))
         case Suspected():
             _note_suspicion(what, status)
             reporter.emit(suspected(what))
         case Died(verdict, None):
-            status.update(state="failed", **_failure(verdict, reporter))
+            status.update(state="failed", last_death=_now(verdict), **_failure(verdict, reporter))
             reporter.emit(engine_died(what))
         case Died(verdict):
             restarts = _counted(status.current.restarts, verdict.failure.cause)
             anew = {"state": "starting", "phase": "retry", "changes": [], "restarts": restarts}
-            status.update(**anew, phases_s={}, saved=None, **_failure(verdict, reporter))
+            anew |= {"phases_s": {}, "losses": [], **_NO_SERVER}
+            status.update(**anew, last_death=_now(verdict), **_failure(verdict, reporter))
             reporter.emit(engine_died(what))
         case Exit():
             _announce_exit(what, launch, reporter, status)
 
 
 def _announce_exit(end: Exit, launch: Launch, reporter: Reporter, status: StatusFile) -> None:
-    why = _failure(end.why, reporter) if isinstance(end.why, Verdict) else {}
+    why = {}
+    if isinstance(end.why, Verdict):
+        why = {**_failure(end.why, reporter), "last_failed_start": _now(end.why)}
     status.update(state=end.state, **why)
     match end.why:
         case Verdict() as verdict:
@@ -288,6 +334,10 @@ def _failure(verdict: Verdict, reporter: Reporter) -> Any:
     return reporter.masked(
         {"cause": failure.cause, "evidence": failure.evidence, "fix": verdict.fix}
     )
+
+
+def _now(verdict: Verdict) -> LastEnd:
+    return LastEnd(verdict.failure.cause.value, round(time.time(), 3))
 
 
 def _counted(counts: Mapping[str, int], name: str) -> dict[str, int]:

@@ -35,9 +35,12 @@ class Heartbeat:
         self._folder, self._lock = model_folder, lock
         self._reporter, self._status = reporter, status
         self._notifier, self._stopped = notifier, threading.Event()
+        self._began = time.monotonic()
 
-    def start(self) -> None:
+    def start(self, elapsed_s: float = 0) -> None:
+        """`elapsed_s` of this start are over already."""
         self.stop()
+        self._began = time.monotonic() - elapsed_s
         self._stopped = stopped = threading.Event()
         start_thread("the heartbeat", lambda: self._keep_beating(stopped))
 
@@ -67,5 +70,6 @@ class Heartbeat:
                 interval_s, last_beat = _FIRST_BEAT_S, 0
             elif time.monotonic() - last_beat >= interval_s and not stopped.is_set():
                 interval_s, last_beat = min(2 * interval_s, _SLOWEST_BEAT_S), time.monotonic()
-                phase = self._status.current.phase
-                self._reporter.emit(events.heartbeat(phase, silent_s, downloaded, growth / _TICK_S))
+                phase, elapsed_s = self._status.current.phase, last_beat - self._began
+                beat = events.heartbeat(phase, elapsed_s, silent_s, downloaded, growth / _TICK_S)
+                self._reporter.emit(beat)

@@ -10,10 +10,10 @@ from http.server import BaseHTTPRequestHandler
 from typing import Any
 
 from vllm_up._errors import LauncherError
+from vllm_up._serve.metrics import metrics_text
 from vllm_up._serve.status import Status, is_healthy, status_as_json
 from vllm_up._threads import start_thread
 
-_STATES = ("starting", "ready", "failed", "stopped")
 _TIMEOUT_S = 5
 # One more ends the oldest, so clients that stall cannot lock a probe out.
 _MAX_CONNECTIONS = 32
@@ -48,7 +48,7 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_GET(self) -> None:
         code, kind, text = _answer(self.path.partition("?")[0], self.server.current())
-        body = text.encode()
+        body = text.encode(errors="replace")
         self.send_response_only(code)
         self.send_header("Content-Type", kind)
         self.send_header("Content-Length", str(len(body)))
@@ -84,32 +84,5 @@ def _answer(path: str, status: Status) -> tuple[HTTPStatus, str, str]:
     if path == "/status":
         return HTTPStatus.OK, "application/json", json.dumps(status_as_json(status)) + "\n"
     if path == "/metrics":
-        return HTTPStatus.OK, "text/plain; version=0.0.4; charset=utf-8", _metrics(status)
+        return HTTPStatus.OK, "text/plain; version=0.0.4; charset=utf-8", metrics_text(status)
     return HTTPStatus.NOT_FOUND, _TEXT, "try /livez, /readyz, /status or /metrics\n"
-
-
-def _metrics(status: Status) -> str:
-    shown = status_as_json(status)
-    metrics: dict[tuple[str, str], dict[str, object]] = {
-        ("state", "1 for the launcher's state."): {
-            f'{{state="{state}"}}': int(state == status.state) for state in _STATES
-        },
-        ("phase", "1 for the present phase."): {f'{{phase="{status.phase}"}}': 1},
-        ("attempt", "The number of the present attempt."): {"": status.attempt},
-        ("changes", "Changes made to the line."): {"": len(status.changes)},
-        ("elapsed_seconds", "Time since the launcher began."): {"": shown["elapsed_s"]},
-        ("phase_seconds", "Time in the present phase."): {"": shown["phase_elapsed_s"]},
-        ("downloaded_bytes", "Of the model, while it downloads."): {"": status.downloaded_bytes},
-    }
-    counters = {
-        ("restarts_total", "Restarts in place."): status.restarts,
-        ("hangs_total", "Suspected hangs."): status.hangs,
-    }
-    for key, counts in counters.items():
-        metrics[key] = {f'{{cause="{cause}"}}': count for cause, count in counts.items()}
-    lines = []
-    for (name, meaning), samples in metrics.items():
-        kind = "counter" if (name, meaning) in counters else "gauge"
-        lines += [f"# HELP vllm_up_{name} {meaning}", f"# TYPE vllm_up_{name} {kind}"]
-        lines += [f"vllm_up_{name}{labels} {value or 0}" for labels, value in samples.items()]
-    return "\n".join(lines) + "\n"

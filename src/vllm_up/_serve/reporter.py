@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from vllm_up import __version__
 from vllm_up._output import Outputs
 from vllm_up._request.secrets import mask
 
@@ -17,7 +18,7 @@ _MAX_TERMINATION_BYTES = 4096
 _CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028\u2029]")
 _COLOURS = {"info": "36", "warning": "33", "error": "31"}
 # Fields whose values are our own fixed words, which programs compare against.
-_FIXED = ("event", "level", "cause", "setting")
+_FIXED = ("event", "level", "cause", "setting", "loss", "action", "version")
 
 
 @dataclass(frozen=True)
@@ -92,10 +93,11 @@ class Reporter:
             structlog.processors.JSONRenderer(),
         ]
         log = structlog.wrap_logger(structlog.ReturnLogger(), processors, structlog.BoundLogger)
-        return str(getattr(log, event.level)(event.name, message=event.message, **event.fields))
+        fields = {"message": event.message, **event.fields, "version": __version__}
+        return str(getattr(log, event.level)(event.name, **fields))
 
     def _render_text(self, event: Notice, message: str) -> str:
         prefix = f"\x1b[1;{_COLOURS[event.level]}mvllm-up:\x1b[0m" if self.colour else "vllm-up:"
-        if event.name in ("warning", "error"):
+        if event.name in ("warning", "error") or (event.name, event.level) == ("change", "warning"):
             message = f"{event.level}: {message}"
         return "\n".join(f"{prefix} {line}" for line in message.split("\n"))

@@ -36,9 +36,10 @@ from vllm_up._process.shortcuts import Kept
 from vllm_up._request.folders import model_folder
 from vllm_up._serve import events
 from vllm_up._serve.caches import Caches
-from vllm_up._serve.events import NO_FAILURE, announce
+from vllm_up._serve.events import announce
 from vllm_up._serve.heartbeat import Heartbeat
 from vllm_up._serve.observe import report_situation
+from vllm_up._serve.ready import ReadyReport
 from vllm_up._serve.record_file import RecordFile
 from vllm_up._serve.reporter import Reporter
 from vllm_up._serve.start_queue import StartQueue
@@ -74,6 +75,7 @@ class Runner:
         # What has been measured beside the present attempt.
         self._readings: list[Machine] = []
         self._queue = StartQueue(situation, probes.places(situation), clock, reporter, status)
+        self._ready = ReadyReport(clock, probes, reporter, status)
         folder = model_folder(situation.request)
         self._heartbeat = Heartbeat(folder, self._queue.lock, reporter, status, notifier)
 
@@ -113,8 +115,9 @@ class Runner:
 
     def _begin(self) -> Began:
         perform, situation = self._clock.perform, self._launch.situation
+        self._status.update(vllm_version=situation.engine.version)
         self._queue.wait()
-        self._heartbeat.start()
+        self._heartbeat.start(self._clock.monotonic() - self._began)
         if self._queue.was_taken_since(self._status.current.began):
             again = perform(
                 functools.partial(self._probes.observe, situation.request, situation.engine)
@@ -209,7 +212,7 @@ class Runner:
                 yield Measured(self._readings.pop())
             if isinstance(event, Ready) and self._launch.held_tokens:
                 with contained("the check of the context"):
-                    offered = self._probes.offered_tokens(situation.request)
+                    offered = self._process.offer(with_cache=False).context_tokens
                     event = replace(event, offered_tokens=offered)
             yield event
 
@@ -284,13 +287,7 @@ class Runner:
             )
         with contained("finishing the start"):
             clock.in_background(settle)
-        self._status.update(
-            state="ready", phase="serving", downloaded_bytes=None, saved=saved, **NO_FAILURE
-        )
-        elapsed_s = clock.monotonic() - self._began
-        self._reporter.emit(
-            events.ready(launch.attempt, launch.plan, self._status.current, elapsed_s)
-        )
+        self._ready.give(launch, saved, clock.monotonic() - self._began, self._process.offer)
 
     def _release(self) -> None:
         """The start is over, so others may take their turn."""

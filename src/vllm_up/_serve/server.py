@@ -9,6 +9,7 @@ from vllm_up._helper import drop_early
 from vllm_up._memory.placement import on_permitted_gpus
 from vllm_up._process.attempt import Attempt
 from vllm_up._process.channel import Channel
+from vllm_up._process.endpoint import Offer, read_offer
 from vllm_up._process.parent import Parent, why_not_forkable
 from vllm_up._process.shortcuts import Kept, Shortcuts
 from vllm_up._process.supervisor import Supervisor, trim_heap
@@ -93,6 +94,10 @@ class VllmProcess:
         self._has_started = True
         shortcuts = Shortcuts(self._parent, self._channel, kept, self._weights)
         return Attempt(self._supervisor, self._reporter.outputs, situation, plan, shortcuts)
+
+    def offer(self, *, with_cache: bool) -> Offer:
+        request = self._situation.request
+        return read_offer(read_endpoint(request), request.api_key, with_cache=with_cache)
 
     def finish_start(self, plan: Plan) -> Saved:
         if self._channel:

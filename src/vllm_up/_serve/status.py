@@ -18,6 +18,8 @@ from vllm_up._request.request import Endpoint
 from vllm_up._store import stored
 
 HANDED_OVER, HUNG = "handed-over", "hung"
+# It acts, it only reports under `--up-observe`, or vLLM has replaced it under VLLMUP_DISABLE.
+MODES = ACTIVE, OBSERVING, DISABLED = "active", "observe", "disabled"
 # Taken at the import, which comes before any probe.
 _BEGAN = time.time()
 _CHANGE_FIELDS = {"setting", "from", "to", "reason"}
@@ -34,6 +36,22 @@ class Saved:
     compiled_code: bool = False
     # Why there was no more.
     note: str | None = None
+
+
+@dataclass(frozen=True)
+class LastEnd:
+    """A death or a failed start, with its Unix time."""
+
+    cause: str
+    at: float
+
+
+@dataclass(frozen=True)
+class NotDone:
+    """What the launcher would have done, but for `--up-observe`."""
+
+    action: str
+    message: str
 
 
 @dataclass(frozen=True)
@@ -61,14 +79,30 @@ class Status:
     # Of the last start: the seconds in each phase that is over, and once it is ready what it saved.
     phases_s: dict[str, float] = field(default_factory=dict)
     saved: Saved | None = None
-    # The launcher's version, and once the server is ready what it really has.
     version: str | None = None
+    vllm_version: str | None = None
+    mode: str = ACTIVE
+    # Once the server is ready: what it really has, the context before any cut, and a request.
     context_tokens: int | None = None
     cache_tokens: int | None = None
+    held_bytes: int | None = None
+    asked_tokens: int | None = None
+    curl: str | None = None
+    # The changed settings that cost the user something.
+    losses: list[str] = field(default_factory=list)
+    not_done: list[NotDone] = field(default_factory=list)
+    # With a status port, these may be of an earlier launcher in its place.
+    last_death: LastEnd | None = None
+    last_failed_start: LastEnd | None = None
 
     @property
     def alive(self) -> bool:
         return _start_time(self.pid) == self.born
+
+    @property
+    def is_held_back(self) -> bool:
+        """Whether probes are told of a suspected hang. Others would act on that in our place."""
+        return self.phase == HUNG and self.mode == ACTIVE
 
 
 def status_as_json(status: Status) -> dict[str, Any]:
@@ -82,7 +116,29 @@ def status_as_json(status: Status) -> dict[str, Any]:
         "pid": status.pid or None,
         **stored.pick(status, "model", "cause", "evidence", "fix", "restarts", "hangs", "phases_s"),
         "saved": stored.to_json(status.saved),
+        **stored.pick(status, "version", "vllm_version", "mode", "losses"),
+        **server_as_json(status),
+        **stored.to_json(stored.pick(status, "not_done", "last_death", "last_failed_start")),
     }
+
+
+def server_as_json(status: Status) -> dict[str, Any]:
+    """What a server has once it is ready, and how it is reached."""
+    return {
+        "url": status.endpoint and url_of(status.endpoint),
+        **stored.pick(status, "context_tokens", "asked_tokens", "cache_tokens", "held_bytes"),
+        "curl": status.curl,
+    }
+
+
+def url_of(endpoint: Endpoint) -> str | None:
+    """For a client on this machine. None for gRPC, or where a client needs a certificate."""
+    from vllm_up._process.endpoint import local_host
+
+    if endpoint.protocol == "opaque":
+        return None
+    where = "localhost" if endpoint.uds else replace(endpoint, host=local_host(endpoint))
+    return f"{endpoint.protocol}://{where}"
 
 
 def _seconds_since(at: float, status: Status) -> float | None:
@@ -95,7 +151,7 @@ def is_healthy(status: Status) -> bool:
     # Not at the top: a hand-over has no need of sockets.
     from vllm_up._process.endpoint import answers
 
-    is_up = status.state == "ready" and status.phase != HUNG
+    is_up = status.state == "ready" and not status.is_held_back
     return is_up and (status.endpoint is None or answers(status.endpoint))
 
 

@@ -8,6 +8,7 @@ from vllm_up._logs.events import AttemptEvent
 from vllm_up._machine.checkpoint import Checkpoint
 from vllm_up._machine.readings import Machine, Problem
 from vllm_up._policy.actions import Inspected
+from vllm_up._process.endpoint import Offer
 from vllm_up._process.shortcuts import Kept
 from vllm_up._request.request import Request
 from vllm_up._serve.findings import Findings
@@ -53,9 +54,6 @@ class Probes(Protocol):
 
     def checkpoint(self, situation: Situation) -> Checkpoint | None: ...
 
-    def offered_tokens(self, request: Request) -> int | None:
-        """The context that the running server gives its clients."""
-
 
 class Running(Protocol):
     """One attempt."""
@@ -79,6 +77,9 @@ class Process(Protocol):
     findings: Findings
 
     def prepare(self, situation: Situation, plan: Plan, kept: Kept, *, forks: bool) -> Running: ...
+
+    def offer(self, *, with_cache: bool) -> Offer:
+        """Asks the running server what it has for its clients."""
 
     def finish_start(self, plan: Plan) -> Saved:
         """The server is ready, and what served only its start can go. Returns what that saved."""

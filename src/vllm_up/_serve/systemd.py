@@ -6,7 +6,7 @@ import socket
 import time
 from collections.abc import Mapping
 
-from vllm_up._serve.status import HUNG, Status
+from vllm_up._serve.status import ACTIVE, Status
 from vllm_up._threads import contained, start_thread
 
 _LONGEST_TICK_S = 5.0
@@ -47,10 +47,11 @@ class Notifier:
     def _tell_alive(self) -> None:
         """Extends a start that makes progress, and feeds the watchdog while nothing hangs."""
         is_starting = self._status.state == "starting"
-        if is_starting and not self.is_stalled:
+        is_stalled = self.is_stalled and self._status.mode == ACTIVE
+        if is_starting and not is_stalled:
             self._send(f"EXTEND_TIMEOUT_USEC={_EXTENSION_S * 10**6}")
         # systemd's watchdog stays armed through a restart in place.
-        is_well = not self.is_stalled if is_starting else self._status.phase != HUNG
+        is_well = not is_stalled if is_starting else not self._status.is_held_back
         if self._watchdog_s and is_well:
             self._send("WATCHDOG=1")
 
