@@ -9,6 +9,7 @@ from rigs.paper import MOMENTS, Fate, Neighbour, Paper
 
 VERSIONS = "0.4.3 0.6.6 0.8.5 0.9.1 0.10.2 0.11.0 0.14.0 0.19.0 0.27.0 0.30.0 0.34.0 0.35.0"
 RESERVE_SHARE = 0.1
+UNIFIED_SHARE = 0.3
 _SIZES = ("max_model_len", "graphs", "cache", "seqs", "tokens")
 _GRAPH_FAULT = Fate({"does": "fault_in_any_graph"})
 _OVERLOAD = Fate({"scratch_bytes": 999 * GIB})
@@ -77,11 +78,14 @@ class Comparison:
         return bool(self.losses)
 
 
-def compare(seed):
-    """Draws until plain vLLM serves, and leaves a unified host its reserve."""
+def compare(seed, unified_share=UNIFIED_SHARE):
+    """Draws until plain vLLM serves, and leaves a unified host its reserve.
+
+    On unified memory it seldom does, so far fewer than `unified_share` of the results are there.
+    """
     draw = random.Random(seed)
     while True:
-        paper, room_gib, words = _setting(draw)
+        paper, room_gib, words = _setting(draw, unified_share)
         present = _neighbour(draw, room_gib)
         if plain := _near_the_limit(draw, paper, words, present):
             break
@@ -112,9 +116,9 @@ def _allowed_tokens(paper):
     return allowance / paper.facts["model"]["token_bytes"]
 
 
-def _setting(draw):
+def _setting(draw, unified_share):
     version, words, facts = draw.choice(VERSIONS.split()), [], {}
-    if draw.random() < 0.3:
+    if draw.random() < unified_share:
         board = draw.choice([THOR, SPARK, ORIN_NANO])
         machine = replace(board, available_gib=board.available_gib * draw.choice([1, 1, 0.8]))
         room_gib, ranks = machine.available_gib, 1

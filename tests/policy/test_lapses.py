@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from rigs.hardware import GIB, L4, LLAMA_8B, SMALL, SPARK, model
+from rigs.hardware import GIB, L4, LLAMA_8B, ORIN_NANO, SMALL, SPARK, model
 from rigs.installs import ROOT
 from rigs.paper import Fate, Neighbour, Paper
 from rigs.situations import read, situation
@@ -144,7 +144,45 @@ def test_batches_that_were_cut_for_a_passing_neighbour_come_back():
     assert paper.launch().words == [""]
 
 
-def test_those_that_the_model_itself_cannot_have_are_remembered_for_a_week():
+def test_a_cut_ends_with_a_neighbour_that_was_within_the_noise():
+    paper = Paper("0.35.0", model(2.15, 512, 1 << 20, peak_gib=0.3, graphs_gib=0.3), ORIN_NANO)
+    plain = paper.start(["--max-model-len", "auto"]).served
+    line = f"--max-model-len {plain['max_model_len']}"
+    sizes = ("max_model_len", "tokens", "seqs", "graphs")
+    beside = paper.launch(line, Neighbour(0.2)).served
+    assert any(beside[name] < plain[name] for name in sizes)
+
+    alone = paper.launch(line).served
+
+    assert [alone[name] for name in sizes] == [plain[name] for name in sizes]
+
+
+def test_but_not_where_far_more_was_lacking():
+    paper = Paper(model=model(70, 512, 1 << 20), machine=SPARK)
+    assert len(paper.launch("", Neighbour(2)).plans) > 1
+
+    assert len(paper.launch().plans) == 1
+
+
+def test_a_remembered_failure_of_another_kind_does_not_keep_that_days_cap():
+    paper, alone = (Paper(machine=SPARK, child="fails_in_a_fork") for _ in range(2))
+    paper.launch("--up-fast on", Neighbour(3))
+
+    launch = paper.launch("--up-fast on")
+
+    assert len(launch.plans) == 1
+    assert launch.served["cache"] == alone.launch("--up-fast on").served["cache"]
+
+
+def test_readings_that_come_and_go_cost_one_more_failed_attempt():
+    paper = Paper(model=model(15, 16, 8192, peak_gib=9))
+
+    starts = [len(paper.launch("", Neighbour(gib)).plans) for gib in (0.1, 0, 0.1, 0)]
+
+    assert starts == [2, 2, 1, 1]
+
+
+def test_batches_that_the_model_itself_cannot_have_are_remembered_for_a_week():
     paper = Paper(model=model(15, 16, 8192, peak_gib=9))
     paper.launch()
 

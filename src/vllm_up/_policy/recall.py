@@ -5,11 +5,13 @@ a week. What is remembered is never the plan, which the same rules make again. S
 volume can do no more than vLLM's log could: it cannot name a flag, or cross a limit of the user's.
 """
 
+import math
 from dataclasses import replace
 
 from vllm_up._memory.budget import graph_bytes, has_neighbours, noise_bytes, pools, read_budget
 from vllm_up._policy.actions import Began
-from vllm_up._policy.failed import CONTEXT_BYTES
+from vllm_up._policy.failed import CONTEXT_BYTES, JITTER_BYTES, FailedAttempt, Tried
+from vllm_up._policy.replay import Course, replay
 from vllm_up._policy.responses import RESPONSES, Same
 from vllm_up._policy.shortcuts import is_cleared
 from vllm_up._request.grammar import (
@@ -18,7 +20,9 @@ from vllm_up._request.grammar import (
     GRAPH_SIZES,
     MAX_GRAPH_SIZE,
     MAX_NUM_SEQS,
+    UTILIZATION,
 )
+from vllm_up._request.levers import LEVER_OF
 from vllm_up._situation import Cause, Detail, Failure, Plan, Situation
 from vllm_up._situation.failure import History, Incident, Memory, Outcome, Record, Seen
 from vllm_up._units import GIB, MIB
@@ -29,6 +33,8 @@ HOPELESS_FOR_S = 600
 _SAME_FREE_SHARE = 0.05
 # A server that runs with these does not show what it could do without them.
 _UNPROVABLE_CUTS = (BATCHED_TOKENS, MAX_NUM_SEQS, MAX_GRAPH_SIZE, GRAPH_SIZES, ENFORCE_EAGER)
+# A fraction loses no more than the memory that has come free. These can lose far more.
+_CUTS = LEVER_OF.keys() - {UTILIZATION}
 
 
 def is_of_memory(failure: Failure) -> bool:
@@ -85,16 +91,20 @@ def recall(situation: Situation, began: Began, now: Seen) -> History:
         for each in history
         if _is_too_old(each, history, now) or not _holds(each, situation, began, now)
     ]
+    held = tuple(each for each in without_in_vain(history) if each not in lapsed)
+    lapsed += _eased(situation, began, held)
     # Each of these failures met the plan that the one before it had led to.
     if any(map(is_shortage, lapsed)):
         lapsed += (each for each in history if is_of_memory(each.failure))
     # No remedy of a launch that gave up is known to have helped.
     if any(each.was_in_vain for each in lapsed):
         lapsed += (each for each in history if not each.is_death)
+    kept = [each for each in history if each not in lapsed]
+    # Only the figures of a lack of memory need the old reading. Else the cap goes by today's.
+    needs_old = any(is_of_memory(each.failure) for each in kept)
     return tuple(
-        each if _same_memory(situation, each) else _seen_with(each, now.memory)
-        for each in history
-        if each not in lapsed
+        each if needs_old and _same_memory(situation, each) else _seen_with(each, now.memory)
+        for each in kept
     )
 
 
@@ -182,6 +192,45 @@ def _holds(incident: Incident, situation: Situation, began: Began, now: Seen) ->
         case Same.MODEL_FOLDER:
             return began.model_is_folder and same_model
     return False
+
+
+def _eased(situation: Situation, began: Began, history: History) -> list[Incident]:
+    """The shortages, if the little more that is free now could spare the cuts that they led to."""
+    shortages = list(filter(is_shortage, history))
+    gains = (
+        pool.spare_bytes - then
+        for each in shortages
+        for pool, (_free, then) in zip(pools(situation), each.seen.memory, strict=False)
+    )
+    if (gain := max(gains, default=0)) <= JITTER_BYTES:
+        return []
+    course = replay(situation, began.checkpoint, history)
+    return shortages if could_decide_cuts(situation, course, gain) else []
+
+
+def could_decide_cuts(situation: Situation, course: Course, size_bytes: float) -> bool:
+    """Whether the plan has cuts that it might do without, given this much more memory.
+
+    That may be far less than readings vary by, since a line can fail for lack of a few MiB. Less
+    than vLLM's own profile varies by decides nothing.
+    """
+    if size_bytes <= JITTER_BYTES or _CUTS.isdisjoint(course.plan.flags):
+        return False
+    shortages = (each for each in course.tried if is_shortage(each.incident))
+    return all(_known_lack_bytes(situation, each) <= size_bytes for each in shortages)
+
+
+def _known_lack_bytes(situation: Situation, tried: Tried) -> float:
+    """The least that the cache would have lacked at the highest fraction, or 0 if unknown."""
+    if is_of_fixed_cache(situation, tried.failure):
+        return math.inf
+    then = replace(situation, earlier_memory=tried.incident.seen.memory)
+    failed = FailedAttempt(then.as_run(tried.plan), tried.plan, tried.failure)
+    if not (budget := failed.budget) or not RESPONSES[tried.failure.cause].wants_cache:
+        return 0
+    lack = failed.shortfall_bytes() or -(failed.cache_bytes or 0)
+    unused = max(0, max(budget.bare_ceiling, budget.as_asked) - failed.fraction)
+    return max(0, lack - unused * budget.tightest.total_bytes)
 
 
 def _sees_change(situation: Situation) -> bool:
