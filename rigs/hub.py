@@ -1,5 +1,6 @@
 """A Hub on loopback with one model, which records what it is asked."""
 
+import contextlib
 import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -18,20 +19,38 @@ class Hub(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.asked = []
         self.token = None
+        # The Authorization header of each request, and the origin that files are redirected to.
+        self.logins, self.redirects_to = [], None
         self.lists_sizes, self.hangs = True, False
         self.closing = threading.Event()
+
+
+@contextlib.contextmanager
+def running_hub():
+    with Hub() as server:
+        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
+        try:
+            yield server
+        finally:
+            server.closing.set()
+            server.shutdown()
 
 
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, path = self.server, self.path.partition("?")[0]
         hub.asked.append(path)
+        hub.logins.append(self.headers["Authorization"])
         if hub.hangs:
             hub.closing.wait()
         elif hub.token and self.headers["Authorization"] != f"Bearer {hub.token}":
             self._send(401, {}, "GatedRepo")
         elif "/org/model" not in path:
             self._send(401, {}, "RepoNotFound")
+        elif hub.redirects_to is not None and path.startswith("/org/"):
+            self.send_response(307)
+            self.send_header("Location", f"{hub.redirects_to}/stored{path}")
+            self.end_headers()
         elif "/tree/" in path:
             entry = {"type": "file", "oid": "0"}
             self._send(200, [{**entry, "path": name, "size": size} for name, size in SIZES.items()])

@@ -7,12 +7,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rigs.hardware import GIB, L4, MIB, T4, THOR
+from rigs.hardware import GIB, L4, LLAMA_8B, MIB, T4, THOR
 from rigs.models import LLAMA, SNAPSHOT, printed_json, write_model
 from rigs.situations import on, request, situation
+from vllm_up import __version__
 from vllm_up._commands.doctor import find_problems
+from vllm_up._commands.plan.alternatives import alternatives
 from vllm_up._commands.plan.output import preview_as_text
-from vllm_up._commands.plan.preview import Preview, alternatives
+from vllm_up._commands.plan.preview import Preview
 from vllm_up._engine.release import Engine
 from vllm_up._errors import UsageError
 from vllm_up._machine.checkpoint import Checkpoint
@@ -40,11 +42,12 @@ def test_doctor_shows_the_machine_and_each_problem_with_its_fix(sim):
     assert (run.wait(), run.stderr) == (0, "")
     text = " ".join(run.stdout.split())
     for shown in (
-        "vLLM: 0.29.0",
+        f"vllm-up: {__version__} vLLM: 0.29.0",
         "NCCL: 2.27.5",
         "14.05 GiB of 22.05 GiB free held by process 4242 (8.00 GiB)",
         "/dev/shm: 64 MiB",
-        "fix: stop process 4242",
+        "fix: GPU 1 has 22.05 GiB free, against 14.05 GiB: set CUDA_VISIBLE_DEVICES=1",
+        "Or stop process 4242",
         "fix: add --shm-size=1g",
         "fix: set VLLMUP_STATE_DIR",
     ):
@@ -78,6 +81,8 @@ def test_a_snapshot_holds_no_secret_and_gives_the_same_plan_on_another_machine(s
         ({"cards": ()}, {}, "no_gpu", "--gpus all"),
         ({"cards": (), "version": "0.19.0+rocm700"}, {}, "no_gpu", "--device /dev/kfd"),
         ({"gpus": (MI300,)}, {}, "gpu_busy", "rocm-smi"),
+        ({"cards": (L4, L4.using(9))}, {}, "gpu_busy", "takes GPU 0, which is idle"),
+        ({"cards": (L4.using(9), L4.using(9), L4)}, {}, "gpu_busy", "CUDA_VISIBLE_DEVICES=2"),
         ({"cards": (T4,)}, {}, "no_bfloat16", "--dtype float16"),
         ({"cards": (L4, L4), "peer_access": False}, {}, "no_p2p", "--pipeline-parallel-size"),
         ({"cards": (L4, L4), "shm_mib": 64}, {}, "shm", "--shm-size"),
@@ -216,3 +221,17 @@ def test_any_snapshot_gives_a_plan_or_an_error_of_ours(tmp_path_factory, edits):
     assert "verdict:" in preview_as_text(
         Preview(there, ["vllm"], plan, None, found, "a test", ways)
     )
+
+
+def test_a_server_of_ours_is_named_in_the_text_and_never_in_a_snapshot(sim):
+    sim.install("0.35.0", LLAMA_8B)
+    sim.launch("org/private", "--port", str(sim.port), "--max-model-len=8192").ready()
+
+    text, snapshot = sim.launch("doctor"), sim.launch("doctor", "--json")
+
+    assert text.wait() == 0
+    assert "held by the vllm-up server org/private" in " ".join(text.stdout.split())
+    assert "--up-requests N" in " ".join(text.stdout.split())
+    assert "gpu_busy" in [problem["name"] for problem in printed_json(snapshot)["problems"]]
+    assert printed_json(snapshot)["launcher"] == __version__
+    assert "org/private" not in snapshot.output

@@ -3,12 +3,11 @@
 import json
 import re
 import sys
-import threading
 
 import pytest
 
 from rigs.hardware import GIB, L4, LLAMA_8B
-from rigs.hub import Hub
+from rigs.hub import running_hub
 from rigs.models import LLAMA, SNAPSHOT, printed_json, write_model
 from rigs.process import free_port, wait_for
 
@@ -29,12 +28,9 @@ def model(sim):
 
 @pytest.fixture
 def hub(sim):
-    with Hub() as server:
-        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
+    with running_hub() as server:
         sim.env |= {"HF_HUB_OFFLINE": "0", "HF_ENDPOINT": server.url}
         yield server
-        server.closing.set()
-        server.shutdown()
 
 
 def plan(sim, *words, **how):
@@ -82,6 +78,7 @@ def test_plan_takes_up_a_remembered_launch_as_the_main_job_does(sim, model):
     assert planned["forecast"]["context"] == sim.served["max_model_len"]
     assert plan(sim, *line, "--up-fresh")["remembered"] is None
     assert plan_elsewhere(sim, *line)["remembered"] is None
+    assert sim.launch("plan", "--check", *line).wait() == 75
     assert {path: path.stat().st_mtime_ns for path in sim.state.rglob("*")} == before
     assert sim.launch(*line).ready()["attempt"] == 1
     assert planned["argv"][1:] == sim.records("starts")[-1]["argv"]
@@ -98,7 +95,7 @@ def test_weights_that_cannot_fit_are_a_warning_and_plan_then_knows_the_start_is_
     assert run.stderr.index("the weights need") < run.stderr.index("starting vLLM")
     planned = plan(sim, *line)
     assert (planned["remembered"], planned["forecast"]["fits"]) == ("hopeless", False)
-    assert [way["value"] for way in planned["forecast"]["alternatives"]] == [4]
+    assert planned["forecast"]["alternatives"][0]["value"] == 4
 
 
 def test_a_start_asks_the_hub_nothing_and_cuts_only_after_a_failure(sim, model, hub):
@@ -112,7 +109,7 @@ def test_a_start_asks_the_hub_nothing_and_cuts_only_after_a_failure(sim, model, 
     assert hub.asked == []
 
 
-def test_a_start_without_a_local_config_imports_no_forecast_and_no_hub(sim):
+def test_a_start_without_a_local_config_imports_no_forecast(sim):
     sim.install()
 
     run = sim.start(sys.executable, "-X", "importtime", "-m", "vllm_up", *sim.line())
@@ -120,7 +117,6 @@ def test_a_start_without_a_local_config_imports_no_forecast_and_no_hub(sim):
     run.ready()
     assert "vllm_up._memory.budget" in run.stderr
     assert "vllm_up._memory.forecast" not in run.stderr
-    assert "huggingface_hub" not in run.stderr
 
 
 def test_json_logs_load_no_console_library(sim):
@@ -210,15 +206,14 @@ def test_the_hub_is_asked_for_config_and_sizes_alone_with_token_and_revision(sim
         ("revision", "no such revision"),
         ("unreachable", "could not be reached"),
         ("offline", "HF_HUB_OFFLINE"),
-        ("no library", "pip install huggingface_hub"),
+        ("no scheme", "HF_ENDPOINT has to begin with"),
     ],
 )
 def test_without_the_hub_there_is_a_plan_but_no_forecast(sim, hub, trouble, named):
     hub.token = TOKEN if trouble == "gated" else None
-    if trouble == "no library":
-        (sim.folder / "site/huggingface_hub.py").write_text("raise ImportError")
     env = {
         "unreachable": {"HF_ENDPOINT": f"http://127.0.0.1:{free_port()}"},
+        "no scheme": {"HF_ENDPOINT": "127.0.0.1:1"},
         "offline": {"HF_HUB_OFFLINE": "1"},
     }.get(trouble)
 
@@ -235,4 +230,61 @@ def test_a_hub_that_never_answers_is_given_up(sim, hub):
 
     planned = plan_elsewhere(sim, "org/model", env={"HF_HUB_ETAG_TIMEOUT": "9999"})
 
-    assert re.search("no answer in 6 s|Timeout", planned["forecast"]["notes"][0])
+    assert re.search("no answer in 6 s", planned["forecast"]["notes"][0])
+
+
+@pytest.mark.parametrize("is_elsewhere", [False, True])
+def test_the_saved_token_follows_a_redirect_only_within_the_hub(sim, hub, is_elsewhere):
+    hub.token = TOKEN
+    (sim.folder / "hf").mkdir(exist_ok=True)
+    (sim.folder / "hf/token").write_text(f"{TOKEN}\n")
+    with running_hub() as store:
+        hub.redirects_to = store.url if is_elsewhere else ""
+
+        planned = plan_elsewhere(sim, "org/model")
+
+    assert planned["forecast"]["weights_bytes_per_gpu"] == 15 * GIB
+    assert store.logins == ([None] if is_elsewhere else [])
+
+
+@pytest.mark.parametrize("kind", [pytest.param("wheel", marks=pytest.mark.install), "single file"])
+def test_the_plain_install_plans_a_model_on_the_hub(sim, hub, request, kind):
+    if kind == "wheel":
+        program = [request.getfixturevalue("installed")(kind)]
+    else:
+        program = [sys.executable, "-S", request.getfixturevalue("single_file")]
+
+    planned = printed_json(sim.start(*program, "plan", "--json", "--machine=h100", "org/model"))
+
+    assert planned["forecast"]["weights_bytes_per_gpu"] == 15 * GIB
+
+
+def test_an_idle_gpu_is_named_before_anything_that_costs(sim, model):
+    sim.plug([L4.using(20), L4, L4, L4])
+    sim.install("0.29.0", LLAMA_8B)
+
+    short, long = plan(sim, model, "--max-model-len=8k"), plan(sim, model)
+
+    (way,) = short["forecast"]["alternatives"]
+    assert (way["setting"], way["value"], short["emptier_gpus"]) == (
+        "CUDA_VISIBLE_DEVICES",
+        "1",
+        "1",
+    )
+    cut, spread, *_quantized = long["forecast"]["alternatives"]
+    assert (cut["setting"], cut["also"]) == ("--max-model-len", {"CUDA_VISIBLE_DEVICES": "1"})
+    assert (spread["value"], spread["also"]) == (2, {"CUDA_VISIBLE_DEVICES": "1,2"})
+    for each in (cut, spread):
+        followed = plan(sim, model, f"{each['setting']}={each['value']}", env=each["also"])
+        assert followed["forecast"]["fits"] is True
+    assert plan(sim, model, "--max-model-len=8k", "--up-allow=other-gpus")["forecast"]["fits"]
+
+
+def test_no_more_gpus_are_proposed_where_the_one_here_would_do_if_idle(sim, model):
+    sim.plug([L4.using(20)])
+    sim.install("0.29.0", LLAMA_8B)
+
+    forecast = plan(sim, model, "--max-model-len=8k")["forecast"]
+
+    assert forecast["alternatives"] == []
+    assert "would fit if others held no memory" in forecast["notes"][0]

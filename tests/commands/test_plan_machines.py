@@ -1,17 +1,20 @@
 """`plan --machine NAME`, and what `plan` can say with next to nothing on the machine."""
 
 import json
+import re
 
 import pytest
 
 from rigs.hardware import GIB
 from rigs.installs import ROOT
 from rigs.models import LLAMA, SNAPSHOT, printed_json
-from vllm_up._machine.catalogue import CARDS, find_machine
+from vllm_up._machine.catalogue import CARDS, find_card
 from vllm_up._machine.checkpoint import Checkpoint
 from vllm_up._memory.forecast.weights import with_estimated_weights
 
 LLAMA_8B = {**LLAMA, "intermediate_size": 14336}
+LLAMA_70B = {**LLAMA_8B, "hidden_size": 8192, "intermediate_size": 28672}
+LLAMA_70B |= {"num_hidden_layers": 80, "num_attention_heads": 64}
 SIZES = ("hidden_size", "num_hidden_layers", "num_attention_heads", "vocab_size")
 MIXTRAL = {**LLAMA_8B, "model_type": "mixtral", "vocab_size": 32000, "num_local_experts": 8}
 DEEPSEEK = {
@@ -62,18 +65,120 @@ def test_all_machines_are_compared(plan):
 
 @pytest.mark.parametrize("text", ["2xl4", "2x L4", " 2XNVIDIA-L4 "])
 def test_a_name_may_be_written_in_any_way(text):
-    assert [gpu.name for gpu in find_machine(text).gpus] == ["NVIDIA L4"] * 2
+    card, count = find_card(text)
+
+    assert [gpu.name for gpu in card.machine(count).gpus] == ["NVIDIA L4"] * 2
 
 
 def test_a_file_of_that_name_wins_and_an_unknown_name_is_one_error(sim, plan):
     (sim.folder / "h100").write_bytes(SNAPSHOT.read_bytes())
 
     assert "H100" not in printed_json(plan("h100"))["forecast"]["gpus"][0]["name"]
-    assert (unknown := plan("2xspark")).wait() == 2
+    assert (unknown := plan("2xthor")).wait() == 2
     assert "mi300x" in unknown.events("error")[0]["message"]
 
 
-def test_a_docker_line_an_embedding_model_and_gguf(plan):
+def test_a_folder_hides_no_card_and_a_path_is_always_a_file(sim, plan):
+    (sim.folder / "t4").mkdir()
+    (sim.folder / "all").mkdir()
+
+    assert "T4" in printed_json(plan("t4"))["forecast"]["gpus"][0]["name"]
+    assert printed_json(plan("all"))["machines"]
+    assert (path := plan("./t4")).wait() == 2
+    assert "'./t4' cannot be read" in path.events("error")[0]["message"]
+
+
+@pytest.mark.parametrize(
+    ("text", "count", "gib"),
+    [
+        ("24G", 1, 22.1),
+        ("48gb", 1, 44.2),
+        ("2x24G", 2, 22.1),
+        ("80 GiB", 1, 77.6),
+        ("l40", 1, 44.39),
+    ],
+)
+def test_a_bare_size_is_a_card_that_is_sold_with_it(text, count, gib):
+    card, found = find_card(text)
+
+    assert (found, card.total_gib) == (count, gib)
+
+
+@pytest.mark.parametrize("text", ["", "24", "0G", "24T", "0x24G", "99xl4", "9xspark", "1e9G"])
+def test_other_words_name_no_card(text):
+    assert find_card(text) is None
+
+
+def test_the_comparison_shows_what_one_card_holds_and_what_quantization_would_do(sim, plan):
+    by_name = {machine["name"]: machine for machine in printed_json(plan("all"))["machines"]}
+    longest = printed_json(plan("4090"))["forecast"]["max_context"]
+    text = sim.launch("plan", "--machine=all", "model")
+
+    assert by_name["4090"]["as_typed"] == {"gpus": 1, "fits": False, "max_context": longest}
+    assert text.wait() == 0
+    assert re.search(rf"\n4090 +24 +{longest} +2 GPUs +1  fp8 weights and cache\n", text.stdout)
+    assert by_name["h100"]["quantized"] is None
+    # Not every GPU has kernels for 8-bit weights.
+    assert by_name["t4"]["quantized"]["value"] == "4-bit"
+    flags = ("model", "--quantization=fp8", "--kv-cache-dtype=fp8")
+    assert printed_json(plan("4090", *flags))["forecast"]["fits"] is True
+
+
+def test_the_comparison_keeps_the_lines_own_ranks(plan):
+    machines = printed_json(plan("all", "model", "-tp", "2"))["machines"]
+
+    fits = {machine["name"]: machine["fits"] for machine in machines}
+    assert {machine["gpus"] for machine in machines} == {2}
+    assert [fits[name] for name in ("h100", "t4", "spark", "thor")] == [True, False, True, False]
+
+
+def test_two_sparks_are_two_nodes(plan):
+    one = printed_json(plan("2xspark", config=LLAMA_70B))["forecast"]
+    both = printed_json(plan("2xspark", "model", "-tp", "2", config=LLAMA_70B))["forecast"]
+    alone = printed_json(plan("spark", "model", "-tp", "2", config=LLAMA_70B))["forecast"]
+
+    assert (one["fits"], both["fits"], alone["fits"]) == (False, True, False)
+    assert (one["alternatives"][0]["value"], one["alternatives"][0]["also"]) == (2, {"--nnodes": 2})
+    assert both["weights_bytes_per_gpu"] == one["weights_bytes_per_gpu"] // 2
+    assert "--nnodes 2" in both["notes"][-1]
+
+
+@pytest.mark.parametrize(
+    ("machine", "words", "code"),
+    [
+        ("h100", "model", 0),
+        ("4090", "model", 75),
+        ("4090", "model --max-model-len 8k", 0),
+        ("h100", "model --max-model-length 8k", 78),
+        ("h100", "org/unknown", 1),
+        ("all", "model", 0),
+        ("all", "model -tp 3", 75),
+    ],
+)
+def test_check_gives_the_verdict_as_the_exit_code(plan, machine, words, code):
+    run = plan(machine, *words.split(), "--check")
+
+    assert run.wait() == code
+    assert json.loads(run.stdout)
+
+
+def test_requests_limit_the_cache_and_nothing_else(plan):
+    def forecast(*flags):
+        return printed_json(plan("spark", "model", *flags))["forecast"]
+
+    plain, two, many = forecast(), forecast("--up-requests=2"), forecast("--up-requests=50")
+    fixed = forecast("--up-requests=1", "--kv-cache-memory-bytes=40G")
+
+    assert (two["requests"], two["cache_bytes_per_gpu"], two["fits"]) == (2, 32 * GIB, True)
+    assert 47 * GIB < two["held_bytes_per_gpu"] < 50 * GIB < 90 * GIB < plain["held_bytes_per_gpu"]
+    assert {**many, "notes": plain["notes"]} == plain
+    assert any(f"room for {plain['requests']}," in note for note in many["notes"])
+    assert fixed["cache_bytes_per_gpu"] == 40 * GIB
+    assert any("does not apply" in note for note in fixed["notes"])
+
+
+def test_a_docker_line_an_embedding_model_and_gguf(sim, plan):
+    sim.script("docker", "exit 1", "/bin/sh")
     line = ("docker", "run", "--gpus", "all", "vllm/vllm-openai", "model", "-tp", "2")
     in_docker = printed_json(plan("2xa100", *line))["forecast"]
     embedding = printed_json(plan("t4", config=BERT))["forecast"]

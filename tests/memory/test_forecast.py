@@ -11,11 +11,12 @@ from hypothesis import strategies as st
 from rigs.hardware import GIB, KIB, L4, MIB, RTX_4090, SPARK
 from rigs.models import CASES, LLAMA, foresee, write_model
 from rigs.situations import on, request, situation
-from vllm_up._commands.plan.preview import alternatives
+from vllm_up._commands.plan.alternatives import alternatives
 from vllm_up._machine.checkpoint import Checkpoint, UnknownError, choose_weights
 from vllm_up._machine.model_files import read_local
 from vllm_up._memory.forecast.families import FAMILIES
 from vllm_up._policy.first import first_plan, opening_plan
+from vllm_up._request.grammar import flag_words
 from vllm_up._serve.observe import local_checkpoint
 
 UNSIZED = "deepseek-v4-flash-tp2-fp8kv"
@@ -203,8 +204,15 @@ def test_every_way_out_that_is_offered_fits(version):
     assert found.fits is False
     assert {"--max-model-len", "--tensor-parallel-size"} <= {way.setting for way in ways}
     for way in ways:
-        flags = f"--max-model-len 65536 {way.setting} {way.value}"
-        assert foresee(LLAMA, flags, version, (L4,) * 16).fits
+        settings, config, gib = {way.setting: way.value, **way.also}, LLAMA, 15
+        if settings.pop("checkpoint", None):
+            # The size of Llama 3.1 8B's AWQ files.
+            config, gib = {**LLAMA, "quantization_config": {"quant_method": "awq"}}, 5.34
+        flags = " ".join(["--max-model-len 65536", *flag_words(settings)])
+        assert foresee(config, flags, version, (L4,) * 16, weights_gib=gib).fits
+    assert ("--quantization" in {way.setting for way in ways}) == (
+        version not in ("0.6.6", "0.8.5")
+    )
     assert not foresee(LLAMA, f"--max-model-len {found.max_context + 16}", version, (L4,)).fits
 
 
@@ -225,14 +233,16 @@ def test_a_cache_of_a_given_size_has_to_fit_beside_the_weights():
     assert (fits("6G"), fits("12G")) == (True, False)
 
 
-def test_only_a_smaller_cache_or_more_gpus_are_offered_for_one_that_is_too_large():
+def test_no_shorter_context_is_offered_for_a_cache_that_is_too_large():
     flags = "--max-model-len 8192 --kv-cache-memory-bytes 12G"
     here = situation(f"org/model {flags}", "0.19.0", (RTX_4090,))
     found = foresee(LLAMA, flags, "0.19.0", (RTX_4090,), weights_gib=15)
 
     ways = alternatives(here, Checkpoint(LLAMA, "a test", 15 * GIB), found)
 
-    assert [way.setting for way in ways] == ["--kv-cache-memory-bytes", "--tensor-parallel-size"]
+    assert [way.setting for way in ways] == [
+        *("--kv-cache-memory-bytes", "--tensor-parallel-size", "--quantization", "checkpoint")
+    ]
 
 
 @pytest.mark.parametrize(

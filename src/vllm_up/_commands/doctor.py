@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import click
 
+from vllm_up import __version__
 from vllm_up._commands.launcher import Context
 from vllm_up._commands.table import Row, table, wrapped
 from vllm_up._engine.locate import find_program, read_engine
@@ -15,12 +16,13 @@ from vllm_up._errors import EngineMissingError, UsageError
 from vllm_up._machine.host import DROP_CACHES, Disk, read_disk
 from vllm_up._machine.model_files import model_problems
 from vllm_up._machine.packages import package_problems
-from vllm_up._machine.readings import Gpu, Problem
+from vllm_up._machine.readings import Gpu, Machine, Problem
 from vllm_up._machine.vendors.nvidia import NVIDIA
 from vllm_up._memory.budget import read_budget
 from vllm_up._memory.floor import unowned_bytes
+from vllm_up._memory.placement import emptier_gpus
 from vllm_up._memory.shm_need import advised_gib, nccl_fits
-from vllm_up._policy.advice.memory import describe_holders
+from vllm_up._policy.advice.memory import describe_holders, shrink_servers
 from vllm_up._policy.advice.ranks import shm_settings
 from vllm_up._request.folders import cached_models, config_folder, hub_cache, state_folder
 from vllm_up._request.options import Options, read_options
@@ -28,7 +30,7 @@ from vllm_up._request.request import Request
 from vllm_up._serve.observe import observe
 from vllm_up._situation import Plan, Situation
 from vllm_up._store.snapshot import VARIABLES, Snapshot, snapshot_as_json
-from vllm_up._store.stored import pick
+from vllm_up._store.stored import from_json, pick, to_json
 from vllm_up._units import GIB, show_bytes
 
 # vLLM's default fraction has been 0.9 or more, so a GPU with less than that free is refused.
@@ -62,6 +64,9 @@ def command(context: Context, as_json: bool, model: str | None) -> None:
         program = ()
     engine = read_engine(program, env) if program else None
     situation = observe(request, engine or Engine())
+    if as_json:
+        # A snapshot is passed around, so its problems too name no user and no command.
+        situation = replace(situation, machine=_as_stored(situation.machine))
     variables = {name: env[name] for name in VARIABLES if name in env}
     cache, state = read_disk(hub_cache(env)), read_disk(state_folder(request))
     seen = Snapshot(situation.machine, engine, program, variables, cache, state)
@@ -74,6 +79,10 @@ def command(context: Context, as_json: bool, model: str | None) -> None:
         reporter.show({**snapshot_as_json(seen), "problems": listed}, indent=2)
     else:
         reporter.show(_describe_machine(seen, problems, situation))
+
+
+def _as_stored(machine: Machine) -> Machine:
+    return replace(machine, gpus=tuple(from_json(Gpu, to_json(gpu)) for gpu in machine.gpus))
 
 
 def find_problems(
@@ -110,12 +119,9 @@ def _gpu_problems(situation: Situation) -> Iterator[Problem]:
         fix = f"check `{tool}` and {situation.vendor.advice}"
         yield Problem("no_gpu", "; ".join(machine.warnings) or "no GPU was found", fix)
     for index, gpu in enumerate(machine.gpus):
-        total, free = gpu.total_bytes, gpu.free_bytes
-        if total and free is not None and free < total * _BUSY_SHARE:
-            who = describe_holders(gpu) or f"what holds it (see `{tool}` on the host)"
-            problem = f"GPU {index} has {show_bytes(total - free)} in use by others"
-            fix = f"stop {who}, or accept a smaller cache: the launcher fits vLLM into the rest"
-            yield Problem("gpu_busy", problem, fix)
+        if used := _busy_bytes(gpu):
+            problem = f"GPU {index} has {show_bytes(used)} in use by others"
+            yield Problem("gpu_busy", problem, _ways_past_neighbours(situation, index))
     if any(gpu.capability and gpu.capability < (8, 0) for gpu in machine.gpus):
         fix = "pass `--dtype float16`, or permit it with `--up-allow float16`"
         yield Problem("no_bfloat16", "a GPU is too old for bfloat16, which most models use", fix)
@@ -123,6 +129,26 @@ def _gpu_problems(situation: Situation) -> Iterator[Problem]:
         problem = "GPUs 0 and 1 cannot read each other's memory, so tensor parallelism is slower"
         fix = "use GPUs that `nvidia-smi topo -p2p r` shows as OK, or --pipeline-parallel-size"
         yield Problem("no_p2p", problem, fix)
+
+
+def _busy_bytes(gpu: Gpu) -> int:
+    """What others hold of a GPU, if that is enough to matter."""
+    total, free = gpu.total_bytes, gpu.free_bytes
+    return total - free if total and free is not None and free < total * _BUSY_SHARE else 0
+
+
+def _ways_past_neighbours(situation: Situation, index: int) -> str:
+    """What to do about a busy GPU. Another GPU comes first, since that costs nobody anything."""
+    gpu, ways = situation.machine.gpus[index], []
+    other = emptier_gpus(situation)
+    if not _busy_bytes(situation.machine.gpus[0]):
+        ways.append("leave it: a server on one GPU takes GPU 0, which is idle")
+    elif other and (index == 0 or not _busy_bytes(other.situation.gpus[0])):
+        ways.append(other.advice)
+    ways += shrink_servers(gpu)
+    who = describe_holders(gpu) or f"what holds it (see `{situation.vendor.tool}` on the host)"
+    ways.append(f"stop {who}, or accept a smaller cache: the launcher fits vLLM into the rest")
+    return ". Or ".join(ways)
 
 
 def _memory_problems(situation: Situation) -> Iterator[Problem]:
@@ -192,6 +218,7 @@ def _describe_machine(snapshot: Snapshot, problems: Sequence[Problem], situation
         limit = _free(cgroup.headroom_bytes, cgroup.limit_bytes) + " under its limit"
     cache = f"{_free(disk.free_bytes, disk.total_bytes)} at {disk.path}" if disk else "unknown"
     rows: list[Row] = [
+        ("vllm-up", [__version__]),
         *_version_rows(snapshot, situation),
         *(gpus or [("GPU", [no_gpu])]),
         ("RAM", [_free(ram.available_bytes, ram.total_bytes) if ram else "unknown"]),
@@ -225,7 +252,7 @@ def _describe_gpu(gpu: Gpu) -> list[str]:
     elif gpu.total_bytes and gpu.free_bytes is not None:
         memory = _free(gpu.free_bytes, gpu.total_bytes)
     capability = " (compute capability {}.{})".format(*gpu.capability) if gpu.capability else ""
-    holders = wrapped(f"held by {describe_holders(gpu)}") if gpu.holders else []
+    holders = wrapped(f"held by {who}") if (who := describe_holders(gpu)) else []
     return [f"{gpu.name}{capability}, {memory}", *holders]
 
 

@@ -52,6 +52,8 @@ V1_BY_DEFAULT = Releases("0.8+")
 CHECKS_FREE_MEMORY = Releases("0.9.1+")
 COUNTS_GRAPHS = Releases("0.20+")
 EXTENSIBLE_CACHE = Releases("0.34+")
+# `--quantization fp8` shrinks each layer as it arrives. Older releases may load all of them first.
+QUANTIZES_WHILE_LOADING = Releases("0.19+")
 PAGE_CACHE_IS_FREE = Releases("0.11.1+")
 CPU_CACHE_IS_HALF_OF_RAM = Releases("0.13+")
 CPU_USES_FRACTION = Releases("0.20+")

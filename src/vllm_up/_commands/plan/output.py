@@ -1,14 +1,15 @@
 """What `plan` shows: the first attempt and the forecast, as text or JSON."""
 
 import shlex
-from collections.abc import Sequence
 from dataclasses import replace
 from itertools import accumulate, pairwise
 from typing import Any
 
-from vllm_up._commands.plan.preview import Offer, Preview
+from vllm_up._commands.plan.alternatives import CHECKPOINT, Alternative
+from vllm_up._commands.plan.preview import Preview
 from vllm_up._commands.table import Row, table, wrapped
 from vllm_up._memory.forecast.forecast import Forecast, Load
+from vllm_up._memory.placement import emptier_gpus
 from vllm_up._policy.actions import Recalled
 from vllm_up._request.grammar import UTILIZATION, flag_words
 from vllm_up._serve.events import change_as_json, changed, measured, recalled
@@ -20,15 +21,11 @@ _MARKS = "WOK.r"
 _UNKNOWN = "unknown"
 _SIZES = ("total", "free", "reserve", "usable", "weights", "kv", "overhead", "cache_room")
 _LOAD_FIELDS = (*(f"{name}_bytes" for name in _SIZES), "max_context")
-_HEAD = ("machine", "GiB each", "GPUs", "fits", "longest context", "requests at once")
-_LEGEND = (
-    "GPUs is the --tensor-parallel-size to pass. Requests are of the line's context, or of the "
-    "longest where that does not fit. All are estimates, and say nothing of speed or of kernels"
-)
 
 
 def preview_as_json(preview: Preview) -> dict[str, Any]:
-    found, ways = preview.forecast, preview.alternatives
+    found, ways, held = preview.forecast, preview.alternatives, preview.holding
+    other = emptier_gpus(preview.situation)
     return {
         "argv": list(preview.argv),
         "env": dict(preview.plan.env),
@@ -36,12 +33,18 @@ def preview_as_json(preview: Preview) -> dict[str, Any]:
         "remembered": preview.recalled and preview.recalled.outcome.value,
         "changes": list(map(change_as_json, preview.plan.changes)),
         "refusals": list(preview.refusals),
+        "vllm_version": preview.situation.engine.version,
+        "image": preview.image,
+        "emptier_gpus": other and other.change.new,
         "forecast": {
             **pick(found, "kv_bytes_per_gpu", "weights_bytes_per_gpu", "max_context", "fits"),
             "context": found.need.context,
+            "held_bytes_per_gpu": held and held.total_bytes,
+            "cache_bytes_per_gpu": held and max(held.cache_bytes),
+            "requests": held and held.requests,
             "verdict": _describe_fit(preview),
             "gpus": [pick(load, "name", *_LOAD_FIELDS) for load in found.loads],
-            "alternatives": [pick(way, "setting", "value", "effect") for way in ways],
+            "alternatives": [pick(way, "setting", "value", "effect", "also") for way in ways],
             "notes": list(found.need.notes),
         },
     }
@@ -50,56 +53,63 @@ def preview_as_json(preview: Preview) -> dict[str, Any]:
 def preview_as_text(preview: Preview) -> str:
     plan, found = preview.plan, preview.forecast
     changes = wrapped(*(changed(change).message for change in plan.changes))
+    other = emptier_gpus(preview.situation)
     attempt: list[Row] = [
+        ("image", [preview.image] if preview.image else []),
         ("machine", wrapped(measured(preview.situation).message)),
+        ("emptier", wrapped(other.advice) if other else []),
         ("command", [shlex.join(preview.argv)]),
         ("env", [shlex.quote(word) for word in flag_words(plan.env)]),
         ("unset", sorted(plan.dropped)),
         ("changes", changes or ["none"]),
         ("earlier", _earlier(preview.recalled) if preview.recalled else []),
     ]
-    ways = [f"{way.setting} {way.value} ({way.effect})" for way in preview.alternatives]
+    ways = list(map(_describe_way, preview.alternatives))
     longest = found.max_context
     own_limit = ", the model's own limit" if longest and longest == found.need.limit else ""
     conclusion: list[Row] = [
         ("verdict", wrapped(_describe_fit(preview))),
         ("longest", [f"{_tokens(longest)} of context should fit{own_limit}"] if longest else []),
-        ("fits if", [*ways[:1], *(f"or {way}" for way in ways[1:])]),
+        ("holds", wrapped(_describe_holding(preview))),
+        ("fits if", wrapped(*ways[:1], *(f"or {way}" for way in ways[1:]))),
         ("note", wrapped(*found.need.notes)),
     ]
     return "\n\n".join(filter(None, map(table, [attempt, *_memory_rows(preview), conclusion])))
 
 
-def offers_as_json(offers: Sequence[Offer], notes: Sequence[str]) -> dict[str, Any]:
-    machines = [
-        {
-            **pick(offer.card, "name", "title", "total_gib", "source"),
-            "gpus": offer.gpus,
-            **pick(offer.forecast, "fits", "max_context", "requests"),
-        }
-        for offer in offers
-    ]
-    return {"context": offers[0].forecast.need.context, "machines": machines, "notes": list(notes)}
+def _describe_way(way: Alternative) -> str:
+    """Its settings as they are typed: variables, and then flags."""
+    settings = {way.setting: way.value, **way.also}
+    other = settings.pop(CHECKPOINT, None)
+    words = [f"{name}={value}" for name, value in settings.items() if not name.startswith("-")]
+    words += [f"{name} {value}" for name, value in settings.items() if name.startswith("-")]
+    if other is None:
+        return f"{' '.join(words)} ({way.effect})"
+    beside = f" and {' '.join(words)}" if words else ""
+    return f"a {other} checkpoint{beside} ({way.effect})"
 
 
-def offers_as_text(model: str, offers: Sequence[Offer], notes: Sequence[str]) -> str:
-    rows = [_HEAD, *map(_cells, offers)]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = [
-        "  ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])])
-        for name, *cells in rows
-    ]
-    context = offers[0].forecast.need.context
-    head = table([("model", [f"{model}, with {context} tokens of context" if context else model])])
-    return "\n\n".join([head, "\n".join(lines), table([("note", wrapped(*notes, _LEGEND))])])
+def _describe_holding(preview: Preview) -> str:
+    situation, found, held = preview.situation, preview.forecast, preview.holding
+    if held is None or not found.fits or preview.refusals:
+        return ""
+    text = f"about {show_bytes(held.total_bytes)}{' on each GPU' if len(found.loads) > 1 else ''}"
+    if held.requests:
+        text += (
+            f", with {show_bytes(max(held.cache_bytes))} of cache for {_requests(held.requests)}"
+        )
+        text += f" of {_tokens(found.need.context)}"
+    if situation.unified:
+        text += ", and a few GiB more for vLLM's processes"
+    if (held.requests or 0) > 1 and not (
+        situation.request.options.requests or situation.cache_is_fixed
+    ):
+        text += "; --up-requests N takes only the cache for N"
+    return text
 
 
-def _cells(offer: Offer) -> tuple[str, ...]:
-    found = offer.forecast
-    fits = {True: "yes", None: "unknown", False: "shorter" if found.max_context else "no"}
-    figures = (offer.gpus if found.max_context else None, found.max_context, found.requests)
-    gpus, longest, requests = (str(figure or "-") for figure in figures)
-    return offer.card.name, f"{offer.card.total_gib:.0f}", gpus, fits[found.fits], longest, requests
+def _requests(count: int) -> str:
+    return "one request" if count == 1 else f"{count} requests"
 
 
 def _earlier(earlier: Recalled) -> list[str]:
@@ -112,13 +122,21 @@ def _memory_rows(preview: Preview) -> list[list[Row]]:
     if not (found.weights_bytes_per_gpu or found.kv_bytes_per_gpu):
         return []
     head: Row = ("model", [f"{preview.situation.request.model}, read from {preview.source}"])
-    request = f"for one request of {_tokens(found.need.context)}" if found.need.context else ""
+    loads, held, count = found.loads, preview.holding, 1
+    if held and held.is_limited:
+        pairs = zip(loads, held.cache_bytes, strict=True)
+        loads, count = (
+            tuple(replace(load, kv_bytes=size) for load, size in pairs),
+            held.requests or 1,
+        )
+    context = found.need.context
+    request = f"for {_requests(count)} of {_tokens(context)}" if context else ""
     if not found.loads:
         weights: Row = ("weights", [f"{_size(found.weights_bytes_per_gpu)} on each GPU"])
         return [[head, weights, ("cache", [f"{_size(found.kv_bytes_per_gpu)} {request}"])]]
     # GPUs that are alike share a drawing.
     alike: dict[Load, list[str]] = {}
-    for load in found.loads:
+    for load in loads:
         alike.setdefault(replace(load, name=""), []).append(load.name)
     bars: list[list[Row]] = [
         [("memory", [*wrapped(", ".join(names)), _bar(load), *_legend(load, request)])]

@@ -1,12 +1,22 @@
-"""Asks the Hub for a model's config and the sizes of its files. Nothing is written to the cache."""
+"""Asks the Hub for a model's config and the sizes of its files. Nothing is written to the cache.
+
+It takes a few GETs, by the standard library. huggingface_hub has compiled parts, which the single
+file cannot hold, and reads this process's variables, where a line may give its own.
+"""
 
 import contextlib
-import logging
+import json
+import os
+import ssl
 import threading
-from collections.abc import Iterator
+import urllib.error
+import urllib.request
+from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from urllib.parse import quote, urlsplit
 
+from vllm_up import __version__
+from vllm_up._files import read_head_text
 from vllm_up._machine.checkpoint import (
     MAX_CONFIG_BYTES,
     MAX_INDEX_BYTES,
@@ -16,14 +26,14 @@ from vllm_up._machine.checkpoint import (
     parse_config,
     parse_object,
 )
-from vllm_up._machine.model_files import is_offline, read_local
-from vllm_up._request.folders import names_repository
+from vllm_up._machine.model_files import is_offline
+from vllm_up._request.folders import hf_home, names_repository
 from vllm_up._request.request import Request
-from vllm_up._units import KIB
 
-# For all requests together: huggingface_hub's own timeouts are for each read, and users raise them.
+# For all requests together.
 DEADLINE_S = 6.0
-_OFFLINE = ("HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE")
+OFFLINE_VARIABLES = ("HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE")
+_ENDPOINT = "https://huggingface.co"
 _NO_ACCESS = "the Hub has no such model, or it is private and HF_TOKEN gives no access"
 _REFUSALS = {
     "GatedRepo": "the model is gated; accept its licence on the Hub, and set HF_TOKEN",
@@ -33,16 +43,32 @@ _REFUSALS = {
 }
 
 
-def read_hub(request: Request) -> Checkpoint:
-    for name in _OFFLINE:
+def find_checkpoint(request: Request, local: Checkpoint | None) -> Checkpoint:
+    """`local` if that is whole, or else the model as the Hub describes it. Raises UnknownError."""
+    if local and (local.file_bytes or not names_repository(request.model or "")):
+        return local
+    try:
+        return _read_hub(request)
+    except UnknownError:
+        # A download that was cut short has at least left the config.
+        if local is None:
+            raise
+        return local
+
+
+def find_token(env: Mapping[str, str]) -> str:
+    """The token that huggingface_hub would send unasked, or nothing."""
+    if is_offline(env, "HF_HUB_DISABLE_IMPLICIT_TOKEN"):
+        return ""
+    token = env.get("HF_TOKEN") or env.get("HUGGING_FACE_HUB_TOKEN")
+    return (token or read_head_text(env.get("HF_TOKEN_PATH") or hf_home(env) / "token")).strip()
+
+
+def _read_hub(request: Request) -> Checkpoint:
+    for name in OFFLINE_VARIABLES:
         if is_offline(request.env, name):
             raise UnknownError(f"the model is not in the cache, and {name} is set")
-    try:
-        lookup = _Lookup(request)
-    except ImportError:
-        raise UnknownError(
-            "the model is not in the cache, and asking the Hub needs `pip install huggingface_hub`"
-        ) from None
+    lookup = _Lookup(request)
     worker = threading.Thread(target=lookup.run, daemon=True)
     worker.start()
     worker.join(DEADLINE_S)
@@ -51,15 +77,27 @@ def read_hub(request: Request) -> Checkpoint:
     return answer
 
 
+class _Bearer(urllib.request.BaseHandler):
+    """Gives the token to the Hub, after a redirect too, and to no other place that it names."""
+
+    def __init__(self, endpoint: str, token: str) -> None:
+        self._origin, self._token = urlsplit(endpoint)[:2], token
+
+    def http_request(self, request: urllib.request.Request) -> urllib.request.Request:
+        if self._token and urlsplit(request.full_url)[:2] == self._origin:
+            request.add_unredirected_header("Authorization", f"Bearer {self._token}")
+        return request
+
+    https_request = http_request
+
+
 class _Lookup:
     def __init__(self, request: Request) -> None:
-        import huggingface_hub.utils
-
-        # It would print advice of its own among ours.
-        logging.getLogger("huggingface_hub").setLevel(logging.CRITICAL)
-        self._hub: Any = huggingface_hub
-        self._model, self._revision = request.model, request.text("--revision")
-        self._token = request.text("--hf-token")
+        self._endpoint = (request.env.get("HF_ENDPOINT") or _ENDPOINT).rstrip("/")
+        if not self._endpoint.lower().startswith(("http://", "https://")):
+            raise UnknownError("HF_ENDPOINT has to begin with https:// or http://")
+        self._token = request.text("--hf-token") or find_token(request.env)
+        self._model, self._revision = request.model, request.text("--revision") or "main"
         self.answer: Checkpoint | UnknownError = UnknownError(
             f"the Hub gave no answer in {DEADLINE_S:g} s"
         )
@@ -67,72 +105,68 @@ class _Lookup:
     def run(self) -> None:
         """Makes the config the answer, and then a better one if the list of files comes."""
         try:
-            config = parse_config(self._fetch("config.json", MAX_CONFIG_BYTES))
+            self._opener = urllib.request.build_opener(
+                _Bearer(self._endpoint, self._token), urllib.request.HTTPSHandler(context=_trust())
+            )
+            config = parse_config(self._file("config.json", MAX_CONFIG_BYTES))
         except UnknownError as error:
             self.answer = error
-        # The errors are those of requests or httpx, by its release. Their text may hold a secret.
-        except Exception as error:  # noqa: BLE001
-            self.answer = UnknownError(f"the Hub could not be reached ({type(error).__name__})")
+        except Exception as error:  # noqa: BLE001 (whatever a server or a proxy answers)
+            self.answer = UnknownError(f"the Hub could not be reached ({_describe(error)})")
         else:
             self.answer = Checkpoint(config, "the Hub")
             with contextlib.suppress(Exception):
                 self.answer = self._with_weights(self.answer)
 
     def _with_weights(self, checkpoint: Checkpoint) -> Checkpoint:
-        api, how = self._hub.HfApi(), {"revision": self._revision, "token": self._token}
-        info = api.model_info(self._model, files_metadata=True, **how)
-        listed = {file.rfilename: file.size for file in info.siblings or ()}
+        api, revision = f"api/models/{self._model}", quote(self._revision, safe="")
+        info = json.loads(self._get(f"{api}/revision/{revision}?blobs=true", MAX_INDEX_BYTES))
+        listed = {file["rfilename"]: file.get("size") for file in info.get("siblings") or ()}
         # Some mirrors give sizes only in the listing of a folder.
         if not any(listed.values()):
-            entries = api.list_repo_tree(self._model, **how)
-            listed = {entry.path: getattr(entry, "size", None) for entry in entries}
+            entries = json.loads(self._get(f"{api}/tree/{revision}", MAX_INDEX_BYTES))
+            listed = {entry["path"]: entry.get("size") for entry in entries}
         sizes = {name: int(size) for name, size in listed.items() if size and "/" not in name}
         files = choose_weights(
-            sizes, lambda name: parse_object(self._fetch(name, MAX_INDEX_BYTES), name)
+            sizes, lambda name: parse_object(self._file(name, MAX_INDEX_BYTES), name)
         )
-        counts = info.safetensors.parameters if info.safetensors else {}
+        counts = (info.get("safetensors") or {}).get("parameters") or {}
         dtype = max(counts, key=counts.__getitem__, default=None)
         return replace(checkpoint, file_bytes=files.total_bytes, stored_dtype=dtype)
 
-    def _fetch(self, name: str, most_bytes: int) -> bytes:
-        """The start of a file: a byte more than `most_bytes` shows that it is longer."""
-        data = bytearray()
-        with self._open(name) as (response, chunks):
-            if (status := response.status_code) != 200:
-                fallback = _NO_ACCESS if status in (401, 403, 404) else f"the Hub answered {status}"
-                raise UnknownError(_REFUSALS.get(response.headers.get("X-Error-Code"), fallback))
-            for chunk in chunks:
-                data += chunk
-                if len(data) > most_bytes:
-                    break
-        return bytes(data)
+    def _file(self, name: str, most_bytes: int) -> bytes:
+        revision = quote(self._revision, safe="")
+        return self._get(f"{self._model}/resolve/{revision}/{name}", most_bytes)
 
-    @contextlib.contextmanager
-    def _open(self, name: str) -> Iterator[tuple[Any, Iterator[bytes]]]:
-        url = self._hub.hf_hub_url(self._model, name, revision=self._revision)
-        session = self._hub.utils.get_session()
-        how = {
-            "headers": self._hub.utils.build_hf_headers(token=self._token),
-            "timeout": DEADLINE_S,
-        }
-        # The session is httpx's from huggingface_hub 1.0, and was requests' before.
-        if callable(session.stream):
-            with session.stream("GET", url, follow_redirects=True, **how) as response:
-                yield response, response.iter_bytes()
-        else:
-            with session.get(url, stream=True, **how) as response:
-                yield response, response.iter_content(64 * KIB)
+    def _get(self, path: str, most_bytes: int) -> bytes:
+        """The start of an answer: a byte more than `most_bytes` shows that it is longer."""
+        headers = {"User-Agent": f"vllm-up/{__version__}"}
+        request = urllib.request.Request(f"{self._endpoint}/{path}", headers=headers)
+        try:
+            with self._opener.open(request, timeout=2 * DEADLINE_S) as response:
+                return bytes(response.read(most_bytes + 1))
+        except urllib.error.HTTPError as error:
+            error.close()
+            why = _NO_ACCESS if error.code in (401, 403, 404) else f"the Hub answered {error.code}"
+            raise UnknownError(_REFUSALS.get(error.headers["X-Error-Code"], why)) from None
 
 
-def find_checkpoint(request: Request) -> Checkpoint:
-    """The model as this machine has it, or else as the Hub describes it. Raises UnknownError."""
-    local = read_local(request)
-    if local and (local.file_bytes or not names_repository(request.model or "")):
-        return local
-    try:
-        return read_hub(request)
-    except UnknownError:
-        # A download that was cut short has at least left the config.
-        if local is None:
-            raise
-        return local
+def _trust() -> ssl.SSLContext:
+    """The system's authorities, and those that huggingface_hub would take."""
+    context = ssl.create_default_context()
+    bundles = [os.environ.get(name) for name in ("REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE")]
+    # Slim images and Python's own builds for macOS have no others.
+    with contextlib.suppress(ImportError):
+        bundles.append(__import__("certifi").where())
+    for bundle in filter(None, bundles):
+        with contextlib.suppress(OSError):
+            context.load_verify_locations(bundle)
+    return context
+
+
+def _describe(error: Exception) -> str:
+    """Names an error without its text, which may quote a token or a proxy's password."""
+    cause = error.reason if isinstance(error, urllib.error.URLError) else error
+    if isinstance(cause, ssl.SSLCertVerificationError):
+        return "its certificate is not trusted here; name your authorities in SSL_CERT_FILE"
+    return (cause.strerror if isinstance(cause, OSError) else None) or type(cause).__name__

@@ -74,14 +74,16 @@ def as_the_plugin_will_see(situation: Situation, graphs: int) -> Situation:
     if not (memory and situation.is_mended_at_the_cache) or situation.on_cpu or situation.unified:
         return situation
     pool = min(memory, key=lambda each: each.free_bytes / each.total_bytes)
-    free = max(0, pool.free_bytes - _outside_bytes(situation))
+    free = max(0, pool.free_bytes - outside_bytes(situation))
     return replace(
         situation, reading=EngineReading(free, pool.total_bytes, graphs, layers=_USUAL_LAYERS)
     )
 
 
-def _outside_bytes(situation: Situation) -> int:
-    return _CONTEXT_BYTES + _NCCL_BYTES if situation.request.workers > 1 else _CONTEXT_BYTES
+def outside_bytes(situation: Situation) -> int:
+    """What a worker takes before vLLM begins to count."""
+    ranks = max(situation.request.workers, situation.request.ranks_per_replica)
+    return _CONTEXT_BYTES + _NCCL_BYTES if ranks > 1 else _CONTEXT_BYTES
 
 
 def usable_bytes(situation: Situation, pool: Pool, fraction: float) -> int:
@@ -89,7 +91,7 @@ def usable_bytes(situation: Situation, pool: Pool, fraction: float) -> int:
     free = pool.room(reserve_bytes(situation)[1]) // pool.sharers
     share = fraction * pool.total_bytes
     if not situation.on_cpu:
-        outside = _outside_bytes(situation)
+        outside = outside_bytes(situation)
         free -= outside
         if situation.regime is Regime.MEASURES:
             share, free = share - outside, free - ENGINE_MARGIN_BYTES

@@ -87,11 +87,33 @@ def _conversion(situation: Situation, checkpoint: Checkpoint, config: Fields) ->
     """How the weights grow or shrink as they are loaded in the type that the model runs in."""
     if quantization(config).values:
         return 1
-    named = config.text("dtype", "torch_dtype") or text_part(config).text("dtype", "torch_dtype")
-    stored = DTYPE_BYTES.get(named, 2)
-    if checkpoint.stored_dtype:
-        stored = _NUMBER_BYTES.get(checkpoint.stored_dtype, 0)
+    stored = _stored_bytes(checkpoint, config)
     return model_bytes(situation.request) / stored if stored else 1
+
+
+def _stored_bytes(checkpoint: Checkpoint, config: Fields) -> int:
+    """The size of a number in the files, or 0 if they hold no plain floats."""
+    if checkpoint.stored_dtype:
+        return _NUMBER_BYTES.get(checkpoint.stored_dtype, 0)
+    named = config.text("dtype", "torch_dtype") or text_part(config).text("dtype", "torch_dtype")
+    return DTYPE_BYTES.get(named, 2)
+
+
+def in_four_bits(checkpoint: Checkpoint) -> Checkpoint | None:
+    """The checkpoint as AWQ or GPTQ would store it. None if it is quantized, or of unknown size."""
+    config = Fields(checkpoint.config)
+    try:
+        text, stored = text_part(config), _stored_bytes(checkpoint, config)
+        if quantization(config).values or not stored or not checkpoint.file_bytes:
+            return None
+        # The embeddings and the output head stay in 16 bits.
+        copies = 1 if is_tied(config, text) and not checkpoint.stores_head else 2
+        tables = copies * vocabulary(text) * text.count(*HIDDEN_SIZE)
+    except UnknownError:
+        return None
+    body = max(0, checkpoint.file_bytes / stored - tables)
+    quantized = {**checkpoint.config, "quantization_config": {"quant_method": "awq", "bits": 4}}
+    return replace(checkpoint, config=quantized, file_bytes=int(2 * tables + body / 2 * _SCALES))
 
 
 def _online_quantization(situation: Situation, config: Fields) -> float:
