@@ -67,7 +67,7 @@ CARDS = (
     Card("h100", "NVIDIA H100 80GB HBM3", 79.22, (9, 0), "vllm-project/vllm issue 55169"),
     Card("rtx-pro-6000", "NVIDIA RTX PRO 6000 Blackwell", 94.97, (12, 0), _LOGS),
     # Its name counts the CPU's RAM, which vLLM does not use.
-    Card("gh200", "NVIDIA GH200 480GB", 95, (9, 0), "a benchmark in mredenti/PowerCapping"),
+    Card("gh200", "NVIDIA GH200 480GB", 95.0, (9, 0), "a benchmark in mredenti/PowerCapping"),
     Card("h200", "NVIDIA H200", 139.7, (9, 0), _LOGS),
     _by_sheet("b200", "NVIDIA B200", 180, _HBM, (10, 0)),
     Card("b300", "NVIDIA B300 SXM6 AC", 267.69, (10, 3), _LOGS),

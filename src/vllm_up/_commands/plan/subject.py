@@ -10,7 +10,7 @@ from pathlib import Path
 from vllm_up._commands.launcher import Context
 from vllm_up._commands.plan.container import Container, read_container
 from vllm_up._containers.line import read_run_line
-from vllm_up._engine.features import NEWEST_RELEASE
+from vllm_up._engine.features import MAY_BE_MENDED, NEWEST_RELEASE
 from vllm_up._engine.locate import past_shim
 from vllm_up._engine.release import Engine, describe_engine
 from vllm_up._errors import EngineMissingError, UsageError
@@ -154,7 +154,9 @@ def _in_image(
 
 
 def _released(version: str) -> Engine:
-    return describe_engine(version, None, lambda _name: None)
+    """That release as vLLM publishes it, where its files cannot be read."""
+    engine = describe_engine(version, None, lambda _name: None)
+    return replace(engine, may_be_mended=engine.has(MAY_BE_MENDED))
 
 
 def _elsewhere(subject: Subject, name: str) -> Place:
