@@ -4,9 +4,12 @@ import json
 import signal
 import time
 
+import pytest
+
 from rigs.hardware import LLAMA_8B
 from rigs.models import printed_json
 from rigs.process import free_port, wait_for
+from vllm_up import __version__
 
 
 def status(sim):
@@ -123,3 +126,66 @@ def test_status_picks_one_of_several_servers(sim):
     assert "server: org/other" in shown.stdout
     assert f"org/model on 0.0.0.0:{sim.port}" in shown.stdout
     assert sim.launch("status", "--model=org/none").wait() == 1
+
+
+@pytest.fixture
+def engine(sim):
+    """Sets what `docker` does. No real engine is asked."""
+    sim.script("podman", "exit 125", "/bin/sh")
+    return lambda text: sim.script("docker", text, "/bin/sh")
+
+
+def test_all_lists_the_living_servers_and_checks_each(sim, engine):
+    engine("echo Cannot connect to the Docker daemon >&2; exit 1")
+    sim.install()
+    assert printed_json(sim.launch("status", "--all", "--json")) == []
+    assert sim.launch("status", "--all", "--check").wait() == 1
+    first, second = (sim.launch(it, "--port", str(free_port()), "--up-memory=8G") for it in "ab")
+    first.ready(), second.ready()
+    sim.serve("--no-such-flag").wait()
+
+    run = sim.launch("status", "--all", "--json", "--check")
+
+    assert {each["pid"] for each in printed_json(run)} == {first.pid, second.pid}
+    assert run.stderr == ""
+    with sim.paused():
+        sim.serve()
+        wait_for(lambda: sim.launch("status", "--all", "--check").wait() == 1)
+    assert sim.launch("status", "--all", "--check", "--model=a").wait() == 0
+    text = sim.launch("status", "--model=a")
+    assert text.wait() == 0
+    assert f"vllm-up {__version__}" in text.stdout
+
+
+@pytest.mark.parametrize(
+    ("client", "why"),
+    [("exec sleep 600", "does not answer"), ("echo permission denied >&2; exit 1", "refuses")],
+)
+def test_all_goes_on_without_an_engine_that_does_not_answer(sim, engine, client, why):
+    engine(client)
+
+    run = sim.launch("status", "--all")
+
+    assert (run.wait(), run.stdout) == (0, "no server is running here\n")
+    (warning,) = run.events()
+    assert why in warning["message"]
+
+
+def test_all_shows_an_older_launcher_by_its_published_port(sim, engine):
+    container = {
+        "Id": "1",
+        "Name": "/chat",
+        "Config": {"Env": ["PATH=/opt/vllm-up/bin:/bin"]},
+        "NetworkSettings": {"Ports": {"8000/tcp": [{"HostIp": "127.0.0.1", "HostPort": "8001"}]}},
+    }
+    old = {"state": "ready", "phase": "serving", "model": "a\x1b[2J\nb", "address": "0.0.0.0:8000"}
+    engine(
+        f"""case "$*" in ps*) echo 1;; *inspect*) printf %s '{json.dumps([container])}';;
+        *--all*) exit 2;; *) printf %s '{json.dumps(old)}';; esac"""
+    )
+
+    run = sim.launch("status", "--all", "--port=8001")
+
+    assert run.wait() == 0
+    (row,) = run.stdout.splitlines()[1:]
+    assert " ".join(row.split()) == "a [2J b ready 127.0.0.1:8001 - - - container chat -"

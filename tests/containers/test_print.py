@@ -143,7 +143,8 @@ def test_a_switch_that_only_a_newer_client_has_is_read_from_its_help(sim):
     [
         ("docker -H ssh://gpu.invalid run img M", "on another machine"),
         ("docker run --rm", "names no image"),
-        ("docker exec node vllm serve M", "only into a container"),
+        ("docker exec node vllm serve M", "node is not running"),
+        ("docker exec node bash -lc vllm\tserve", "a login shell"),
         ("sudo docker service create vllm/vllm-openai M", "only into a container"),
         ("nerdctl run vllm/vllm-openai M", "only into a container"),
         ("podman compose up", "does not give this project"),
@@ -153,7 +154,7 @@ def test_a_switch_that_only_a_newer_client_has_is_read_from_its_help(sim):
     ],
 )
 def test_a_line_that_cannot_take_the_launcher_reaches_its_client_as_typed(sim, line, why):
-    program, *words = line.split()
+    program, *words = line.split(" ")
     sim.script(program, CLIENT)
 
     run = sim.launch(program, *words, "--up-keep=context")

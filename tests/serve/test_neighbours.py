@@ -56,17 +56,19 @@ def test_a_server_on_a_spark_is_named_with_the_option_to_give_it(sim):
 
 def test_a_server_in_another_container_is_named_without_a_wrong_pid(sim, contained):
     sim.install("0.35.0", model=LLAMA_8B)
-    first_server(sim, "--up-memory=20G", lead=contained)
+    first = first_server(sim, "--up-memory=20G", lead=contained)
     (sim.folder / "own").mkdir()
 
     fix = fix_for_second(sim, lead=contained, env={"TMPDIR": str(sim.folder / "own")})
 
+    # unshare passes no other signal on.
+    first.send(signal.SIGKILL)
     assert f"org/first on 0.0.0.0:{sim.port} (outside this container) with less than" in fix
     assert "--up-memory 20G" in fix
 
 
 def test_a_server_that_was_killed_or_is_on_another_gpu_is_not_blamed(sim):
-    sim.plug([L4.using(12), L4])
+    sim.plug([L4.using(6), L4])
     sim.install("0.35.0")
     first_server(sim, "--up-memory=7G", lead=("env", "CUDA_VISIBLE_DEVICES=1"))
     killed = sim.launch("org/killed", "--port", str(free_port()), "--up-memory=7G")

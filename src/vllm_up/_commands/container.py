@@ -21,12 +21,14 @@ from vllm_up._containers.bundle import cached_folder
 from vllm_up._containers.client import ask_switches, find_client
 from vllm_up._containers.compose import rewrite_compose
 from vllm_up._containers.daemon import DockerDaemon
+from vllm_up._containers.jetson import read_jetson_line
 from vllm_up._containers.line import (
     RunLine,
     UncertainError,
     client_start,
     find_run,
     has_unusual_option,
+    read_exec_line,
     read_run_line,
     split_own_options,
 )
@@ -39,6 +41,7 @@ from vllm_up._containers.rewrite import (
     missing_gpu_options,
     rewrite,
 )
+from vllm_up._containers.running import rewrite_exec
 from vllm_up._errors import LauncherError
 from vllm_up._machine.measure import measure, vendor_of
 from vllm_up._request.options import GivenOptions, as_variables
@@ -102,7 +105,7 @@ def _hiding_secrets_of(
 ) -> Reporter:
     reporter = reporter.hiding(secrets_in_words(words))
     with contextlib.suppress(LauncherError):
-        if line := read_run_line(words):
+        if line := read_run_line(words) or read_exec_line(words):
             return reporter.hiding(find_secrets((), container_env(line, env)))
     return reporter
 
@@ -141,6 +144,15 @@ def _rewritten(
         line = read_run_line(words, switches)
         if line and not (has_launcher(line) and not given):
             return _rewritten_run(line, given, env, may_run=may_run)
+    elif jetson := read_jetson_line(words):
+        script, line = jetson
+        if given or not has_launcher(line):
+            done = _rewritten_run(line, given, env, may_run=may_run)
+            return replace(done, words=(*script, *done.words[len(line.client) :]))
+    elif line := read_exec_line(words):
+        variables = _known_env(line, env)
+        ours = _options_inside(given, env, variables)
+        return rewrite_exec(line, cached_folder(env), variables, ours, env, may_run=may_run)
     elif verb := find_verb(words):
         folder, ours = str(cached_folder(env)), as_variables(given, env)
         return rewrite_apptainer(words, verb, folder, ours, env, may_run=may_run)
@@ -149,7 +161,8 @@ def _rewritten(
         return rewrite_compose(project, inside, may_run=may_run)
     elif _may_start_server(words):
         raise UncertainError(
-            "it is put only into a container that `run`, `create` or compose makes"
+            "it is put only into a container that `run`, `create` or compose makes, "
+            "or by `docker exec`"
         )
     return Rewritten(tuple(words))
 
@@ -172,9 +185,8 @@ def _options_inside(
     return as_variables(given, {name: env[name] for name in env.keys() - inside.keys()})
 
 
-def _rewritten_run(
-    line: RunLine, given: GivenOptions, env: Mapping[str, str], *, may_run: bool
-) -> Rewritten:
+def _known_env(line: RunLine, env: Mapping[str, str]) -> dict[str, str]:
+    """The variables that the line gives its container. Raises if they may hide its PATH."""
     for name in line.values("--env-file"):
         if not _can_read_again(name):
             raise UncertainError(
@@ -182,7 +194,13 @@ def _rewritten_run(
             )
     if line.has_prefix and "PATH" in line.values("-e", "--env"):
         raise UncertainError("the line names PATH without a value")
-    inside = container_env(line, env)
+    return container_env(line, env)
+
+
+def _rewritten_run(
+    line: RunLine, given: GivenOptions, env: Mapping[str, str], *, may_run: bool
+) -> Rewritten:
+    inside = _known_env(line, env)
     ours = _options_inside(given, env, inside)
     daemon, gpus = DockerDaemon(line, env), measure({}, gpus=True).gpus
     options = vendor_of(gpus).docker_options(gpus, daemon.info) if gpus else ()

@@ -4,12 +4,12 @@ import math
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import click
 
 from vllm_up._commands.launcher import JSON_OPTION, Context
-from vllm_up._errors import EXIT_FAILURE
+from vllm_up._errors import EXIT_FAILURE, UsageError
 from vllm_up._serve.events import describe_cause, describe_change, describe_times
 from vllm_up._serve.reporter import printable
 from vllm_up._serve.status import (
@@ -28,6 +28,7 @@ from vllm_up._waiting import wait_while
 _POLL_S = 0.2
 # How long a launcher that was started together with us may take to show itself.
 _APPEAR_S = 10.0
+_NOT_FOUND = "no such launcher has run here; `vllm-up status --all` looks in containers too"
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,8 @@ class Question:
     check: bool
     allow_absent: bool
     wait_s: float | None
+    every: bool
+    no_containers: bool
     # Which of several servers.
     port: int | None
     model: str | None
@@ -50,9 +53,16 @@ class Question:
             and self.pid in (None, status.pid)
         ]
 
+    def is_meant(self, status: Mapping[str, Any]) -> bool:
+        """The same choice, for a status object from a container."""
+        is_on_port = self.port is None or str(status.get("address")).endswith(f":{self.port}")
+        return is_on_port and self.model in (None, status.get("model"))
+
 
 @click.command()
 @JSON_OPTION
+@click.option("--all", "every", is_flag=True, help="List every running server, in containers too.")
+@click.option("--no-containers", is_flag=True, help="With --all, do not ask Docker or Podman.")
 @click.option("--check", is_flag=True, help="Exit 0 only if the server answers now.")
 @click.option("--allow-absent", is_flag=True, help="Exit 0 also where no launcher is running.")
 @click.option(
@@ -69,14 +79,16 @@ class Question:
 @click.option("--pid", type=int, help="Of several servers, the one with this launcher.")
 @click.pass_obj
 def command(context: Context, /, **given: Any) -> int:
-    """Show the state, phase, changes and last failure of this container's launcher."""
+    """Show a server's state, phase, changes and last failure, or list all servers."""
     question, env = Question(**given), context.env
+    if question.every:
+        return _show_all(question, context)
     if question.wait_s is not None:
         _wait(question, env, question.wait_s)
     found, *others = question.find(env) or [Status(state="stopped", phase="none")]
     checks = question.check or question.wait_s is not None
     is_well = bool(found.pid) and (not checks or is_healthy(found))
-    lines = [_describe_status(found) if found.pid else "no such launcher has run here"]
+    lines = [_describe_status(found) if found.pid else _NOT_FOUND]
     if not is_well and found.state == "ready":
         lines.append(
             "its engine seems hung" if found.phase == HUNG else "the server does not answer"
@@ -89,6 +101,35 @@ def command(context: Context, /, **given: Any) -> int:
     context.reporter.show(status_as_json(found) if question.as_json else "\n".join(lines))
     may_be_absent = question.allow_absent and not found.alive and not is_entrypoint()
     return 0 if is_well or may_be_absent else EXIT_FAILURE
+
+
+def _show_all(question: Question, context: Context) -> int:
+    # Not at the top: a health check has no need of these.
+    from vllm_up._commands.servers import describe_servers
+    from vllm_up._containers.survey import Survey, survey
+
+    if question.wait_s is not None:
+        raise UsageError("--wait is for one server: name it by --port, --model or --pid, not --all")
+    found = question.find(context.env)
+    here = [each for each in found if each.alive and each.phase != HANDED_OVER]
+    here.sort(key=lambda each: each.began)
+    # A process of this machine has no such id in a container.
+    is_asked = not question.no_containers and question.pid is None
+    inside = survey(context.env, check=question.check) if is_asked else Survey()
+    for warning in inside.warnings:
+        context.reporter.warn(warning)
+    contained = list(filter(question.is_meant, inside.statuses))
+    servers = [*({**status_as_json(each), "container": None} for each in here), *contained]
+    context.reporter.show(cast("Any", servers) if question.as_json else describe_servers(servers))
+    if not question.check:
+        return 0
+    unwell = [_describe_server(each) for each in here if not is_healthy(each)]
+    names = {each["container"] for each in contained}
+    is_narrowed = question.port is not None or question.model is not None
+    unwell += [f"container {it}" for it in inside.unwell if it in names or not is_narrowed]
+    for each in unwell:
+        context.reporter.warn(f"not answering: {each}")
+    return EXIT_FAILURE if unwell or not (servers or question.allow_absent) else 0
 
 
 def _wait(question: Question, env: Mapping[str, str], timeout_s: float) -> None:
@@ -125,6 +166,7 @@ def _describe_status(status: Status) -> str:
     if count := sum(status.restarts.values()):
         parts.append("1 restart" if count == 1 else f"{count} restarts")
     lines = [f"{status.state}: {', '.join(parts)}", f"server: {_describe_server(status)}"]
+    lines += [f"launcher: vllm-up {status.version}"] if status.version else []
     lines += describe_times(status)
     if status.cause in set(Cause):
         lines.append(f"cause: {describe_cause(Cause(status.cause))}")

@@ -16,6 +16,7 @@ _CLIENTS = (
     "apptainer",
     "docker",
     "docker-compose",
+    "jetson-containers",
     "nerdctl",
     "podman",
     "podman-compose",
@@ -38,7 +39,12 @@ def find_client(words: Sequence[str]) -> int | None:
 
 
 def ask(
-    command: Sequence[str], env: Mapping[str, str], *, text: str = "", shown: bool = False
+    command: Sequence[str],
+    env: Mapping[str, str],
+    *,
+    text: str = "",
+    shown: bool = False,
+    timeout_s: float | None = None,
 ) -> Done:
     """Runs a client on `text`. What is piped to us is for the container; sudo asks the terminal."""
     return subprocess.run(
@@ -49,6 +55,7 @@ def ask(
         stderr=None if shown else subprocess.PIPE,
         encoding="utf-8",
         errors="surrogateescape",
+        timeout=timeout_s,
     )
 
 
@@ -64,6 +71,15 @@ def json_object(done: Done) -> dict[str, Any] | None:
         return dict(json.loads(done.stdout))
     except (ValueError, TypeError):
         return None
+
+
+def json_objects(done: Done) -> list[dict[str, Any]]:
+    """The objects of a list, or the one object, that it has printed."""
+    try:
+        found = json.loads(done.stdout)
+    except (ValueError, RecursionError):
+        return []
+    return [it for it in (found if isinstance(found, list) else [found]) if isinstance(it, dict)]
 
 
 def last_words(done: Done) -> str:

@@ -9,7 +9,14 @@ from typing import Any
 
 from vllm_up._containers.client import Done, ask, json_object, last_words
 from vllm_up._containers.line import RunLine, UncertainError
-from vllm_up._containers.rewrite import LAUNCHER, Additions, Host, Image, require_shim_catches
+from vllm_up._containers.rewrite import (
+    LAUNCHER,
+    Additions,
+    Host,
+    Image,
+    require_shim_catches,
+    variables_of,
+)
 
 _DEFAULT_ADDRESS = "unix:///var/run/docker.sock"
 _LOCAL = re.compile(r"unix:|(?:tcp://)?(?:localhost|127\.0\.0\.1|\[::1\])(?::|$)")
@@ -73,7 +80,7 @@ class DockerDaemon:
             self._sdk, self.info = None, _podmans_devices()
             return
         self._address = self._find_address()
-        if not _LOCAL.match(self._address):
+        if not is_local_address(self._address):
             raise UncertainError(
                 f"the Docker daemon at {self._address} is on another machine, which cannot mount "
                 "the launcher from here; run this line there, or build the image"
@@ -97,9 +104,8 @@ class DockerDaemon:
             why = "the line does not pull it" if may_pull else "none is pulled now; pull it first"
             raise UncertainError(f"there is no image {line.image} here, and {why}")
         config = found.get("Config") or {}
-        env = dict(entry.partition("=")[::2] for entry in config.get("Env") or ())
         entrypoint, command = (tuple(config.get(name) or ()) for name in ("Entrypoint", "Cmd"))
-        return Image(entrypoint, command, env, config.get("User") or "")
+        return Image(entrypoint, command, variables_of(found), config.get("User") or "")
 
     def try_launcher(
         self,
@@ -115,7 +121,7 @@ class DockerDaemon:
             options.append("--pull=never")
         # One of them may hold the container's Python.
         options += [each.word for each in line.mounts if _is_there(each.source)]
-        options += [f"--env={name}={env[name]}" for name in filter(_TRIAL_VARIABLES.fullmatch, env)]
+        options += trial_variables(env)
         options += [*additions.as_options(host), *gpu_options]
         done = self._docker("run", *options, f"--entrypoint={LAUNCHER}", line.image, "--version")
         if done.returncode and "python" in done.stderr.lower():
@@ -176,6 +182,14 @@ class DockerDaemon:
 
     def _docker(self, *words: str, shown: bool = False) -> Done:
         return ask((*self._line.client, *words), self._env, shown=shown)
+
+
+def is_local_address(address: str) -> bool:
+    return _LOCAL.match(address) is not None
+
+
+def trial_variables(env: Mapping[str, str]) -> list[str]:
+    return [f"--env={name}={env[name]}" for name in filter(_TRIAL_VARIABLES.fullmatch, env)]
 
 
 def _is_there(source: str) -> bool:

@@ -98,6 +98,8 @@ _TAKE_A_NAME = frozenset(
 )
 _LONG = {"-q": "--quiet", "-u": "--user", "-v": "--volume", "-w": "--workdir"}
 
+_MAKE = ("run", "create")
+
 Option = tuple[str, str]
 
 
@@ -206,11 +208,11 @@ def skip(words: Sequence[str], at: int, optional: str) -> int:
     return at + 1 if word_at(words, at) == optional else at
 
 
-def find_run(words: Sequence[str]) -> int | None:
-    """Where the options of a `run` or `create` of Docker's or Podman's begin."""
+def find_run(words: Sequence[str], verbs: Collection[str] = _MAKE) -> int | None:
+    """Where the options of a `run` or `create` of Docker's or Podman's begin, or of other verbs."""
     _options, verb = read_client(words, ("docker", "podman"))
     at = skip(words, verb, "container")
-    return at + 1 if verb and word_at(words, at) in ("run", "create") else None
+    return at + 1 if verb and word_at(words, at) in verbs else None
 
 
 def has_unusual_option(words: Sequence[str], at: int) -> bool:
@@ -224,23 +226,34 @@ def read_run_line(words: Sequence[str], switches: Collection[str] = ()) -> RunLi
 
     A newer client may have more `switches` than we know.
     """
-    if (at := find_run(words)) is None:
+    line = _read_line(words, find_run(words), switches)
+    if line and not line.image.strip():
+        raise UsageError(
+            "this `docker run` line names no image; is a backslash missing, or a space after one?"
+        )
+    return line
+
+
+def read_exec_line(words: Sequence[str]) -> RunLine | None:
+    """Reads an `exec` line that has a command. Its container stands in the place of the image."""
+    line = _read_line(words, find_run(words, ("exec",)), ("-l", "--latest", "--no-session"))
+    return line if line and line.args else None
+
+
+def _read_line(words: Sequence[str], at: int | None, switches: Collection[str]) -> RunLine | None:
+    if at is None:
         return None
     client_options, verb = read_client(words, ("docker", "podman"))
     options, end = read_options(words, at, _RUN_SWITCHES.union(switches))
     if ("--help", "") in options:
         return None
     image = skip(words, end, "--")
-    if not word_at(words, image).strip():
-        raise UsageError(
-            "this `docker run` line names no image; is a backslash missing, or a space after one?"
-        )
     return RunLine(
         tuple(words[:verb]),
         client_options,
         tuple(words[verb:end]),
         options,
-        words[image],
+        word_at(words, image),
         tuple(words[image + 1 :]),
     )
 

@@ -9,6 +9,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import PurePath
+from typing import Any
 
 from vllm_up._containers.line import RunLine, UncertainError
 from vllm_up._machine.measure import VENDORS
@@ -111,11 +112,21 @@ def additions_for(
         mounts[PROFILE_PATH] = f"{host.folder}/{PROFILE}"
     if covered := next((target for target in mounts if _is_mounted(target, line)), None):
         raise UncertainError(f"a mount of its own covers {covered}, where the launcher would go")
-    added = {"PATH": f"{FOLDER}:{env.get('PATH') or image.env.get('PATH') or _DOCKERS_PATH}"}
+    added = {"PATH": path_with_shim(env, image.env)}
     if caches := caches_of_image(image.env, {*env, *line.named_variables}):
         added[IMAGE_CACHES] = caches
     needs_shm = not _chooses_shm(line)
     return Additions(mounts, {**added, **ours}, needs_shm, entrypoint, command, place)
+
+
+def variables_of(inspected: Mapping[str, Any]) -> dict[str, str]:
+    """Those of an image or a container, from what `inspect` says of it."""
+    entries = (inspected.get("Config") or {}).get("Env") or ()
+    return dict(entry.partition("=")[::2] for entry in entries)
+
+
+def path_with_shim(given: Mapping[str, str], inherited: Mapping[str, str]) -> str:
+    return f"{FOLDER}:{given.get('PATH') or inherited.get('PATH') or _DOCKERS_PATH}"
 
 
 def require_shim_catches(text: str) -> None:

@@ -1,0 +1,129 @@
+"""`vllm-up docker exec`, `jetson-containers run` and `status --all`, on a real engine."""
+
+import json
+import shlex
+
+import pytest
+
+from rigs.docker import BARE, BASE, PREFIX, STOCK, run_options, sim_settings
+from rigs.hardware import LLAMA_8B
+from rigs.process import free_port, wait_for
+from vllm_up import __version__
+from vllm_up._containers.rewrite import LAUNCHER
+
+pytestmark = [pytest.mark.docker, pytest.mark.install, pytest.mark.xdist_group("docker")]
+
+# The real one adds devices and mounts of a Jetson's too.
+JETSON_CONTAINERS = """\
+[ "$1" = run ] || exit 9
+shift
+exec docker run --rm --network host --shm-size=8g --volume "$SIM_DIR/data:/data" "$@"
+"""
+
+
+@pytest.fixture
+def launch(sim, host):
+    sim.script("podman", "exit 125", "/bin/sh")
+    return lambda *words: sim.launch(*words, env=host)
+
+
+@pytest.fixture
+def idle(docker, sim, simulated_images):
+    def start(*options, image=BARE):
+        words = ("run", "--detach", *run_options(*sim_settings(sim)), *options, image)
+        return docker(*words, "sleep", "300")
+
+    return start
+
+
+def listed(launch, *options, code=0):
+    run = launch("status", "--all", "--json", *options)
+    assert run.wait() == code, run.output
+    return json.loads(run.stdout)
+
+
+@pytest.mark.parametrize(
+    "command",
+    ["LINE", "sh -c 'cd / && LINE'", f"bash -lc '{LAUNCHER} LINE'"],
+    ids=["plain", "shell", "login"],
+)
+def test_a_server_that_exec_starts_is_rescued_and_listed(sim, launch, idle, command):
+    sim.install(model=LLAMA_8B)
+    container = idle(f"--name={PREFIX}-{sim.port}")
+    words = shlex.split(command.replace("LINE", " ".join(sim.line())))
+
+    run = launch("--up-attempts=3", "docker", "exec", "-i", container, *words)
+
+    assert run.ready(60)["attempt"] == 2
+    assert "of 3" in run.events("attempt")[0]["message"]
+    (server,) = listed(launch, f"--port={sim.port}")
+    assert (server["container"], server["state"]) == (f"{PREFIX}-{sim.port}", "ready")
+
+
+def test_exec_keeps_the_user_the_exit_code_and_a_launcher_that_is_there(docker, launch, idle):
+    container = idle()
+    show = ("sh", "-c", f"id -u; stat -c %i.%z {LAUNCHER}; exit 7")
+
+    runs = []
+    for _ in range(2):
+        runs.append(launch("docker", "exec", "-u", "4321", container, *show))
+        assert runs[-1].wait(60) == 7
+
+    assert runs[0].stdout.startswith("4321\n")
+    assert runs[0].stdout == runs[1].stdout
+    assert ["copied" in run.stderr for run in runs] == [True, False]
+    assert docker("exec", container, "stat", "-c", "%u %a", LAUNCHER) == "0 755"
+
+
+@pytest.mark.parametrize(
+    ("option", "why"),
+    [
+        ("--read-only", "could not be copied"),
+        ("--volume=OPT:/opt", "a mount of its own"),
+        ("--env=PYTHONHOME=/nowhere", "trial run"),
+    ],
+)
+def test_a_container_that_cannot_take_the_launcher_runs_the_line(sim, launch, idle, option, why):
+    (folder := sim.folder / "opt").mkdir()
+    container = idle(option.replace("OPT", str(folder)), image=BASE)
+
+    run = launch("docker", "exec", container, "echo", "vllm", "serve", "--up-keep=context")
+
+    assert (run.wait(60), run.stdout) == (0, "vllm serve\n")
+    (warning,) = run.events()
+    assert why in warning["message"]
+    assert not list(folder.iterdir())
+
+
+def test_a_line_of_jetson_containers_is_rescued(sim, launch):
+    sim.install(model=LLAMA_8B)
+    sim.script("jetson-containers", JETSON_CONTAINERS, "/bin/sh")
+    options = run_options(*sim_settings(sim))[1:]
+
+    run = launch("jetson-containers", "run", *options, BARE, *sim.line(), "--up-attempts=3")
+
+    assert run.ready(60)["attempt"] == 2
+    assert "of 3" in run.events("attempt")[0]["message"]
+    assert "--shm-size" not in [each["setting"] for each in run.events("change")]
+
+
+def test_status_lists_the_servers_of_the_host_and_of_its_containers(docker, sim, launch, idle):
+    sim.install()
+    here, port, name = sim.serve("--up-memory=8G"), free_port(), f"{PREFIX}-{sim.port}"
+    here.ready()
+    options = ("--detach", f"--name={name}", *run_options(*sim_settings(sim)))
+    line = ("org/inside", "--port", str(port), "--up-memory=8G")
+    assert launch("docker", "run", *options, STOCK, *line).wait(60) == 0
+    wait_for(lambda: docker.events(name, "ready"), 60, every_s=0.3)
+    idle()
+
+    servers = listed(launch, "--check")
+
+    assert [(each["model"], each["container"], each["address"]) for each in servers] == [
+        ("org/model", None, f"0.0.0.0:{sim.port}"),
+        ("org/inside", name, f"0.0.0.0:{port}"),
+    ]
+    text = launch("status", "--all")
+    assert (text.wait(), text.stderr) == (0, "")
+    row = text.stdout.splitlines()[2].split()
+    assert (row[:2], row[-3:]) == (["org/inside", "ready"], ["container", name, __version__])
