@@ -95,6 +95,18 @@ def test_a_container_that_cannot_take_the_launcher_runs_the_line(sim, launch, id
     assert not list(folder.iterdir())
 
 
+def test_the_host_names_a_server_in_a_container(docker, sim, launch):
+    sim.install("0.35.0", model=LLAMA_8B)
+    options = run_options(*sim_settings(sim))
+    launch("docker", "run", f"--name={PREFIX}-{sim.port}", *options, BARE, *sim.line()).ready(60)
+
+    second = sim.launch("org/second", "--port", str(free_port()))
+
+    assert second.wait() == 75
+    pid = docker.inspect(f"{PREFIX}-{sim.port}")["State"]["Pid"]
+    assert f"org/model on 0.0.0.0:{sim.port} (pid {pid}" in second.events("gave_up")[0]["fix"]
+
+
 def test_a_line_of_jetson_containers_is_rescued(sim, launch):
     sim.install(model=LLAMA_8B)
     sim.script("jetson-containers", JETSON_CONTAINERS, "/bin/sh")

@@ -10,9 +10,16 @@ import click
 
 from vllm_up._commands.launcher import JSON_OPTION, Context
 from vllm_up._errors import EXIT_FAILURE, UsageError
-from vllm_up._serve.events import describe_cause, describe_change, describe_times
+from vllm_up._serve.events import (
+    describe_cause,
+    describe_change,
+    describe_last_ends,
+    describe_server,
+    describe_times,
+)
 from vllm_up._serve.reporter import printable
 from vllm_up._serve.status import (
+    ACTIVE,
     HANDED_OVER,
     HUNG,
     Status,
@@ -94,7 +101,7 @@ def command(context: Context, /, **given: Any) -> int:
             "its engine seems hung" if found.phase == HUNG else "the server does not answer"
         )
     lines += [
-        f"also here, by --port, --model or --pid: {_describe_server(other)}"
+        f"also here, by --port, --model or --pid: {_name_server(other)}"
         for other in others
         if other.alive and other.phase != HANDED_OVER
     ]
@@ -123,7 +130,7 @@ def _show_all(question: Question, context: Context) -> int:
     context.reporter.show(cast("Any", servers) if question.as_json else describe_servers(servers))
     if not question.check:
         return 0
-    unwell = [_describe_server(each) for each in here if not is_healthy(each)]
+    unwell = [_name_server(each) for each in here if not is_healthy(each)]
     names = {each["container"] for each in contained}
     is_narrowed = question.port is not None or question.model is not None
     unwell += [f"container {it}" for it in inside.unwell if it in names or not is_narrowed]
@@ -148,9 +155,15 @@ def _wait(question: Question, env: Mapping[str, str], timeout_s: float) -> None:
     wait_while(is_undecided, timeout_s, _POLL_S)
 
 
-def _describe_server(status: Status) -> str:
+def _name_server(status: Status) -> str:
     where = f" on {status.endpoint}" if status.endpoint else ""
     return printable(f"{status.model or 'vLLM'}{where}, pid {status.pid}")
+
+
+def _describe_launcher(status: Status) -> list[str]:
+    mode = "" if status.mode == ACTIVE else f" (mode: {status.mode})"
+    engine = f", with vLLM {status.vllm_version}" if status.vllm_version else ""
+    return [f"launcher: vllm-up {status.version}{mode}{engine}"] if status.version else []
 
 
 def _describe_status(status: Status) -> str:
@@ -165,9 +178,9 @@ def _describe_status(status: Status) -> str:
         parts.append(f"{show_bytes(status.downloaded_bytes)} downloaded")
     if count := sum(status.restarts.values()):
         parts.append("1 restart" if count == 1 else f"{count} restarts")
-    lines = [f"{status.state}: {', '.join(parts)}", f"server: {_describe_server(status)}"]
-    lines += [f"launcher: vllm-up {status.version}"] if status.version else []
-    lines += describe_times(status)
+    lines = [f"{status.state}: {', '.join(parts)}", f"server: {_name_server(status)}"]
+    lines += [*describe_server(status), *_describe_launcher(status), *describe_times(status)]
+    lines += [*describe_last_ends(status), *(each.message for each in status.not_done)]
     if status.cause in set(Cause):
         lines.append(f"cause: {describe_cause(Cause(status.cause))}")
     lines += [f"evidence: {line}" for line in status.evidence]

@@ -4,9 +4,10 @@ import grp
 import os
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import PurePath
+from pathlib import Path, PurePath
 
 from vllm_up._containers.line import RunLine, client_start, read_run_line, word_at
+from vllm_up._machine.host import is_jetson
 
 # It takes this one out before Docker sees the line.
 _SWITCHES = ("--csi2webcam",)
@@ -21,7 +22,7 @@ def read_jetson_line(words: Sequence[str]) -> tuple[tuple[str, ...], RunLine] | 
     docker = ("docker",) if has_sudo or _may_use_docker() else ("sudo", "docker")
     if (line := read_run_line((*words[:at], *docker, *words[at + 1 :]), _SWITCHES)) is None:
         return None
-    gpus = ("--runtime", "nvidia") if os.uname().machine == "aarch64" else ("--gpus", "all")
+    gpus = ("--runtime", "nvidia") if is_jetson(Path("/")) else ("--gpus", "all")
     # Those of its own options that bear on the launcher. The volume's source does not.
     implied = (gpus, ("--rm", ""), ("--shm-size", "8g"), ("--volume", ":/data"))
     return tuple(words[: at + 1]), replace(line, options=(*implied, *line.options))

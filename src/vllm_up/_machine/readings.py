@@ -43,10 +43,12 @@ class Server:
     hostname: str | None = None
     # Its `--up-requests` or `--up-memory`, with the value.
     limit: str | None = None
+    in_container: bool = False
 
     def __str__(self) -> str:
         facts = (
             f"pid {self.pid}" if self.pid else "outside this container",
+            "in a container" if self.pid and self.in_container else None,
             self.hostname and f"hostname {self.hostname}",
             show_bytes(self.used_bytes) if self.used_bytes else None,
         )

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from vllm_up._machine.host import is_in_container
 from vllm_up._machine.readings import Gpu, Holder, Server
 from vllm_up._process.identity import command_of, lineage, owner_of, shown, visible_gpu_users
 from vllm_up._request.request import Endpoint, Request, read_endpoint
@@ -28,7 +29,8 @@ def own_entry(situation: Situation, model: str) -> Entry:
         limit = f"--up-memory {options.memory_bytes / GIB:.4g}G"
     memories = tuple(filter(None, map(_memory_of, situation.gpus)))
     endpoint = read_endpoint(situation.request)
-    return Entry(model, endpoint, _network(), socket.gethostname(), memories, limit)
+    in_container = is_in_container(situation.request.env)
+    return Entry(model, endpoint, _network(), socket.gethostname(), memories, limit, in_container)
 
 
 def with_names(gpus: tuple[Gpu, ...], request: Request) -> tuple[Gpu, ...]:
@@ -86,6 +88,7 @@ def _server(entry: Entry, pid: int) -> Server:
         pid or None,
         hostname=shown(entry.hostname) if is_elsewhere else None,
         limit=entry.limit and shown(entry.limit),
+        in_container=entry.in_container and not is_in_container(os.environ),
     )
 
 

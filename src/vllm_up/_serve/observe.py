@@ -13,12 +13,11 @@ from vllm_up._machine.readings import Machine, Problem
 from vllm_up._memory.budget import pools
 from vllm_up._policy.actions import Inspected
 from vllm_up._policy.warnings import start_warnings
-from vllm_up._process.endpoint import offered_tokens
 from vllm_up._process.private_shm import is_replaceable
 from vllm_up._request.folders import config_folder
 from vllm_up._request.invocation import Invocation
 from vllm_up._request.options import Options
-from vllm_up._request.request import Request, read_endpoint, read_request
+from vllm_up._request.request import Request, read_request
 from vllm_up._serve import events
 from vllm_up._serve.neighbours import with_names
 from vllm_up._serve.reporter import Reporter
@@ -96,9 +95,6 @@ class HostProbes:
         from vllm_up._serve.line_check import find_problems
 
         return find_problems(situation)
-
-    def offered_tokens(self, request: Request) -> int | None:
-        return offered_tokens(read_endpoint(request), request.api_key)
 
 
 def report_situation(situation: Situation, reporter: Reporter) -> None:

@@ -37,6 +37,7 @@ class Entry:
     memories: tuple[str, ...] = ()
     # Its `--up-requests` or `--up-memory`, as it would be typed.
     limit: str | None = None
+    in_container: bool = False
 
 
 def roster_folders(request: Request) -> list[Path]:
