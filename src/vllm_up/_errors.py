@@ -48,6 +48,10 @@ class ProbeError(LauncherError):
     """A probe crashed, hung or gave no answer. Callers turn it into a warning."""
 
 
+class UnobservedError(LauncherError):
+    """`--up-observe` could not be prepared, which is no reason for vLLM not to run."""
+
+
 class StoppedError(LauncherError):
     """A stop signal arrived while no engine was running."""
 

@@ -61,6 +61,7 @@ EVENTS = {
     "stopped": {"exit_code": int},
     "error": {"exit_code": int},
     "warning": {},
+    "not_done": {"action": str, "changes": [CHANGE]},
 }
 STATUS = {
     "state": str,
@@ -184,6 +185,7 @@ def test_every_event_and_the_status(sim, clock):
     assert sim.serve("--up-attempts=0").wait() == 2
     assert sim.serve("--config=ignored").wait() == 78
     assert sim.serve("--up-keep=context").wait() == 75
+    assert sim.serve("--up-observe").wait() == 1
     with sim.paused():
         first = sim.serve("--up-fresh")
         wait_for(lambda: "weights format" in first.stdout)

@@ -1,14 +1,16 @@
 """`--up-status-port`, and the heartbeat."""
 
 import contextlib
+import os
 import signal
 import socket
+import time
 
 import pytest
 
 from rigs.hardware import LLAMA_8B, Card
 from rigs.process import fetch, free_port, get, wait_for
-from rigs.prometheus import samples_in
+from rigs.prometheus import samples_in, scrape
 
 
 @pytest.fixture
@@ -90,3 +92,41 @@ def test_a_silent_phase_gets_a_heartbeat(sim, port, clock):
     assert (beat["phase"], beat["downloaded_bytes"]) == ("load", None)
     assert beat["elapsed_s"] >= beat["silent_s"] >= 10
     assert f"{beat['elapsed_s']} s since the start" in beat["message"]
+
+
+@pytest.mark.parametrize("mode", [(), ("--up-observe",)], ids=["active", "observe"])
+def test_the_next_launcher_shows_a_death_that_no_scrape_could_have_seen(sim, port, mode):
+    sim.install()
+    first = serve(sim, port, *mode)
+    first.ready()
+    assert not [key for key in scrape(port) if "last_" in key[0]]
+    before = time.time()
+    os.kill(sim.served["core"], signal.SIGKILL)
+    first.wait()
+    assert serve(sim, port, *mode, "--no-such-flag").wait()
+
+    with sim.paused():
+        serve(sim, port, *mode)
+        death = ("vllm_up_last_death_timestamp_seconds", first.events("engine_died")[0]["cause"])
+        wait_for(lambda: death in scrape(port))
+        metrics = scrape(port)
+
+    assert (
+        before < metrics[death] < metrics["vllm_up_last_failed_start_timestamp_seconds", "bad_args"]
+    )
+
+
+def test_a_stop_or_another_servers_death_shows_no_death(sim, port):
+    sim.install()
+    other = serve(sim, free_port())
+    other.ready()
+    os.kill(sim.served["core"], signal.SIGKILL)
+    other.wait()
+    (path,) = sim.state.glob("*.ends")
+
+    for _ in range(2):
+        run = serve(sim, port)
+        run.ready()
+        assert fetch(port, "/status")["last_death"] is None
+        run.end()
+        assert list(sim.state.glob("*.ends")) == [path]

@@ -67,3 +67,11 @@ def test_systemd_accepts_the_unit(tmp_path, launcher, name, kind):
     )
 
     assert (done.returncode, done.stdout + done.stderr) == (0, "")
+
+
+def test_systemd_waits_for_no_word_from_a_plain_vllm(sim, systemd):
+    sim.install()
+
+    sim.serve(env={"VLLMUP_DISABLE": "1"})
+
+    wait_for(lambda: {"READY=1", "WATCHDOG_USEC=0"} <= set(systemd))

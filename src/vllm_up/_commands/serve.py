@@ -12,10 +12,11 @@ from dataclasses import replace
 from pathlib import PurePath
 from typing import NoReturn
 
+from vllm_up._commands.plain import names_status_port, step_aside
 from vllm_up._engine.locate import find_program, has_shim, likeliest_question, past_shim
-from vllm_up._errors import SpawnError
+from vllm_up._errors import SpawnError, UnobservedError
 from vllm_up._files import read_head_text
-from vllm_up._helper import ask_early, module_command, own_command, without_hooks
+from vllm_up._helper import ask_early, drop_early, module_command, own_command, without_hooks
 from vllm_up._machine.vendors.nvidia import DRIVER_PROBE
 from vllm_up._request.grammar import asks_for_help
 from vllm_up._request.invocation import Invocation, find_server, place_model
@@ -29,6 +30,7 @@ from vllm_up._request.wrappers import (
 )
 from vllm_up._serve.reporter import Reporter
 from vllm_up._serve.status import HANDED_OVER, StatusFile, is_supervised
+from vllm_up._threads import contained
 from vllm_up._units import KIB
 
 _MAX_SCRIPT_BYTES = 256 * KIB
@@ -45,13 +47,15 @@ def serve_or_hand_over(
     line: Invocation, given: GivenOptions, env: Mapping[str, str], reporter: Reporter
 ) -> int:
     line = replace(line, program=past_shim(line.program, env))
-    supervised = is_supervised(env)
-    if supervised or is_disabled(env) or asks_for_help(line.args) or sys.platform != "linux":
-        program = line.program or find_program(env)
-        command = (*program, *place_model(program, line.args, serve_takes_model_flag=True))
-        if supervised:
-            replace_by(command, env)
-        hand_over(command, env)
+    supervised = False
+    with contained("the status"):
+        supervised = is_supervised(env)
+    if supervised:
+        replace_by(plain_command(line, env), env)
+    if asks_for_help(line.args) or sys.platform != "linux":
+        hand_over(plain_command(line, env), env)
+    if is_disabled(env):
+        _run_plainly(line, given, env, reporter)
     options = read_options(given, env)
     # Under `run`, this launcher does the capping now.
     if "VLLMUP_PLANNER" in env:
@@ -63,7 +67,25 @@ def serve_or_hand_over(
         ask_early(module_command(DRIVER_PROBE))
     from vllm_up._serve.server import serve
 
-    return serve(line, options, env, reporter)
+    try:
+        return serve(line, options, env, reporter, lambda: plain_command(line, env))
+    except UnobservedError as error:
+        drop_early()
+        reporter.warn(f"{error}; vLLM runs all the same, and is not observed")
+        _run_plainly(line, given, env, reporter)
+
+
+def plain_command(line: Invocation, env: Mapping[str, str]) -> tuple[str, ...]:
+    program = line.program or find_program(env)
+    return (*program, *place_model(program, line.args, serve_takes_model_flag=True))
+
+
+def _run_plainly(
+    line: Invocation, given: GivenOptions, env: Mapping[str, str], reporter: Reporter
+) -> NoReturn:
+    command = plain_command(line, env)
+    step_aside(line, given, env, reporter)
+    replace_by(command, env)
 
 
 def run_other(
@@ -105,7 +127,7 @@ def _with_launcher_inside(
     if not at or names[0] not in WRAPPERS or "vllm-up" in names:
         return None
     among, server = split_options(words[at:])
-    if is_disabled(env):
+    if is_disabled(env) and not names_status_port((*given, *among), env):
         return (*words[:at], *server)
     options = [flag if text is None else f"{flag}={text}" for flag, text in (*given, *among)]
     guard = ("sh", "-c", _IF_THERE, "sh") if DISTANT.intersection(names) else ()

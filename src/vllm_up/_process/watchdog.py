@@ -24,7 +24,7 @@ _STOPPED_PATIENCE_S = 5.0
 
 
 class Watchdog:
-    """Looks at the engine in rounds, on a thread of its own, until it finds a hang."""
+    """Looks at the engine in rounds, on a thread of its own, until it is cancelled."""
 
     def __init__(
         self,
@@ -36,7 +36,7 @@ class Watchdog:
     ) -> None:
         """`was_held_up` says whether vLLM's output has had to wait for a reader since some time."""
         self.suspicion = Suspected()
-        # The hang that it has found, once the time is up.
+        # The hang that it has found, from when the time is up until the engine goes on.
         self.hang: Failure | None = None
         self._watch, self._progress = watch, Progress(watch, api_key)
         self._members, self._was_held_up, self._wake = members, was_held_up, wake
@@ -75,7 +75,7 @@ class Watchdog:
         with contained(FEATURE):
             self._progress.begin()
             processes.find()
-        while not self.hang:
+        while True:
             round_s = min(watch.round_s, _DRAIN_ROUND_S) if self._is_stopping else watch.round_s
             was_nudged = self._nudge.wait(max(0, looked_at + round_s - time.monotonic()))
             self._nudge.clear()
@@ -137,6 +137,7 @@ class Watchdog:
         watch = self._watch
         if sign is Sign.NONE or self._first is Sign.NONE:
             self._first, self._still_s = sign, 0
+            self.hang = None if sign is Sign.NONE else self.hang
         else:
             self._still_s += passed_s
         first, still_s, now = self._first, self._still_s, Suspected()

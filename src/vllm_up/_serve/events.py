@@ -14,10 +14,19 @@ from vllm_up._policy.decide import Verdict
 from vllm_up._policy.failed import Tried
 from vllm_up._policy.losses import cost_of, losses
 from vllm_up._policy.state import Launch
+from vllm_up._policy.would import Would
 from vllm_up._request.grammar import Value, flag_words
 from vllm_up._request.secrets import quote
 from vllm_up._serve.reporter import Notice, Reporter
-from vllm_up._serve.status import HUNG, LastEnd, Saved, Status, StatusFile, server_as_json
+from vllm_up._serve.status import (
+    HUNG,
+    OBSERVING,
+    LastEnd,
+    Saved,
+    Status,
+    StatusFile,
+    server_as_json,
+)
 from vllm_up._situation import Cause, Change, Failure, Plan, Situation
 from vllm_up._situation.failure import Outcome
 from vllm_up._store.stored import pick
@@ -180,12 +189,21 @@ def engine_died(died: Died) -> Notice:
     return Notice("engine_died", message, {**_facts(verdict.failure), **fields}, "error")
 
 
-def suspected(suspicion: Suspected) -> Notice:
+def not_done(would: Would) -> Notice:
+    changes = list(map(change_as_json, would.changes))
+    head = f"not done (--up-observe): the launcher would have {would.what}"
+    message = "\n".join([head, *(f"  would set {describe_change(each)}" for each in changes)])
+    level = "info" if would.action == "change" else "warning"
+    return Notice("not_done", message, {"action": would.action, "changes": changes}, level)
+
+
+def suspected(suspicion: Suspected, *, is_observing: bool) -> Notice:
     if suspicion.sign is None:
         return Notice("hang_cleared", "the engine is making progress again")
+    fate = "but for --up-observe it would be" if is_observing else "it is"
     message = (
         f"the engine seems hung: {suspicion.seen}; "
-        f"it is ended in {max(0, suspicion.left_s):.0f} s unless it goes on (--up-hang-timeout)"
+        f"{fate} ended in {max(0, suspicion.left_s):.0f} s unless it goes on (--up-hang-timeout)"
     )
     return Notice("hang_suspected", message, {"sign": suspicion.sign}, "warning")
 
@@ -295,7 +313,7 @@ def announce(what: Report | Exit, launch: Launch, reporter: Reporter, status: St
             reporter.emit(changed(what))
         case Suspected():
             _note_suspicion(what, status)
-            reporter.emit(suspected(what))
+            reporter.emit(suspected(what, is_observing=status.current.mode == OBSERVING))
         case Died(verdict, None):
             status.update(state="failed", last_death=_now(verdict), **_failure(verdict, reporter))
             reporter.emit(engine_died(what))

@@ -25,7 +25,7 @@ class Heartbeat:
     def __init__(
         self,
         model_folder: Path | None,
-        lock: StartLock,
+        lock: StartLock | None,
         reporter: Reporter,
         status: StatusFile,
         notifier: Notifier,
@@ -62,7 +62,8 @@ class Heartbeat:
             downloaded = size if growth > 0 else None
             idle_s = attempt.idle_s() if attempt else 0
             self._notifier.is_stalled = idle_s > _STALLED_S and downloaded is None
-            self._lock.tell(idle_s=idle_s, downloading=downloaded is not None)
+            if self._lock:
+                self._lock.tell(idle_s=idle_s, downloading=downloaded is not None)
             if downloaded != self._status.current.downloaded_bytes:
                 self._status.update(downloaded_bytes=downloaded)
             silent_s = attempt.silent_s if attempt else 0

@@ -2,9 +2,9 @@
 
 import contextlib
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from vllm_up._errors import LauncherError, StoppedError, UsageError
+from vllm_up._errors import EngineMissingError, LauncherError, StoppedError, UnobservedError
 from vllm_up._helper import drop_early
 from vllm_up._memory.placement import on_permitted_gpus
 from vllm_up._process.attempt import Attempt
@@ -21,50 +21,102 @@ from vllm_up._serve.findings import Findings
 from vllm_up._serve.observe import HostProbes, observe_line, read_line
 from vllm_up._serve.reporter import Reporter
 from vllm_up._serve.runner import Runner
-from vllm_up._serve.status import Saved, StatusFile
+from vllm_up._serve.status import ACTIVE, OBSERVING, Saved, StatusFile, status_address
 from vllm_up._serve.systemd import Notifier
 from vllm_up._serve.weights import EarlyWeights
 from vllm_up._situation import Plan, Situation
+from vllm_up._threads import describe_fault
 
 
-def serve(line: Invocation, options: Options, env: Mapping[str, str], reporter: Reporter) -> int:
-    with contextlib.closing(Supervisor(reporter.warn)) as supervisor:
+def serve(
+    line: Invocation,
+    options: Options,
+    env: Mapping[str, str],
+    reporter: Reporter,
+    plain_command: Callable[[], Sequence[str]],
+) -> int:
+    """`plain_command` gives what would run without the launcher."""
+    with contextlib.ExitStack() as stack:
+        supervisor = stack.enter_context(contextlib.closing(Supervisor(reporter.warn)))
         notifier = Notifier(env)
         status = StatusFile(env, notifier.tell)
-        if not status.update():
+        if not status.update(mode=OBSERVING if options.observe else ACTIVE):
             reporter.warn("the temporary directory is not writable, so `vllm-up status` will fail")
         try:
-            request = supervisor.perform(lambda: read_line(line, options, env, reporter))
-            reporter = reporter.hiding(request.secrets)
-            supervisor.perform(lambda: _open_status_port(request, status))
-            endpoint = read_endpoint(request)
-            status.update(model=reporter.masked(request.model), endpoint=endpoint)
-            if endpoint:
-                await_address(endpoint, supervisor, reporter, status)
-            situation = supervisor.perform(lambda: observe_line(line.program, request, reporter))
-            drop_early()
-            if (situation := on_permitted_gpus(situation)).moved:
-                # The probes go by this process's own.
-                os.environ[situation.moved.setting] = str(situation.moved.new)
-            process = VllmProcess(situation, supervisor, reporter)
-            runner = Runner(
-                situation, supervisor, HostProbes(), process, reporter, status, notifier
-            )
-            return runner.run()
+            with _unobserved_at_a_fault() if options.observe else contextlib.nullcontext():
+                request = supervisor.perform(lambda: read_line(line, options, env, reporter))
+                reporter = reporter.hiding(request.secrets)
+                status.update(model=reporter.masked(request.model), endpoint=read_endpoint(request))
+                stack.enter_context(_status_port(request, supervisor, reporter, status))
+                if status.current.endpoint and not options.observe:
+                    await_address(status.current.endpoint, supervisor, reporter, status)
+                situation = supervisor.perform(
+                    lambda: observe_line(line.program, request, reporter)
+                )
+                drop_early()
+                if options.observe:
+                    from vllm_up._serve.observer import Observer
+
+                    tools = (supervisor, reporter, status, notifier)
+                    run = Observer(situation, plain_command(), *tools).run
+                else:
+                    run = _runner(situation, supervisor, reporter, status, notifier).run
+            return run()
         except LauncherError as error:
             status.update(state="stopped" if isinstance(error, StoppedError) else "failed")
             raise
 
 
-def _open_status_port(request: Request, status: StatusFile) -> None:
-    endpoint = read_endpoint(request)
-    if port := request.options.status_port:
-        from vllm_up._serve.port import serve_status
+def _runner(
+    situation: Situation,
+    supervisor: Supervisor,
+    reporter: Reporter,
+    status: StatusFile,
+    notifier: Notifier,
+) -> Runner:
+    if (situation := on_permitted_gpus(situation)).moved:
+        # The probes go by this process's own.
+        os.environ[situation.moved.setting] = str(situation.moved.new)
+    process = VllmProcess(situation, supervisor, reporter)
+    return Runner(situation, supervisor, HostProbes(), process, reporter, status, notifier)
 
-        if endpoint and endpoint.port == port:
-            raise UsageError(f"--up-status-port must not be vLLM's own port, {port}")
-        host = "127.0.0.1" if endpoint and endpoint.uds else request.text("--host") or ""
-        serve_status(host, port, lambda: status.current)
+
+@contextlib.contextmanager
+def _unobserved_at_a_fault() -> Iterator[None]:
+    try:
+        yield
+    except (StoppedError, EngineMissingError):
+        raise
+    except LauncherError as error:
+        raise UnobservedError(f"the launcher would have refused this line: {error}") from None
+    except Exception as error:  # noqa: BLE001
+        raise UnobservedError(f"the launcher met a bug ({describe_fault(error)})") from None
+
+
+@contextlib.contextmanager
+def _status_port(
+    request: Request, supervisor: Supervisor, reporter: Reporter, status: StatusFile
+) -> Iterator[None]:
+    """Opens the port, if there is one, and leaves word of a failure for the next launcher's."""
+    if not request.options.status_port:
+        yield
+        return
+    from vllm_up._serve.last_ends import LastEnds
+    from vllm_up._serve.port import serve_status
+
+    try:
+        if address := status_address(request):
+            supervisor.perform(lambda: serve_status(*address, lambda: status.current))
+    except LauncherError as error:
+        if isinstance(error, StoppedError) or not request.options.observe:
+            raise
+        reporter.warn(f"{error}; without --up-observe that would end the launch")
+    ends = LastEnds(request, status)
+    supervisor.in_background(ends.load, 0)
+    try:
+        yield
+    finally:
+        supervisor.in_background(ends.save)
 
 
 class VllmProcess:

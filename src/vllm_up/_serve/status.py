@@ -11,10 +11,11 @@ from pathlib import Path
 from typing import Any
 
 from vllm_up import __version__
+from vllm_up._errors import UsageError
 from vllm_up._files import write_atomically
 from vllm_up._machine.host import is_in_container, read_text
 from vllm_up._process.tree import stat_fields
-from vllm_up._request.request import Endpoint
+from vllm_up._request.request import Endpoint, Request, read_endpoint
 from vllm_up._store import stored
 
 HANDED_OVER, HUNG = "handed-over", "hung"
@@ -139,6 +140,15 @@ def url_of(endpoint: Endpoint) -> str | None:
         return None
     where = "localhost" if endpoint.uds else replace(endpoint, host=local_host(endpoint))
     return f"{endpoint.protocol}://{where}"
+
+
+def status_address(request: Request) -> tuple[str, int] | None:
+    """The host and port for `--up-status-port`, if that is given."""
+    endpoint, port = read_endpoint(request), request.options.status_port
+    if endpoint and endpoint.port == port:
+        raise UsageError(f"--up-status-port must not be vLLM's own port, {port}")
+    host = "127.0.0.1" if endpoint and endpoint.uds else request.text("--host") or ""
+    return (host, port) if port else None
 
 
 def _seconds_since(at: float, status: Status) -> float | None:

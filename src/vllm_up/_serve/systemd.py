@@ -38,6 +38,10 @@ class Notifier:
             self._said = text
             self._send(text)
 
+    def step_aside(self) -> None:
+        """Plain vLLM tells systemd nothing, and would be ended for that."""
+        self._send("STATUS=plain vLLM\nREADY=1\nWATCHDOG_USEC=0")
+
     def _keep_telling(self) -> None:
         while True:
             with contained("telling systemd"):
