@@ -132,6 +132,10 @@ def test_the_comparison_keeps_the_lines_own_ranks(plan):
     assert [fits[name] for name in ("h100", "t4", "spark", "thor")] == [True, False, True, False]
 
 
+def test_a_line_that_fits_an_idle_card_as_it_is_gets_no_caveat(plan):
+    assert printed_json(plan("h100"))["forecast"]["verdict"] == "should fit"
+
+
 def test_two_sparks_are_two_nodes(plan):
     one = printed_json(plan("2xspark", config=LLAMA_70B))["forecast"]
     both = printed_json(plan("2xspark", "model", "-tp", "2", config=LLAMA_70B))["forecast"]

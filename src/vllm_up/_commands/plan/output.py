@@ -5,9 +5,11 @@ from dataclasses import replace
 from itertools import accumulate, pairwise
 from typing import Any
 
+from vllm_up import __version__
 from vllm_up._commands.plan.alternatives import CHECKPOINT, Alternative
 from vllm_up._commands.plan.preview import Preview
 from vllm_up._commands.table import Row, table, wrapped
+from vllm_up._engine.release import Regime
 from vllm_up._memory.forecast.forecast import Forecast, Load
 from vllm_up._memory.placement import emptier_gpus
 from vllm_up._policy.actions import Recalled
@@ -56,7 +58,7 @@ def preview_as_text(preview: Preview) -> str:
     other = emptier_gpus(preview.situation)
     attempt: list[Row] = [
         ("image", [preview.image] if preview.image else []),
-        ("machine", wrapped(measured(preview.situation).message)),
+        ("machine", wrapped(_describe_machine(preview))),
         ("emptier", wrapped(other.advice) if other else []),
         ("command", [shlex.join(preview.argv)]),
         ("env", [shlex.quote(word) for word in flag_words(plan.env)]),
@@ -77,6 +79,11 @@ def preview_as_text(preview: Preview) -> str:
     return "\n\n".join(filter(None, map(table, [attempt, *_memory_rows(preview), conclusion])))
 
 
+def _describe_machine(preview: Preview) -> str:
+    """What a start reports first, less the launcher's own version."""
+    return measured(preview.situation).message.removeprefix(f"version {__version__}; ")
+
+
 def _describe_way(way: Alternative) -> str:
     """Its settings as they are typed: variables, and then flags."""
     settings = {way.setting: way.value, **way.also}
@@ -85,7 +92,7 @@ def _describe_way(way: Alternative) -> str:
     words += [f"{name} {value}" for name, value in settings.items() if name.startswith("-")]
     if other is None:
         return f"{' '.join(words)} ({way.effect})"
-    beside = f" and {' '.join(words)}" if words else ""
+    beside = f" with {' '.join(words)}" if words else ""
     return f"a {other} checkpoint{beside} ({way.effect})"
 
 
@@ -214,6 +221,8 @@ def _describe_fit(preview: Preview) -> str:
 def _with_other_fraction(preview: Preview) -> str:
     situation = preview.situation
     is_lowered = situation.fraction(preview.plan) > (preview.forecast.fraction or 1)
+    # A vLLM that measures its memory takes what is free, whatever the fraction allows.
+    is_lowered &= situation.regime is not Regime.MEASURES
     if not (preview.needs_retry or is_lowered):
         return ""
     in_place = situation.is_mended_at_the_cache and not situation.on_cpu
