@@ -1,11 +1,14 @@
 """Several servers on one simulated GPU."""
 
+import os
 import signal
 
 import pytest
 
 from rigs.hardware import GIB, H100, L4, SPARK, model
+from rigs.models import printed_json
 from rigs.process import fetch, free_port, wait_for
+from rigs.sim.vllm.ledger import held_bytes
 
 SHAPE = model(3, 32, 32768, graphs_gib=1.2)
 
@@ -147,3 +150,16 @@ def test_a_stop_ends_the_wait(sim):
 
     assert second.wait() == 143
     assert len(sim.records("starts")) == 1
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL], ids=["asked", "killed"])
+def test_a_signal_to_the_group_frees_the_gpu_as_llama_swap_expects(sim, number):
+    sim.install()
+    run = sim.start("setsid", "--wait", sim.launcher, *sim.line())
+    run.ready()
+    assert held_bytes(sim.folder)
+    launcher = printed_json(sim.launch("status", "--json"))["pid"]
+
+    os.killpg(launcher, number)
+
+    wait_for(lambda: not held_bytes(sim.folder) and sim.is_idle())
