@@ -1,4 +1,4 @@
-"""Reads the launcher's metrics, as a test and by a real Prometheus."""
+"""Reads the launcher's metrics, and finds Prometheus' programs."""
 
 import os
 import shutil
@@ -6,7 +6,7 @@ import shutil
 from prometheus_client.parser import text_string_to_metric_families
 
 from rigs.installs import ROOT
-from rigs.process import fetch, get, unavailable
+from rigs.process import get, unavailable
 
 # Where scripts/setup unpacks them.
 PROGRAMS = ROOT / ".cache/prometheus/usr/bin"
@@ -28,11 +28,3 @@ def samples_in(text):
 
 def scrape(port):
     return samples_in(get(port, "/metrics")[1])
-
-
-def firing(port):
-    """The labels of each alert that the Prometheus on this port has firing, by its name."""
-    if get(port, "/-/ready")[0] != 200:
-        return {}
-    alerts = fetch(port, "/api/v1/alerts")["data"]["alerts"]
-    return {it["labels"]["alertname"]: it["labels"] for it in alerts if it["state"] == "firing"}

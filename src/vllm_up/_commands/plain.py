@@ -29,16 +29,24 @@ def step_aside(
 
             Notifier(env).step_aside()
     with contained("the status"):
-        status = StatusFile(env)
-        status.update(state="ready", phase=HANDED_OVER, mode=DISABLED)
+        address, about = None, {}
         try:
             # No other option counts, however wrong it is.
             own = tuple(option for option in given if option[0] == _FLAG)
             options = read_options(own, {_VARIABLE: env.get(_VARIABLE, "")})
             if options.status_port:
-                _keep_port_open(_read(line, options, env), status, reporter)
+                request = _read(line, options, env)
+                model = reporter.hiding(request.secrets).masked(request.model)
+                about = {"model": model, "endpoint": read_endpoint(request)}
+                address = status_address(request)
         except LauncherError as error:
             reporter.warn(f"{error}; vLLM runs without a status port")
+        status = StatusFile(env)
+        status.update(state="ready", phase=HANDED_OVER, mode=DISABLED, **about)
+        if address:
+            from vllm_up._serve.beside import Job, start_beside
+
+            start_beside(Job(*address, status.current, reporter.as_json))
     reporter.outputs.stderr.flush()
 
 
@@ -48,12 +56,3 @@ def _read(line: Invocation, options: Options, env: Mapping[str, str]) -> Request
     except ConfigError:
         # vLLM may read it after all.
         return Request(options, env, tuple(scan(line.args)), args=line.args)
-
-
-def _keep_port_open(request: Request, status: StatusFile, reporter: Reporter) -> None:
-    from vllm_up._serve.beside import Job, start_beside
-
-    if address := status_address(request):
-        model = reporter.hiding(request.secrets).masked(request.model)
-        status.update(model=model, endpoint=read_endpoint(request))
-        start_beside(Job(*address, status.current, reporter.as_json))

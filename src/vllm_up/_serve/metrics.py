@@ -1,4 +1,4 @@
-"""The launcher's status in Prometheus' text format. docs/serving.md lists the metrics."""
+"""The launcher's status in Prometheus' text format. docs/monitoring.md lists the metrics."""
 
 from collections.abc import Iterator, Mapping
 
