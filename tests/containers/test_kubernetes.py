@@ -32,7 +32,7 @@ def deploy(cluster, sim):
         folder.chmod(0o777)
     env = {**sim_settings(sim)[0], "HF_HOME": "/cache/huggingface", "VLLMUP_HANG_TIMEOUT": "12"}
     folders = {"sim": sim.folder, "driver": sim.libraries, "cache": sim.folder / "cache"}
-    yield lambda file: cluster.deploy(file, IMAGES, env, folders)
+    yield lambda file, **more: cluster.deploy(file, IMAGES, env | more, folders)
     cluster.remove_server()
 
 
@@ -70,6 +70,17 @@ def test_a_rescue_a_rolling_restart_and_a_hang(cluster, deploy, sim, file):
     cluster.wait_for_server(lambda status: not status["ready"] and "running" in status["state"])
     last = cluster.wait_for_server(lambda status: status["restartCount"] and status["ready"])
     assert "(hang)" in last["lastState"]["terminated"]["message"]
+    status = cluster("exec", last["pod"], "-c", "vllm", "--", "vllm-up", "status", "--json")
+    assert json.loads(status)["last_death"]["cause"] == "hang"
+
+
+def test_a_pod_whose_launcher_is_disabled_becomes_ready(cluster, deploy, sim):
+    sim.install()
+
+    deploy("stock-image.yaml", VLLMUP_DISABLE="1")
+
+    cluster.wait_for_server(lambda status: status["ready"])
+    assert sim.served["pid"] == 1
 
 
 @BOTH

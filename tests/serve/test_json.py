@@ -86,6 +86,7 @@ STATUS = {
     "last_failed_start": LAST_END,
 }
 LOAD = ("total", "free", "reserve", "usable", "weights", "kv", "overhead", "cache_room")
+SETTING = {"setting": str, "value": (str, int), "also": {str: (str, int)}}
 PLAN = {
     "argv": [str],
     "env": {str: str},
@@ -93,6 +94,9 @@ PLAN = {
     "remembered": (str, NULL),
     "changes": [CHANGE],
     "refusals": [str],
+    "vllm_version": str,
+    "image": (str, NULL),
+    "emptier_gpus": (str, NULL),
     "forecast": {
         "kv_bytes_per_gpu": int,
         "weights_bytes_per_gpu": int,
@@ -101,7 +105,8 @@ PLAN = {
         "context": int,
         "verdict": str,
         "gpus": [{"name": str, "max_context": int, **{f"{name}_bytes": int for name in LOAD}}],
-        "alternatives": [{"setting": str, "value": (str, int), "effect": str}],
+        **dict.fromkeys(("held_bytes_per_gpu", "cache_bytes_per_gpu", "requests"), int),
+        "alternatives": [{**SETTING, "effect": str}],
         "notes": [str],
     },
 }
@@ -232,6 +237,9 @@ def test_plan(sim):
 def test_plan_for_all_machines(sim):
     machine = {"name": str, "title": str, "total_gib": float, "source": str, "gpus": int}
     machine |= {"fits": bool, "max_context": int, "requests": (int, NULL)}
+    fit = {"fits": bool, "max_context": int}
+    machine |= {"held_bytes_per_gpu": (int, NULL), "as_typed": {"gpus": int, **fit}}
+    machine |= {"quantized": ({**SETTING, **fit}, NULL)}
 
     found = printed_json(
         sim.launch("plan", "--json", "--machine=all", write_model(sim.folder / "m"))
