@@ -28,6 +28,7 @@ code that is named here."""
 # What the launcher sees for itself, and no signature in a log.
 _SEEN_BY_LAUNCHER = {
     Cause.CONTEXT_MISMATCH: "[the context's check](how-it-works.md#the-context-that-clients-get)",
+    Cause.SPARE_CACHE: "[`--up-requests`](mending.md#the-cache-for-a-number-of-requests)",
     Cause.FORKING: "[a failure after a fork](speed.md#import-once-and-fork)",
     Cause.KEPT_CODE: "[a failure with kept code](speed.md#compiled-code-is-kept)",
     Cause.HANG: "[the watchdog](serving.md#the-watchdog), a [stalled autotuner](#hangs)",

@@ -8,7 +8,14 @@ from pathlib import Path
 from vllm_up._engine import features
 from vllm_up._engine.features import Releases
 from vllm_up._helper import HOOK_FOLDER
-from vllm_up._hook.vllm_up_plugin.wrapping import ARGUMENTS, MENDING, SPEEDING, Target, takes
+from vllm_up._hook.vllm_up_plugin.wrapping import (
+    ARGUMENTS,
+    CLIENTS,
+    MENDING,
+    SPEEDING,
+    Target,
+    takes,
+)
 
 from .subject import Finding, Findings, Subject, unless
 from .wheel import Wheel
@@ -52,6 +59,8 @@ _USES = (
     ),
     (_ALL, _RUNNERS, ("def profile_run", r"self\.max_num_tokens = ", r"self\.max_num_reqs = ")),
     (_ALL, r"v1/kv_cache_interface\.py", ("def max_memory_usage_bytes",)),
+    (_ALL, r"v1/core/kv_cache_utils\.py", ("def get_max_concurrency_for_kv_cache_config",)),
+    (_ALL, r"config/cache\.py", ("num_gpu_blocks_override",)),
     (Releases("0.18+"), _WORKER, (r"self\.cudagraph_memory_estimate = ",)),
     (
         features.EXTENSIBLE_CACHE,
@@ -84,7 +93,7 @@ def check_plugin(subject: Subject) -> Findings:
     if not assumed:
         return
     yield from check_loading(wheel)
-    for target in (*MENDING, *SPEEDING):
+    for target in (*MENDING, *CLIENTS, *SPEEDING):
         if subject.is_among(_RELEASES.get(target.name, _ALL)):
             yield check_target(wheel, target)
     for releases, files, patterns in _USES:

@@ -1,5 +1,6 @@
 """Lines as people really write them: with variables, wrappers and scripts in front of vLLM."""
 
+import re
 import shlex
 import shutil
 import signal
@@ -8,7 +9,7 @@ from dataclasses import replace
 
 import pytest
 
-from rigs.hardware import GIB, L4, LLAMA_8B, SPARK
+from rigs.hardware import GIB, L4, LLAMA_8B, SPARK, T4
 from rigs.models import printed_json
 from rigs.process import wait_for
 
@@ -130,6 +131,44 @@ def test_an_idle_gpu_is_named_and_taken_with_permission(sim):
         [],
         {"CUDA_VISIBLE_DEVICES": "2"},
     )
+
+
+@pytest.mark.parametrize(
+    ("cards", "visible", "order"),
+    [
+        ([L4.using(21), L4, L4, L4], None, "1,2,3,0"),
+        ([L4, L4.using(21), L4.using(0.2)], None, "0,2,1"),
+        ([L4, L4.using(21), L4.using(5), L4], "1,2,3", "3,2,1"),
+        ([L4.using(0.5), L4], None, None),
+        ([L4.using(15), T4], None, None),
+    ],
+)
+def test_with_permission_a_program_finds_all_its_gpus_with_the_emptiest_first(
+    sim, cards, visible, order
+):
+    sim.plug(cards)
+    sim.install()
+    sim.env |= {"CUDA_VISIBLE_DEVICES": visible} if visible else {}
+
+    run = sim.launch("run", "--up-allow=other-gpus", "--", "printenv", "CUDA_VISIBLE_DEVICES")
+
+    run.wait()
+    assert (run.stdout.strip() or None, run.events("warning")) == (order, [])
+
+
+def test_what_a_program_is_advised_beside_idle_gpus_is_not_then_refused(sim):
+    sim.plug([L4.using(21), L4, L4, L4])
+    sim.install()
+    program = (sys.executable, "-c", LLM.format(""))
+    failed = sim.launch("run", "--", *program)
+    assert failed.wait() == 1
+    fix = failed.events("gave_up")[0]["fix"]
+    assert re.findall(r"--up-[a-z]+ [a-z-]+", fix) == ["--up-allow other-gpus"]
+    assert "CUDA_VISIBLE_DEVICES=1,2,3,0" in fix.splitlines()[0]
+
+    run = sim.launch("run", "--up-allow", "other-gpus", "--", *program)
+
+    assert (run.wait(), run.events("warning")) == (0, [])
 
 
 def test_a_program_gets_its_budget_and_hears_what_it_does_not_get(sim):

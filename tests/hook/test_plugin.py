@@ -9,6 +9,8 @@ import textwrap
 import pytest
 
 from rigs.process import descendants, wait_for
+from rigs.situations import situation
+from vllm_up._helper import with_hooks
 from vllm_up._process.channel import Channel
 
 RING = "vllm/distributed/device_communicators/shm_broadcast.py"
@@ -55,7 +57,7 @@ def start(tmp_path, channel):
         for path, text in sources.items():
             (tmp_path / path).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / path).write_text(textwrap.dedent(text))
-        env = channel.with_plugin({"PYTHONPATH": str(tmp_path), **env})
+        env = with_hooks({"PYTHONPATH": str(tmp_path), **channel.variables(situation()), **env})
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
         return subprocess.Popen([sys.executable, "-S", "-c", LOAD + code], env=env, **pipes)
 

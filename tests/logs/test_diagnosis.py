@@ -288,7 +288,8 @@ def test_every_cause_and_signature_has_a_log():
     ]
     readings = list(map(read, logs))
 
-    seen_by_the_launcher = {"node_lost", "kept_code", "forking", "context_mismatch", "killed"}
+    seen_by_the_launcher = {"node_lost", "kept_code", "forking", "killed"}
+    seen_by_the_launcher |= {"context_mismatch", "spare_cache"}
     assert {diagnose(each, 1).cause for each in readings} == set(Cause) - seen_by_the_launcher
     seen = {seen.signature for reading in readings for seen in reading.matches}
     assert [signature.patterns for signature in SIGNATURES if signature not in seen] == []

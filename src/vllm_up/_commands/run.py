@@ -17,12 +17,14 @@ import click
 from vllm_up._commands.launcher import Context
 from vllm_up._commands.serve import hand_over, shell_text, warn_if_unsupervised
 from vllm_up._engine.locate import has_shim, read_engine
-from vllm_up._helper import own_command, with_hooks
+from vllm_up._helper import module_command, own_command, with_hooks
 from vllm_up._hook.vllm_up_plugin.program import VARIABLE
 from vllm_up._logs.events import Ended
+from vllm_up._memory.placement import on_permitted_gpus
 from vllm_up._policy.failed import Tried
 from vllm_up._policy.program import plan_program, program_warnings, verdict_for_program
 from vllm_up._process.attempt import Attempt
+from vllm_up._process.background import PLANNER
 from vllm_up._process.relay import copy, leave_relay
 from vllm_up._process.shortcuts import Shortcuts
 from vllm_up._process.supervisor import STOP_SIGNALS, Supervisor
@@ -63,7 +65,7 @@ runpy.run_path(script, run_name="__main__")
 @click.argument("program", metavar="COMMAND...", nargs=-1, required=True, type=click.UNPROCESSED)
 @click.pass_obj
 def command(context: Context, program: tuple[str, ...]) -> int:
-    """Run COMMAND once. Its LLM(...) is capped and guarded, and its `vllm serve` is supervised.
+    """Run COMMAND once. Its LLM(...) is capped and mended, and its `vllm serve` is supervised.
 
     \b
       vllm-up run -- python3 batch.py
@@ -88,8 +90,9 @@ def _run(request: Request, given: GivenOptions, reporter: Reporter) -> int:
             path.insert(0, folder)
             removal.callback(shutil.rmtree, folder, ignore_errors=True)
         env = {**with_hooks(request.env), **as_variables(given, {}), "PATH": os.pathsep.join(path)}
-        env[VARIABLE] = json.dumps(own_command())
+        env[VARIABLE] = json.dumps(module_command(PLANNER))
         situation = supervisor.perform(lambda: observe(replace(request, env=env), engine))
+        situation = on_permitted_gpus(situation)
         report_situation(situation, reporter)
         warn_if_unsupervised(request.program, env, reporter)
         for warning in program_warnings(situation, starts_server(text)):

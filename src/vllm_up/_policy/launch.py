@@ -55,6 +55,7 @@ from vllm_up._policy.recall import (
     without_shortages,
 )
 from vllm_up._policy.replay import replay
+from vllm_up._policy.requests import spare_cache
 from vllm_up._policy.responses import RESPONSES
 from vllm_up._policy.shortcuts import (
     blame_shortcut,
@@ -62,7 +63,7 @@ from vllm_up._policy.shortcuts import (
     is_code_at_fault,
     suspects_kept_code,
 )
-from vllm_up._policy.state import Launch, Stage, Told, Transition, report_changes
+from vllm_up._policy.state import Launch, Stage, Told, Transition, report_changes, report_ready
 from vllm_up._request.grammar import UTILIZATION
 from vllm_up._situation import Cause, Detail, Failure, Situation
 from vllm_up._situation.failure import History, Incident, Outcome, Record
@@ -203,6 +204,11 @@ def _watch(launch: Launch) -> Transition:
     is_untold = "fitted_len" in figures and not may_learn
     if is_untold and (failure := offered_too_much(launch, figures["max_model_len"])):
         return replace(launch, failure=failure), [Do.ABORT]
+    # One more attempt has to be left, for a cache that turns out too small after all.
+    causes = [each.failure.cause for each in launch.history]
+    may_trim = launch.attempts_left > 1 and Cause.SPARE_CACHE not in causes
+    if may_trim and (failure := spare_cache(situation, launch.plan, figures)):
+        return replace(launch, failure=failure), [Do.ABORT]
     shortages = [each for each in launch.history if is_shortage(each)]
     is_remembered = any(each.is_remembered for each in shortages) and not launch.tried
     if is_remembered and launch.attempts_left and launch.cut_is_disproved:
@@ -264,7 +270,7 @@ def _replan(launch: Launch, machine: Machine) -> Transition:
 
 def _serve(launch: Launch, offered_tokens: int | None) -> Transition:
     remember = Remember(launch.record(Outcome.WORKED))
-    launch, changes = report_changes(replace(launch, stage=Stage.SERVING))
+    launch, changes = report_ready(launch)
     if warning := mismatch_warning(launch, offered_tokens):
         changes.append(Warn(warning))
     return launch, [remember, *changes, Do.SERVE]

@@ -1,23 +1,41 @@
-"""Plans and advice for a program that calls `LLM(...)`, whose arguments we cannot see or change."""
+"""Plans and advice for a program that calls `LLM(...)`. It gets one start, and no retry."""
 
 import re
 import shlex
 from collections.abc import Iterator
+from dataclasses import replace
 
 from vllm_up._engine.features import PLUGINS_BEFORE_CONFIG
 from vllm_up._logs.diagnose import diagnose_attempt
 from vllm_up._logs.events import Ended
+from vllm_up._machine.checkpoint import Checkpoint
+from vllm_up._memory.placement import emptier_gpus
+from vllm_up._policy.actions import Action, Began
 from vllm_up._policy.decide import Verdict, remedies_for
 from vllm_up._policy.failed import FailedAttempt
 from vllm_up._policy.first import prepare_host
+from vllm_up._policy.recall import is_of_memory
 from vllm_up._policy.responses import RESPONSES, advice_for
-from vllm_up._request.grammar import TENSOR_PARALLEL, flag_words
-from vllm_up._request.options import OPTIONS, Options
+from vllm_up._policy.state import Launch, Stage, Transition, report_ready
+from vllm_up._request.grammar import TENSOR_PARALLEL, UTILIZATION, flag_words
+from vllm_up._request.options import DEFAULT_ATTEMPTS, OPTIONS, Options
 from vllm_up._situation import Cause, Plan, Situation
 
 # vLLM's flags in our advice. `--up-` ones are ours, and those in backticks other programs'.
 _FLAG = re.compile(r"`[^`]*`|--((?!up-|shm-size)[a-z-]+)")
-_HONOURED = ("keep", "min_context", "memory_bytes", "reserve_bytes", "floor_bytes", "log_format")
+# A remark on what a retry could do by itself.
+_PERMISSION = re.compile(r" \(--up-allow [a-z0-9-]+\)")
+_HONOURED = (
+    "keep",
+    "min_context",
+    "memory_bytes",
+    "requests",
+    "reserve_bytes",
+    "floor_bytes",
+    "log_format",
+)
+# The other permissions take a retry.
+_PERMISSIONS = frozenset(["other-gpus"])
 
 
 def plan_program(situation: Situation) -> Plan:
@@ -25,16 +43,44 @@ def plan_program(situation: Situation) -> Plan:
     return prepare_host(situation, len(situation.machine.gpus), may_retry=False)
 
 
+def begin_program(situation: Situation, checkpoint: Checkpoint | None) -> Transition:
+    """The start of one `LLM(...)`, as a last attempt that only mends can help."""
+    # With one attempt the first plan counts on no remedy, and the context is never cut.
+    attempts = DEFAULT_ATTEMPTS if situation.is_mended_at_the_cache else 1
+    options = replace(situation.request.options, attempts=attempts)
+    situation = replace(situation, request=replace(situation.request, options=options))
+    launch = Launch(situation, Stage.STARTING, Began(checkpoint=checkpoint), starts=attempts)
+    launch = launch.with_history(())
+    # `run` has seen to the rest of the plan.
+    caps: list[Action] = [it for it in launch.plan.changes if it.setting == UTILIZATION]
+    return replace(launch, said=launch.plan), caps
+
+
+def finish_program(launch: Launch) -> list[Action]:
+    """What is left to say once the engine has come up."""
+    return report_ready(launch)[1]
+
+
+def as_arguments(text: str) -> str:
+    """Our words, with the arguments of `LLM(...)` in place of vLLM's flags."""
+    text = _PERMISSION.sub("", text)
+    return _FLAG.sub(lambda flag: flag[1].replace("-", "_") if flag[1] else flag[0], text)
+
+
 def program_warnings(situation: Situation, starts_server: bool) -> Iterator[str]:
     options, usual = situation.request.options, Options()
     given = [each for each in OPTIONS if getattr(options, each.field) != getattr(usual, each.field)]
-    if (idle := [each.flag for each in given if each.field not in _HONOURED]) and not starts_server:
+    idle = [each.flag for each in given if each.field not in (*_HONOURED, "allow")]
+    idle += [f"--up-allow {name}" for name in sorted(options.allow - _PERMISSIONS)]
+    if idle and not starts_server:
         yield f"{', '.join(idle)}: only a `vllm serve` gets this from `run`, and LLM(...) does not"
     may_cap = situation.engine.has(PLUGINS_BEFORE_CONFIG) and situation.engine.version
     needs_cap = options.memory_bytes or options.reserve_bytes or situation.unified
     if needs_cap and not starts_server and (not may_cap or "VLLM_PLUGINS" in situation.request.env):
         why = "VLLM_PLUGINS is set" if may_cap else "this vLLM is too old, or was not found"
         yield f"LLM(...) cannot be capped, because {why}; give it a gpu_memory_utilization"
+    elif options.requests and not starts_server and not situation.may_be_mended:
+        yield "--up-requests is not applied to this vLLM's LLM(...); give --up-memory instead"
 
 
 def verdict_for_program(situation: Situation, plan: Plan, ended: Ended) -> Verdict | None:
@@ -48,6 +94,7 @@ def verdict_for_program(situation: Situation, plan: Plan, ended: Ended) -> Verdi
     if not (summary.fatal or is_named) or summary.launcher_said:
         return None
     failure = failure.quoted(situation.request.secrets)
+    other = emptier_gpus(situation) if is_of_memory(failure) else None
     ranks = int(failure.figures.get("tensor_parallel_size", len(situation.machine.gpus)))
     # This is advice, so it need not stop at a minimum context.
     situation = situation.with_min_context(situation.request.options.min_context or 1)
@@ -60,5 +107,6 @@ def verdict_for_program(situation: Situation, plan: Plan, ended: Ended) -> Verdi
     if remedy and (variables := dict(remedy.env.items() - plan.env.items())):
         words = shlex.join(sorted(flag_words(variables)))
         fix += f"\n{'and' if remedy.flags else 'or'} try with {words}"
-    fix = _FLAG.sub(lambda flag: flag[1].replace("-", "_") if flag[1] else flag[0], fix)
-    return Verdict(failure, fix, ended.ending.exit_code or 0)
+    if other and other.advice not in fix:
+        fix = f"{other.advice}\nor {fix}"
+    return Verdict(failure, as_arguments(fix), ended.ending.exit_code or 0)

@@ -117,6 +117,10 @@ RESPONSES = {
         wants_cache=True,
         remedies=(context.pass_fitted_length,),
     ),
+    Cause.SPARE_CACHE: Shortage(
+        advice="give --up-memory in place of --up-requests",
+        remedies=(cache.keep_to_requests,),
+    ),
     Cause.NO_KV_MEMORY: Shortage(
         advice=memory.make_room_for_cache,
         wants_cache=True,

@@ -8,13 +8,14 @@ from vllm_up._logs.events import Ended
 from vllm_up._logs.log import LogSummary
 from vllm_up._machine.readings import Machine, Problem
 from vllm_up._memory.budget import pools
-from vllm_up._policy.actions import Action, Began
+from vllm_up._policy.actions import Action, Began, Warn
 from vllm_up._policy.disproof import is_disproved
 from vllm_up._policy.failed import Tried
 from vllm_up._policy.lessons import is_of_switch
 from vllm_up._policy.recall import is_shortage, without_in_vain, worth_remembering
 from vllm_up._policy.remedies.context import context_warning
 from vllm_up._policy.replay import Course, replay
+from vllm_up._policy.requests import requests_warnings, with_kept_requests
 from vllm_up._request.grammar import KV_CACHE_BYTES, MAX_MODEL_LEN, UTILIZATION, Value
 from vllm_up._situation import Cause, Change, Failure, Plan, Situation
 from vllm_up._situation.failure import History, Outcome, Record, Seen
@@ -124,10 +125,12 @@ class Launch:
     @property
     def plan(self) -> Plan:
         """Once it serves, with a number for `auto`, so that its flags give that server again."""
-        plan = self.course.plan
-        if self.stage is not Stage.SERVING or plan.flags.get(MAX_MODEL_LEN) != "auto":
-            return plan
+        if self.stage is not Stage.SERVING:
+            return self.course.plan
         figures = self.summary.figures
+        plan = with_kept_requests(self.course.plan, figures)
+        if plan.flags.get(MAX_MODEL_LEN) != "auto":
+            return plan
         if "fitted_len" not in figures:
             flags = {flag: value for flag, value in plan.flags.items() if flag != MAX_MODEL_LEN}
             return replace(plan, flags=flags)
@@ -226,3 +229,10 @@ def report_changes(launch: Launch, *, with_context: bool = True) -> Transition:
         changes.append(Change(MAX_MODEL_LEN, tokens, None, "no longer needed"))
         tokens = None
     return replace(launch, said=plan, said_tokens=tokens), changes
+
+
+def report_ready(launch: Launch) -> Transition:
+    """Reports what is known only once the engine has come up."""
+    launch, changes = report_changes(replace(launch, stage=Stage.SERVING))
+    warnings = requests_warnings(launch.situation, launch.plan, launch.summary.figures)
+    return launch, [*changes, *map(Warn, warnings)]

@@ -10,6 +10,8 @@ from collections.abc import Callable
 from vllm_up._process import tree
 from vllm_up._process.supervisor import STOP_SIGNALS, Supervisor
 
+# The module of the process that answers the start of an `LLM(...)`.
+PLANNER = "vllm_up._serve.planner"
 _TICK_S = 0.1
 # A script that is signalled leaves orphans of its own in this time.
 _ORPHANS_S = 1.0
@@ -24,6 +26,7 @@ def find_orphans(supervisor: Supervisor, others: set[int]) -> tuple[set[int], se
     orphans = tree.children(os.getpid()) - others
     # These serve one process only. With that gone, they would hold the GPU for nobody.
     engines = {pid for pid in orphans if tree.read_proc(pid).startswith(tree.ENGINE_TITLES)}
+    engines |= {pid for pid in orphans if PLANNER.encode() in tree.read_proc(pid)}
     return orphans - engines - tree.trackers(orphans), engines
 
 

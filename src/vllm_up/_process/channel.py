@@ -6,10 +6,11 @@ import os
 import socket
 from collections.abc import Callable, Iterator, Mapping
 
-from vllm_up._helper import with_hooks
+from vllm_up._hook.vllm_up_plugin import spare
 from vllm_up._hook.vllm_up_plugin.channel import MAX_BYTES, VARIABLE
 from vllm_up._logs.events import Reported
 from vllm_up._process.endpoint import peer_pid
+from vllm_up._situation import Situation
 
 _TIMEOUT_S = 1.0
 
@@ -24,8 +25,10 @@ class Channel:
             self._listener.bind(f"\0{self._name}")
             self._listener.listen()
 
-    def with_plugin(self, env: Mapping[str, str]) -> dict[str, str]:
-        return {**with_hooks(env), VARIABLE: self._name}
+    def variables(self, situation: Situation) -> dict[str, str]:
+        """Those with which the plugin mends a start, and leaves out spare cache."""
+        requests = situation.cached_requests
+        return {VARIABLE: self._name} | ({spare.VARIABLE: str(requests)} if requests else {})
 
     def reports(self, members: Callable[[], set[int]]) -> Iterator[Reported]:
         """The reports that have come from the attempt's processes.

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Protocol
 
+from vllm_up._helper import with_hooks
 from vllm_up._hook.vllm_up_plugin import collector, tokenizer, uploads
 from vllm_up._logs.log import LogSummary
 from vllm_up._process.channel import Channel
@@ -59,7 +60,9 @@ class Shortcuts:
     ) -> int:
         env = {**self.kept.env, **plan.environment(situation.request.env)}
         if self.channel:
-            env = self.channel.with_plugin(env) | self._plugin_parts(situation)
+            env = (
+                with_hooks(env) | self.channel.variables(situation) | self._plugin_parts(situation)
+            )
         pid = self._spawn(supervisor, situation, plan, env, (stdout, stderr))
         if self.weights:
             self.weights.start(env)

@@ -25,6 +25,7 @@ class Cause(Word):
         "context_mismatch",
         "the API server offers a longer context than the engine holds",
     )
+    SPARE_CACHE = "spare_cache", "the cache is larger than --up-requests needs"
     NO_KV_MEMORY = "no_kv_memory", "no memory is left for the KV cache"
     OOM_WEIGHTS = "oom_weights", "memory ran out while the weights were loading"
     OOM_PROFILE = "oom_profile", "memory ran out in a trial run of the largest batch"

@@ -170,6 +170,11 @@ class Situation:
         )
 
     @property
+    def cached_requests(self) -> int | None:
+        """For how many requests of the full context the cache is to be, at most."""
+        return None if self.cache_is_fixed else self.request.options.requests
+
+    @property
     def may_be_capped(self) -> bool:
         # An override would hide a fraction that vLLM is about to refuse.
         mistyped = self.request.has(grammar.UTILIZATION) and self.request.utilization is None

@@ -54,7 +54,9 @@ def launch_key(situation: Situation) -> str:
         "budgets": [options.memory_bytes, options.reserve_bytes, options.floor_bytes],
         "stall": options.stall_timeout_s,
     }
-    return _digest(json.dumps(parts, sort_keys=True))
+    # Only where it is given, so that launches without it keep the names of their records.
+    requests = {"requests": options.requests} if options.requests else {}
+    return _digest(json.dumps(parts | requests, sort_keys=True))
 
 
 def compile_digest(situation: Situation, plan: Plan) -> str:

@@ -9,7 +9,7 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from . import batches, channel, server, worker
+from . import batches, channel, server, spare, worker
 from .channel import CACHE, EARLY_CACHE, FRACTION, LENGTH, MEASURE, stepping_aside
 
 # The length with which vLLM chooses one itself.
@@ -22,12 +22,14 @@ _wanted_length: int | None = None
 
 
 def note_engine(original: Any, engine: Any, *args: Any, **kwargs: Any) -> Any:
-    global _engine
+    global _engine, _wanted_length
     _engine = engine
     try:
         return original(engine, *args, **kwargs)
     finally:
-        _engine = None
+        # A program may let go of this engine, and start another in the same process.
+        _engine = _wanted_length = None
+        worker.forget()
 
 
 def size(original: Any, vllm_config: Any, *args: Any, **kwargs: Any) -> Any:
@@ -36,9 +38,13 @@ def size(original: Any, vllm_config: Any, *args: Any, **kwargs: Any) -> Any:
         available = call.arguments["available_memory"]
         available[:] = [each + gained for each, gained in zip(available, gains, strict=True)]
 
+    def size_cache() -> Any:
+        return original(vllm_config, *args, **kwargs)
+
     is_early = getattr(vllm_config.cache_config, "enable_extensible_kv_cache", False)
     sizing = _Sizing(vllm_config, EARLY_CACHE if is_early else CACHE, resize, may_measure=True)
-    return sizing.run(lambda: original(vllm_config, *args, **kwargs))
+    result = sizing.run(size_cache)
+    return result if is_early else spare.trim(vllm_config, size_cache, result)
 
 
 def size_after_warm_up(original: Any, vllm_config: Any, *args: Any, **kwargs: Any) -> Any:
@@ -47,12 +53,16 @@ def size_after_warm_up(original: Any, vllm_config: Any, *args: Any, **kwargs: An
         results = call.arguments["compilation_times"]
         results[:] = [each._replace(num_kv_blocks=min(blocks)) for each in results]
 
+    def size_cache() -> Any:
+        spare.trim_measured(original, vllm_config, *args, **kwargs)
+        return original(vllm_config, *args, **kwargs)
+
     if _wanted_length:
         vllm_config.model_config.max_model_len = _wanted_length
     # With the graphs there, a rank could run out in a trial and leave the others waiting.
     is_alone = vllm_config.parallel_config.world_size == 1
     sizing = _Sizing(vllm_config, CACHE, resize, may_measure=is_alone)
-    return sizing.run(lambda: original(vllm_config, *args, **kwargs))
+    return sizing.run(size_cache)
 
 
 class _Sizing:

@@ -1,6 +1,8 @@
 """Tells the API server of a context that was shortened, which vLLM 0.14 to 0.19 do not."""
 
+import contextlib
 import os
+from collections.abc import Iterator
 from typing import Any
 
 from . import channel
@@ -9,12 +11,18 @@ from . import channel
 VARIABLE = "VLLMUP_SERVER_ASKS"
 
 
-def connect(original: Any, client: Any, *args: Any, **kwargs: Any) -> None:
+@contextlib.contextmanager
+def asking() -> Iterator[None]:
     os.environ[VARIABLE] = "1"
     try:
-        original(client, *args, **kwargs)
+        yield
     finally:
         os.environ.pop(VARIABLE, None)
+
+
+def connect(original: Any, client: Any, *args: Any, **kwargs: Any) -> None:
+    with asking():
+        original(client, *args, **kwargs)
     with channel.stepping_aside("telling the API server"):
         model = client.vllm_config.model_config
         if length := channel.ask(channel.SERVER, None, [channel.LENGTH], {}).get(channel.LENGTH):

@@ -19,6 +19,12 @@ _has_checked = False
 _measure_blocks: Callable[..., int] | None = None
 
 
+def forget() -> None:
+    """Lets go of the cache of an engine that has started."""
+    global _has_checked, _measure_blocks
+    _has_checked, _measure_blocks = False, None
+
+
 def check(original: Any, init_snapshot: Any, cache_config: Any, *args: Any, **kwargs: Any) -> Any:
     global _has_checked
     can = [FRACTION] if _has_checked else [FRACTION, WAIT_S]

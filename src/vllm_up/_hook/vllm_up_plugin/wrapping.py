@@ -25,7 +25,16 @@ class Target(NamedTuple):
     later: tuple[str, ...] = ()
 
 
+def _plan_program(original: Any, engine_args: Any, *args: Any, **kwargs: Any) -> Any:
+    with channel.stepping_aside("capping and mending LLM(...)"):
+        program.plan(engine_args)
+        # An engine that is forked, or runs in this process, will not load the plugin again.
+        install()
+    return original(engine_args, *args, **kwargs)
+
+
 _WORKER, _CORE = "vllm.v1.worker.gpu_worker", "vllm.v1.engine.core"
+_CLIENT = "vllm.v1.engine.core_client"
 _CONFIG = ("vllm_config",)
 MENDING = (
     Target(_WORKER, "request_memory", worker.check, ("init_snapshot", "cache_config")),
@@ -46,9 +55,9 @@ MENDING = (
         "finalize_extensible_kv_cache",
         core.size_after_warm_up,
         _CONFIG,
-        ("compilation_times",),
+        ("kv_cache_config", "compilation_times"),
     ),
-    Target("vllm.v1.engine.core_client", "MPClient.__init__", server.connect, ("self",)),
+    Target(_CLIENT, "MPClient.__init__", server.connect, ("self",)),
 )
 RING = Target(
     "vllm.distributed.device_communicators.shm_broadcast",
@@ -57,7 +66,11 @@ RING = Target(
     ("self", "n_reader", "max_chunk_bytes", "max_chunks", "name"),
 )
 ARGUMENTS = Target(
-    "vllm.engine.arg_utils", "EngineArgs.create_engine_config", program.cap, ("self",)
+    "vllm.engine.arg_utils", "EngineArgs.create_engine_config", _plan_program, ("self",)
+)
+CLIENTS = (
+    Target(_CLIENT, "MPClient.__init__", program.connect, ("self",)),
+    Target(_CLIENT, "InprocClient.__init__", program.start_inside, ("self",)),
 )
 _COLLECTOR = (
     Target(_WORKER, "Worker.compile_or_warm_up_model", collector.release, ("self",)),
@@ -89,11 +102,11 @@ _UPLOADS = Target(
 )
 # Without one of these a start is only slower.
 SPEEDING = (*_COLLECTOR, *_KERNELS, *_TOKENIZER, _UPLOADS)
-# The launcher sets each variable where that part is wanted.
+# The launcher sets each variable where that part is wanted. A function gets its first wrapper.
 _PARTS = {
+    program.VARIABLE: (ARGUMENTS, *CLIENTS),
     channel.VARIABLE: MENDING,
     queues.VARIABLE: (RING,),
-    program.VARIABLE: (ARGUMENTS,),
     collector.VARIABLE: _COLLECTOR,
     kernels.VARIABLE: _KERNELS,
     tokenizer.VARIABLE: _TOKENIZER,
@@ -106,7 +119,9 @@ def install() -> None:
     for target in targets:
         if module := sys.modules.get(target.module):
             _wrap(module, target)
-    if targets and not any(isinstance(finder, _AfterImport) for finder in sys.meta_path):
+    if finder := next((it for it in sys.meta_path if isinstance(it, _AfterImport)), None):
+        finder.targets = targets
+    elif targets:
         sys.meta_path.insert(0, _AfterImport(targets))
 
 
@@ -138,12 +153,12 @@ class _AfterImport:
     """A finder that leaves the finding to the others, and wraps what they have loaded."""
 
     def __init__(self, targets: Sequence[Target]) -> None:
-        self._targets = targets
+        self.targets = targets
         # Another such finder may ask all the others too.
         self._finding: set[str] = set()
 
     def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
-        targets = [each for each in self._targets if each.module == name]
+        targets = [each for each in self.targets if each.module == name]
         if not targets or name in self._finding:
             return None
         self._finding.add(name)

@@ -4,9 +4,15 @@ import math
 from dataclasses import replace
 
 from vllm_up._engine.release import Regime
-from vllm_up._memory.budget import GRAPH_BYTES, MIN_FRACTION, round_down, round_up
+from vllm_up._memory.budget import (
+    ENGINE_MARGIN_BYTES,
+    GRAPH_BYTES,
+    MIN_FRACTION,
+    round_down,
+    round_up,
+)
 from vllm_up._memory.floor import reserve_bytes
-from vllm_up._policy.failed import JITTER_BYTES, FailedAttempt, just_under
+from vllm_up._policy.failed import CONTEXT_BYTES, JITTER_BYTES, FailedAttempt, just_under
 from vllm_up._request.grammar import KV_CACHE_BYTES, UTILIZATION
 from vllm_up._situation import Cause, Plan
 from vllm_up._units import GIB, MIB, show_bytes
@@ -17,6 +23,9 @@ _STEP_BYTES = 3 * GIB
 _LEAST_STEP_BYTES = GIB // 2
 # Of a small GPU's batches, where the plugin has not told it.
 _USUAL_PEAK_BYTES = GIB
+# A cache may hold this many times `--up-requests`. A new start aims at the second figure, since its
+# trial run will not take quite the same.
+SPARE_REQUESTS, _AIMED_REQUESTS = 1.1, 1.04
 
 
 def restore_fraction(failed: FailedAttempt, *, wants_cache: bool) -> Plan | None:
@@ -160,6 +169,24 @@ def drop_spare_cache(failed: FailedAttempt) -> Plan | None:
     else:
         spare = have * (1 - 1 / requests) - JITTER_BYTES
     return _shrink_cache(failed, spare)
+
+
+def keep_to_requests(failed: FailedAttempt) -> Plan | None:
+    """The fraction that leaves the cache which those requests need."""
+    wanted, held = failed.situation.cached_requests, failed.requests_cached
+    have, total = failed.cache_bytes, failed.total_bytes
+    if not (wanted and held and have and total) or held <= wanted * SPARE_REQUESTS:
+        return None
+    needed = have * wanted / held
+    spare = have - max(needed * _AIMED_REQUESTS, needed + JITTER_BYTES)
+    if spare < _LEAST_STEP_BYTES or not _fraction_counts(failed):
+        return None
+    reason = f"--up-requests {wanted} needs {show_bytes(needed)} of {show_bytes(have)} of cache"
+    taken = failed.fraction * total
+    if failed.situation.regime is Regime.MEASURES and (budget := failed.budget):
+        # An extensible cache ends where the free memory does, whatever the fraction.
+        taken = min(taken, budget.tightest.free_bytes - ENGINE_MARGIN_BYTES - CONTEXT_BYTES / 2)
+    return _lower(failed, round_up((taken - spare) / total), 1.0, reason)
 
 
 def ceiling(failed: FailedAttempt, *, without_graphs: bool = False) -> float | None:

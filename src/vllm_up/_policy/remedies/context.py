@@ -23,6 +23,10 @@ def shorten_context(failed: FailedAttempt) -> Plan | None:
         return None
     if longest >= failed.least_context:
         limit = min(failed.plan.fraction_limit, failed.plan.serving_limit)
+        # No retry would follow for a program, which also puts the engine under full load at once.
+        situation, budget = failed.situation, failed.budget
+        if budget and not situation.request.is_server and not situation.unified:
+            limit = min(limit, budget.safe)
         failed = failed.with_plan(replace(failed.plan, fraction_limit=limit))
     if failed.is_in_place and (highest := ceiling(failed)):
         # The engine then says what fits, which for some caches no proportion tells.

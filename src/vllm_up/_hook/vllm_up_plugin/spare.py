@@ -1,0 +1,79 @@
+"""Leaves out the cache that a number of requests of the full context do not need.
+
+What a request takes is vLLM's own figure, so windows, latents and recurrent state count as they
+do for the scheduler. The cache only ever gets smaller, once the context is known to fit.
+"""
+
+import inspect
+import os
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from . import channel
+
+# The number of requests.
+VARIABLE = "VLLMUP_CACHED_REQUESTS"
+_FEATURE = "--up-requests"
+
+
+def trim(vllm_config: Any, size_cache: Callable[[], Any], result: Any) -> Any:
+    """Sizes the cache again with fewer blocks, where `result` has some to spare."""
+    if VARIABLE not in os.environ:
+        return result
+    with channel.stepping_aside(_FEATURE):
+        # The workers' configurations, or from 0.36 the scheduler's and then those.
+        caches = result if isinstance(result, list) else result[:1]
+        if not (caches := [cache for cache in caches if cache.kv_cache_groups]):
+            return result
+        per_request = max(_blocks_per_request(vllm_config, cache) for cache in caches)
+        blocks = caches[0].num_blocks
+        kept = min(blocks, max(_needed(per_request), _blocks_for_graphs(vllm_config, caches[0])))
+        if kept < blocks:
+            vllm_config.cache_config.num_gpu_blocks_override = kept
+            try:
+                result = size_cache()
+            finally:
+                vllm_config.cache_config.num_gpu_blocks_override = None
+        _tell(blocks, kept, per_request)
+    return result
+
+
+def trim_measured(original: Any, vllm_config: Any, *args: Any, **kwargs: Any) -> None:
+    """Lowers the blocks that the workers have measured for an extensible cache."""
+    if VARIABLE not in os.environ:
+        return
+    with channel.stepping_aside(_FEATURE):
+        call = inspect.signature(original).bind(vllm_config, *args, **kwargs)
+        cache, results = call.arguments["kv_cache_config"], call.arguments["compilation_times"]
+        if not cache.kv_cache_groups:
+            return
+        per_request = _blocks_per_request(vllm_config, cache)
+        blocks = min(cache.num_blocks, *(each.num_kv_blocks for each in results))
+        kept = min(blocks, _needed(per_request))
+        results[:] = [each._replace(num_kv_blocks=kept) for each in results]
+        _tell(blocks, kept, per_request)
+
+
+def _needed(per_request: int) -> int:
+    # The scheduler holds one block back.
+    return int(os.environ[VARIABLE]) * per_request + 1
+
+
+def _blocks_per_request(vllm_config: Any, cache: Any) -> int:
+    concurrency = sys.modules["vllm.v1.core.kv_cache_utils"].get_max_concurrency_for_kv_cache_config
+    return round(float(cache.num_blocks / concurrency(vllm_config, cache)))
+
+
+def _blocks_for_graphs(vllm_config: Any, cache: Any) -> int:
+    """vLLM refuses to capture a recurrent model's graphs with fewer blocks than sequences."""
+    compilation = vllm_config.compilation_config
+    captures_fewer = hasattr(compilation, "adjust_cudagraph_sizes_for_mamba_cache")
+    if captures_fewer or not getattr(cache, "has_mamba_layers", False):
+        return 0
+    has_graphs = compilation.cudagraph_mode.has_full_cudagraphs()
+    return int(vllm_config.scheduler_config.max_num_seqs) if has_graphs else 0
+
+
+def _tell(blocks: int, kept: int, per_request: int) -> None:
+    channel.tell({"possible_requests": blocks / per_request, "kept_requests": kept / per_request})
