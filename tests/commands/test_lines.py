@@ -171,6 +171,22 @@ def test_what_a_program_is_advised_beside_idle_gpus_is_not_then_refused(sim):
     assert (run.wait(), run.events("warning")) == (0, [])
 
 
+def test_an_observed_program_is_untouched_and_its_failure_explained(sim):
+    sim.plug([L4.using(21), L4])
+    sim.install()
+    options = ("--up-observe", "--up-allow=other-gpus", "--up-memory=10G")
+    names = ("CUDA_VISIBLE_DEVICES", "PYTHONPATH", "VLLM_PLUGINS")
+    show = f"import os; print([os.environ.get(name) for name in {names}]); "
+
+    run = sim.launch("run", *options, "--", sys.executable, "-c", show + LLM.format(""))
+
+    assert run.wait() == 1
+    assert str([sim.env.get(name) for name in names]) in run.stdout.splitlines()
+    assert run.events("change") == run.events("warning") == []
+    assert run.events("not_done")[0]["changes"][0]["to"] == "1,0"
+    assert run.events("gave_up")[0]["cause"] == "free_memory"
+
+
 def test_a_program_gets_its_budget_and_hears_what_it_does_not_get(sim):
     sim.install("0.30.0")
 

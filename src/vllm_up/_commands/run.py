@@ -23,18 +23,21 @@ from vllm_up._logs.events import Ended
 from vllm_up._memory.placement import on_permitted_gpus
 from vllm_up._policy.failed import Tried
 from vllm_up._policy.program import plan_program, program_warnings, verdict_for_program
+from vllm_up._policy.would import Would
 from vllm_up._process.attempt import Attempt
 from vllm_up._process.background import PLANNER
 from vllm_up._process.relay import copy, leave_relay
 from vllm_up._process.shortcuts import Shortcuts
 from vllm_up._process.supervisor import STOP_SIGNALS, Supervisor
+from vllm_up._process.untouched import UntouchedAttempt
 from vllm_up._request.options import GivenOptions, as_variables, is_disabled, read_options
 from vllm_up._request.request import Request
 from vllm_up._request.wrappers import starts_server, why_shim_would_break
 from vllm_up._serve import events
 from vllm_up._serve.observe import observe, report_situation
 from vllm_up._serve.reporter import Reporter
-from vllm_up._serve.status import HANDED_OVER, StatusFile
+from vllm_up._serve.status import HANDED_OVER, OBSERVING, StatusFile
+from vllm_up._situation import Plan, Situation
 from vllm_up._situation.failure import Incident
 from vllm_up._threads import start_thread
 
@@ -89,20 +92,27 @@ def _run(request: Request, given: GivenOptions, reporter: Reporter) -> int:
         if folder:
             path.insert(0, folder)
             removal.callback(shutil.rmtree, folder, ignore_errors=True)
-        env = {**with_hooks(request.env), **as_variables(given, {}), "PATH": os.pathsep.join(path)}
-        env[VARIABLE] = json.dumps(module_command(PLANNER))
+        env = {**request.env, **as_variables(given, {}), "PATH": os.pathsep.join(path)}
+        if not request.options.observe:
+            env = with_hooks(env) | {VARIABLE: json.dumps(module_command(PLANNER))}
         situation = supervisor.perform(lambda: observe(replace(request, env=env), engine))
-        situation = on_permitted_gpus(situation)
-        report_situation(situation, reporter)
+        placed = on_permitted_gpus(situation)
+        report_situation(placed, reporter)
         warn_if_unsupervised(request.program, env, reporter)
-        for warning in program_warnings(situation, starts_server(text)):
+        for warning in program_warnings(placed, starts_server(text)):
             reporter.warn(warning)
-        plan = plan_program(situation)
+        plan, status = plan_program(placed), StatusFile(request.env)
+        if request.options.observe:
+            attempt = _untouched(supervisor, reporter, situation, plan)
+            plan = Plan()
+            status.update(mode=OBSERVING)
+        else:
+            situation = placed
+            attempt = Attempt(supervisor, reporter.outputs, situation, plan, Shortcuts())
         for change in plan.changes:
             reporter.emit(events.changed(change))
-        status, changes = StatusFile(request.env), list(map(events.change_as_json, plan.changes))
+        changes = list(map(events.change_as_json, plan.changes))
         status.update(state="ready", phase=HANDED_OVER, attempt=1, changes=changes)
-        attempt = Attempt(supervisor, reporter.outputs, situation, plan, Shortcuts())
         (ended,) = attempt.run()
         if attempt.left_behind is not None and _leave_to_relay(
             attempt.left_behind, folder, reporter
@@ -114,6 +124,21 @@ def _run(request: Request, given: GivenOptions, reporter: Reporter) -> int:
     if failed and (verdict := verdict_for_program(situation, plan, ended)):
         reporter.emit(events.gave_up(verdict, [Tried(plan, Incident(verdict.failure))]))
     return ended.ending.exit_code or 0
+
+
+def _untouched(
+    supervisor: Supervisor, reporter: Reporter, situation: Situation, plan: Plan
+) -> Attempt:
+    """The attempt under `--up-observe`, once it has been said what `plan` would have changed."""
+
+    def note_spared(why: str) -> None:
+        reporter.emit(events.not_done(Would("end", f"ended the program: {why}")))
+
+    if plan.changes:
+        would = Would("change", "started the program with changes", plan.changes)
+        reporter.emit(events.not_done(would))
+    program = situation.request.program
+    return UntouchedAttempt(supervisor, reporter.outputs, situation, program, note_spared)
 
 
 def _leave_to_relay(streams: dict[int, int], folder: str | None, reporter: Reporter) -> bool:

@@ -33,6 +33,7 @@ _HONOURED = (
     "reserve_bytes",
     "floor_bytes",
     "log_format",
+    "observe",
 )
 # The other permissions take a retry.
 _PERMISSIONS = frozenset(["other-gpus"])
