@@ -187,6 +187,9 @@ def tensors(shape: Shape) -> dict[str, tuple[int, ...]]:
         "input_layernorm": (hidden,),
         "post_attention_layernorm": (hidden,),
     }
+    if shape.model_type == "qwen3":
+        head = (hidden // shape.num_attention_heads,)
+        layer |= {"self_attn.q_norm": head, "self_attn.k_norm": head}
     words = (shape.vocab_size, hidden)
     found = {"model.embed_tokens": words, "model.norm": (hidden,), "lm_head": words}
     for index in range(shape.num_hidden_layers):

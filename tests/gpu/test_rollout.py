@@ -3,39 +3,17 @@
 import json
 import re
 import shlex
-from pathlib import Path
 
 import pytest
 
 from rigs.installs import ROOT
 from rigs.null_gpu.environments import NEWEST
-from rigs.process import Running, unshare
+from rigs.null_gpu.models import model_folder
 from rigs.prometheus import program
-from rigs.real import START_TIMEOUT_S
+from tests.gpu.guides import follow, steps_of
 from tests.gpu.releases import on
 
 pytestmark = [pytest.mark.real, pytest.mark.gpu, pytest.mark.install]
-
-
-def follow_guide(gpus, launcher, line):
-    """All but its first command, which is the user's line. It has a network of its own."""
-    guide = (ROOT / "docs/rolling-it-out.md").read_text()
-    first, *steps = re.findall(r"```sh\n(.*?)```", guide, re.DOTALL)
-    assert first.startswith("set -- vllm serve ")
-    (tools := gpus.folder / "bin").mkdir()
-    for tool in (launcher, program("prometheus")):
-        (tools / Path(tool).name).symlink_to(tool)
-    before = ["ip link set lo up", f"PATH={shlex.quote(str(tools))}:$PATH"]
-    before += [shlex.join(["cd", str(ROOT)])]
-    env = {**gpus.env, "TMPDIR": str(gpus.folder), "VLLMUP_STATE_DIR": str(gpus.folder / "state")}
-    apart = unshare("--net", "--pid", "--mount-proc", "--kill-child")
-    emulated = (*apart, ROOT / "scripts/null-gpu", "--release", gpus.release)
-    script = "\n".join([*before, *steps])
-    gpus.running.append(
-        run := Running([*emulated, "bash", "-c", script, "-", *line], env, gpus.folder / "guide")
-    )
-    assert run.wait(3 * START_TIMEOUT_S) == 0, run.output[-6000:]
-    return run
 
 
 def printed(run, start):
@@ -45,9 +23,12 @@ def printed(run, start):
 
 @on(NEWEST)
 def test_the_guide_can_be_followed(gpus, installed):
-    flags = ("--load-format=dummy", "--enforce-eager", "--max-model-len=2048", "--host=127.0.0.1")
+    line = ("vllm", "serve", str(model_folder("tiny")), "--load-format=dummy", "--enforce-eager")
+    own_line = shlex.join(["set", "--", *line, "--max-model-len=2048", "--host=127.0.0.1"])
+    first, *steps = steps_of("rolling-it-out.md")
+    assert first.startswith("set -- vllm serve ")
 
-    run = follow_guide(gpus, installed("wheel"), ("vllm", "serve", "model:tiny", *flags))
+    run = follow(gpus, [own_line, *steps], [installed("wheel"), program("prometheus")], ROOT)
 
     observed, (watched, acted) = printed(run, '{"state"'), run.events("ready")
     assert (observed["mode"], observed["context_tokens"]) == ("observe", 2048)
