@@ -162,6 +162,8 @@ class Paper:
         self.place, self.time = "first", 1_800_000_000.0
         # What stands for the model's files, if not the model.
         self.digest = None
+        # The model's config, if the launcher is to find one on this machine.
+        self.checkpoint = None
         # What a look at the installation finds, and other readings of the machine.
         self.inspected, self.readings = Inspected(), {}
 
@@ -315,7 +317,7 @@ class _Stage:
         return self.paper.digest or str(self.paper.facts["model"])
 
     def checkpoint(self, _situation):
-        return None
+        return self.paper.checkpoint
 
     def offer(self, *, with_cache):
         served = self.attempt.start.served

@@ -288,3 +288,16 @@ def test_no_more_gpus_are_proposed_where_the_one_here_would_do_if_idle(sim, mode
 
     assert forecast["alternatives"] == []
     assert "would fit if others held no memory" in forecast["notes"][0]
+
+
+def test_the_verdict_says_that_the_context_is_not_cut_to_where_answers_change(sim):
+    rope = {"rope_scaling": {"type": "longrope"}, "original_max_position_embeddings": 100_000}
+    sim.plug([L4])
+    sim.install("0.29.0", LLAMA_8B)
+    line = ("plan", write_model(sim.folder / "model", LLAMA | rope), "--max-model-len=131072")
+
+    refused, allowed = sim.launch(*line), sim.launch(*line, "--up-min-context=4096")
+
+    assert (refused.wait(), allowed.wait()) == (0, 0)
+    assert "answers differently at 100000 tokens or below" in " ".join(refused.stdout.split())
+    assert "the launcher would" in " ".join(allowed.stdout.split())

@@ -156,6 +156,15 @@ MARKERS = [
     ("Profiling CUDA graph memory: FULL=51", "phase", "graphs"),
     ("Avg prompt throughput: 0.0 tokens/s", "phase", "listening"),
     ("Desired GPU memory utilization is (0.8, 17.6 GiB).", "figures", {"utilization": 0.8}),
+    ("Resolved architecture: Llama4ForCausalLM", "figures", {"llama_generation": 4}),
+    (
+        (
+            "Using LongRoPE scaling factors. This enables longer contexts (131072 tokens vs "
+            "original 4096 tokens) at the cost of some performance degradation"
+        ),
+        "figures",
+        {"long_rope_above": 4096},
+    ),
     ("with config: kv_cache_dtype=fp8_e4m3,", "figures", {"kv_cache_bits": 8}),
     ("Using fp8_e5m2 data type to store kv cache.", "figures", {"kv_cache_bits": 8}),
     (

@@ -190,12 +190,6 @@ def test_the_last_words_stay_under_15_lines_after_many_attempts():
     assert len(event.fields["tried"]) == 100
 
 
-def test_a_shorter_context_that_changes_answers_says_so():
-    plan = after(situation(f"microsoft/Phi-3.5-mini-instruct {U} 0.9"), "kv_too_small", **SHORT)
-
-    assert "LongRoPE" in plan.changes[-1].reason
-
-
 def test_a_cache_size_in_a_flag_is_lowered_but_one_in_a_variable_is_not():
     figures = {"free_gib": 10, "total_gib": 24, "cache_gib": 40}
     flag = situation("--kv-cache-memory-bytes 40G", **CPU, ram=ram(24, 12))

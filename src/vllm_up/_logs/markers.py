@@ -159,12 +159,17 @@ _MARKERS: dict[Marker, tuple[VllmMessage | str, ...]] = {
             r"Maximum concurrency for (?P<max_model_len>\d[\d,]{0,23}) tokens"
             rf"(?: per request: (?P<concurrency>{N})x)?",
         ),
+        only_in(
+            "0.11.1+",
+            r"Using LongRoPE scaling factors\. This enables longer contexts "
+            r"\(\d{1,18} tokens vs original (?P<long_rope_above>\d{1,18}) tokens",
+        ),
         # Some models change their own length in nearly these words, whatever the memory.
         only_in("0.14+", rf"max_model_len: reduced {_FITTED}"),
         only_in("0.34+", rf"auto reduced max_model_len {_FITTED}"),
     ),
     Marker.PROGRESS: (
-        only_in("0.10.1+", r"Resolved architecture"),
+        only_in("0.10.1+", r"Resolved architecture(?:: Llama(?P<llama_generation>4)For)?"),
         only_in("0.9.2+", r"Using max model len (?P<max_model_len>\d{1,18})"),
         only_in("0.14+", r"distributed_init_method=(?:tcp|file):"),
     ),

@@ -9,12 +9,13 @@ from vllm_up._engine.release import Regime
 from vllm_up._memory import defaults
 from vllm_up._memory.budget import MIN_FRACTION, Budget, graph_bytes, read_budget, round_down
 from vllm_up._memory.floor import reserve_bytes
+from vllm_up._policy.threshold import least_with_same_answers, threshold_under
 from vllm_up._request import grammar
 from vllm_up._request.request import Request
 from vllm_up._situation import Cause, Detail
 from vllm_up._situation.failure import Failure, Incident
 from vllm_up._situation.plan import Plan
-from vllm_up._situation.situation import Situation
+from vllm_up._situation.situation import LLAMA_4, Situation, Threshold
 from vllm_up._units import GIB, MIB
 
 # V0 counts its cache in blocks of this many tokens, unless told otherwise.
@@ -208,13 +209,21 @@ class FailedAttempt:
         return self.figure("concurrency") or (tokens / length if tokens and length else None)
 
     @property
+    def threshold(self) -> Threshold | None:
+        """Where a shorter context would change the answers."""
+        return threshold_under(self.situation, self.context, self.failure.figures)
+
+    @property
+    def least_with_same_answers(self) -> int:
+        return least_with_same_answers(self.situation, self.threshold)
+
+    @property
     def least_context(self) -> int:
-        """The user's minimum, and those that vLLM sets by other flags."""
+        """The user's minimum, the model's, and those that vLLM sets by other flags."""
         # On V0 batched tokens follow the context, and may not fall below the sequences.
         seqs = self.line.count(grammar.MAX_NUM_SEQS) if self.situation.uses_v0 else None
-        return max(
-            self.situation.min_context, self.line.count(grammar.LONG_PREFILL) or 0, seqs or 0
-        )
+        by_flags = max(self.line.count(grammar.LONG_PREFILL) or 0, seqs or 0)
+        return max(self.situation.min_context, self.least_with_same_answers, by_flags)
 
     @property
     def seen_free_bytes(self) -> float | None:
@@ -248,8 +257,12 @@ class FailedAttempt:
     @property
     def calls_for_auto(self) -> bool:
         """Only vLLM can choose the length, since its figure is but a first estimate."""
-        has_auto = self.situation.engine.has_safe_auto_length
-        return self.is_first_estimate and has_auto and not self.shows(Detail.IN_PLACE)
+        return self.is_first_estimate and self.may_use_auto and not self.shows(Detail.IN_PLACE)
+
+    @property
+    def may_use_auto(self) -> bool:
+        """With `auto`, a LongRoPE model gets no more than its original length, whatever fits."""
+        return self.situation.engine.has_safe_auto_length and self.threshold in (None, LLAMA_4)
 
     def shortfall_bytes(self, length: float | None = None) -> float | None:
         """What the cache lacks for `length` tokens, or for the full context."""

@@ -9,6 +9,7 @@ from vllm_up._policy.decide import Verdict, blamed_flags, decide
 from vllm_up._policy.failed import FailedAttempt, Tried
 from vllm_up._policy.first import opening_plan
 from vllm_up._policy.lessons import with_lesson
+from vllm_up._policy.threshold import with_threshold
 from vllm_up._request.grammar import UTILIZATION
 from vllm_up._situation import Plan, Situation
 from vllm_up._situation.failure import History, Incident
@@ -39,6 +40,7 @@ class Course:
 
 def replay(situation: Situation, checkpoint: Checkpoint | None, history: History) -> Course:
     """Answers each failure in the memory that was free then, so the same plan comes out again."""
+    situation = with_threshold(situation, checkpoint)
     moments = [replace(situation, earlier_memory=each.seen.memory) for each in history]
     moments.append(situation)
     plan, warnings = opening_plan(moments[0], checkpoint)

@@ -10,12 +10,13 @@ from vllm_up._machine.readings import Machine, Problem
 from vllm_up._memory.budget import pools
 from vllm_up._policy.actions import Action, Began, Warn
 from vllm_up._policy.disproof import is_disproved
-from vllm_up._policy.failed import Tried
+from vllm_up._policy.failed import FailedAttempt, Tried
 from vllm_up._policy.lessons import is_of_switch
 from vllm_up._policy.recall import is_shortage, without_in_vain, worth_remembering
-from vllm_up._policy.remedies.context import context_warning
+from vllm_up._policy.remedies.context import LONGER_IS_REFUSED
 from vllm_up._policy.replay import Course, replay
 from vllm_up._policy.requests import requests_warnings, with_kept_requests
+from vllm_up._policy.threshold import with_threshold
 from vllm_up._request.grammar import KV_CACHE_BYTES, MAX_MODEL_LEN, UTILIZATION, Value
 from vllm_up._situation import Cause, Change, Failure, Plan, Situation
 from vllm_up._situation.failure import History, Outcome, Record, Seen
@@ -97,7 +98,8 @@ class Launch:
 
     def with_history(self, history: History) -> "Launch":
         course = replay(self.situation, self.began.checkpoint, without_in_vain(history))
-        return replace(self, history=history, course=course)
+        situation = with_threshold(self.situation, self.began.checkpoint)
+        return replace(self, situation=situation, history=history, course=course)
 
     def with_machine(self, machine: Machine) -> "Launch":
         return replace(self, situation=replace(self.situation, machine=machine))
@@ -134,7 +136,7 @@ class Launch:
         if "fitted_len" not in figures:
             flags = {flag: value for flag, value in plan.flags.items() if flag != MAX_MODEL_LEN}
             return replace(plan, flags=flags)
-        reason = "vLLM chose the longest that fits" + context_warning(self.situation)
+        reason = f"vLLM chose the longest that fits; {LONGER_IS_REFUSED}"
         return plan.with_flag(MAX_MODEL_LEN, "auto", int(figures["fitted_len"]), reason)
 
     @property
@@ -189,7 +191,10 @@ class Launch:
     def least_tokens(self) -> int:
         """The least length that vLLM may choose for itself: `auto` has no minimum of its own."""
         if self.course.plan.flags.get(MAX_MODEL_LEN) == "auto":
-            return self.situation.min_context
+            failed = (
+                FailedAttempt(self.situation, it.plan, it.failure) for it in self.course.tried
+            )
+            return max([self.situation.min_context, *(it.least_with_same_answers for it in failed)])
         return self.situation.request.options.min_context or 0
 
     @property

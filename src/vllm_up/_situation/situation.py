@@ -48,6 +48,26 @@ class EngineReading:
 
 
 @dataclass(frozen=True)
+class Threshold:
+    """A model that vLLM builds for a context of at most this many tokens gives other answers."""
+
+    family: str
+    tokens: int
+
+    def __str__(self) -> str:
+        return f"{self.family} answers differently at {self.tokens} tokens or below"
+
+
+# Above it, vLLM turns on the tuning of attention's temperature.
+LLAMA_4 = Threshold("Llama 4", 32768)
+
+
+def long_rope(original_tokens: int) -> Threshold:
+    """Above its original length, vLLM takes the long factors for every position."""
+    return Threshold("a LongRoPE model", original_tokens)
+
+
+@dataclass(frozen=True)
 class Situation:
     request: Request
     machine: Machine
@@ -62,6 +82,8 @@ class Situation:
     earlier_memory: tuple[tuple[int, int], ...] = ()
     # How other GPUs were chosen, which `machine` and the request's variables show by now.
     moved: Change | None = None
+    # The model's, as far as it is known without a log.
+    threshold: Threshold | None = None
 
     def with_flags(self, flags: Mapping[str, Value]) -> "Situation":
         """The situation as if the line had these flags too."""

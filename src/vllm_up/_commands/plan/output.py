@@ -13,6 +13,7 @@ from vllm_up._engine.release import Regime
 from vllm_up._memory.forecast.forecast import Forecast, Load
 from vllm_up._memory.placement import emptier_gpus
 from vllm_up._policy.actions import Recalled
+from vllm_up._policy.threshold import least_with_same_answers, threshold_under
 from vllm_up._request.grammar import UTILIZATION, flag_words
 from vllm_up._serve.events import change_as_json, changed, measured, recalled
 from vllm_up._store.stored import pick
@@ -241,8 +242,12 @@ def _what_the_launcher_would_do(preview: Preview) -> str:
     situation = preview.situation
     if situation.request.keeps("context") or situation.one_of_several_nodes:
         return "the launcher may not shorten the context"
-    if (preview.forecast.max_context or 0) < situation.min_context:
+    longest = preview.forecast.max_context or 0
+    if longest < situation.min_context:
         return f"the launcher does not go below {_tokens(situation.min_context)}"
+    threshold = threshold_under(situation, preview.forecast.need.context, {})
+    if longest < least_with_same_answers(situation, threshold):
+        return f"{threshold}, so the launcher goes there only with --up-min-context"
     if situation.is_mended_at_the_cache:
         return "the launcher would serve a shorter context"
     return "the launcher would retry with a shorter context"

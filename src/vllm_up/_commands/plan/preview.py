@@ -8,6 +8,7 @@ from vllm_up._machine.checkpoint import Checkpoint
 from vllm_up._memory.forecast.forecast import Forecast, forecast, read_need
 from vllm_up._memory.forecast.holding import Holding, holding, requests_note
 from vllm_up._policy.actions import Recalled
+from vllm_up._policy.threshold import with_threshold
 from vllm_up._request.grammar import MAX_MODEL_LEN, UTILIZATION
 from vllm_up._situation import Plan, Situation
 
@@ -38,7 +39,7 @@ class Preview:
 
 def with_forecast(shown: Preview, checkpoint: Checkpoint, boards: int) -> Preview:
     """`shown`, with the forecast for its command."""
-    situation, plan = shown.situation, shown.plan
+    situation, plan = with_threshold(shown.situation, checkpoint), shown.plan
     if shown.recalled:
         # The forecast reads the fraction and `auto` from the plan, and the rest from the line.
         learned = dict(plan.flags.items() - {(MAX_MODEL_LEN, "auto")})

@@ -1,11 +1,17 @@
 """The context that vLLM derives from a config, as in its `_get_and_verify_max_len`. Pure."""
 
+from collections.abc import Mapping
+from typing import Any
+
 from vllm_up._engine import features
 from vllm_up._machine.checkpoint import UnknownError
+from vllm_up._memory.forecast.families import text_part
 from vllm_up._memory.forecast.fields import MAX_TOKENS, Fields
+from vllm_up._memory.forecast.settings import overridden
 from vllm_up._memory.forecast.shape import sliding_window
 from vllm_up._request.grammar import MAX_MODEL_LEN
 from vllm_up._situation import Situation
+from vllm_up._situation.situation import LLAMA_4, Threshold, long_rope
 
 _LENGTH_NAMES = (
     "max_position_embeddings",
@@ -41,6 +47,21 @@ def read_lengths(situation: Situation, config: Fields, text: Fields) -> tuple[in
     return given or default, limit
 
 
+def read_threshold(situation: Situation, config: Mapping[str, Any]) -> Threshold | None:
+    """The context at or below which this model answers differently. Raises UnknownError."""
+    whole = overridden(config, situation.request)
+    text = text_part(whole)
+    if whole.text("model_type") == "llama4" or text.text("model_type") == "llama4_text":
+        return LLAMA_4
+    rope = next(filter(_is_long_rope, _ropes(text)), None)
+    # Older releases choose the factors by each request's own length.
+    if rope is None or not situation.engine.has(features.LONG_ROPE_STAYS_SHORT):
+        return None
+    name = "original_max_position_embeddings"
+    original = text.optional(name, most=MAX_TOKENS) or rope.optional(name, most=MAX_TOKENS)
+    return long_rope(original) if original else None
+
+
 def _derive(situation: Situation, config: Fields, fields: Fields) -> tuple[int, int]:
     """What vLLM takes where the line names no length, and the most that it accepts."""
     engine, model_type = situation.engine, fields.text("model_type") or config.text("model_type")
@@ -66,11 +87,14 @@ def _derive(situation: Situation, config: Fields, fields: Fields) -> tuple[int, 
     if not 0 < limit <= MAX_TOKENS:
         raise UnknownError("config.json gives no usable context")
     # vLLM keeps a LongRoPE model at its original length unless it is asked for more.
-    is_long_rope = any(rope.text("rope_type", "type") in ("su", "longrope") for rope in ropes)
     original = None
-    if is_long_rope and engine.has(features.LONG_ROPE_STAYS_SHORT):
+    if any(map(_is_long_rope, ropes)) and engine.has(features.LONG_ROPE_STAYS_SHORT):
         original = fields.optional("original_max_position_embeddings", most=MAX_TOKENS)
     return min(original or limit, limit), limit
+
+
+def _is_long_rope(rope: Fields) -> bool:
+    return rope.text("rope_type", "type") in ("su", "longrope")
 
 
 def _ropes(fields: Fields) -> list[Fields]:

@@ -61,12 +61,17 @@ def make_room_for_context(failed: FailedAttempt) -> str:
     elif longest:
         length = just_under(longest) or int(longest)
         shorter = f"pass --max-model-len={length}, a little under the {longest:.0f} that fit"
+    threshold = failed.threshold
+    if threshold and longest and longest <= threshold.tokens:
+        shorter += f", though {threshold}"
     if situation.request.keeps("context"):
         shorter += " (--up-keep context forbids the launcher to)"
+    elif longest and situation.min_context <= longest < failed.least_with_same_answers:
+        shorter += f" (--up-min-context={situation.min_context} lets the launcher do so)"
     else:
         shorter += _below_minimum(failed, longest)
     ways = [*_idle_gpus(failed), shorter]
-    if situation.engine.has_safe_auto_length and not longest:
+    if failed.may_use_auto and not longest:
         ways.append("pass --max-model-len=auto")
     if situation.cache_is_fixed:
         need = failed.figure_bytes("needed_gib")

@@ -7,9 +7,10 @@ from vllm_up._memory.defaults import V0_CHUNKS_ABOVE
 from vllm_up._policy.failed import EXACT_SHARE, JITTER_BYTES, FailedAttempt, just_under
 from vllm_up._policy.remedies.cache import ceiling, fit_to_free_memory
 from vllm_up._request.grammar import CHUNKED_PREFILL, MAX_MODEL_LEN
-from vllm_up._situation import Cause, Plan, Situation
+from vllm_up._situation import Cause, Plan
 from vllm_up._units import MIB
 
+LONGER_IS_REFUSED = "longer requests will be refused"
 # Our own margins are kept while they cost less of the context than this.
 _MARGINS_MAY_COST = 0.02
 # What a warm-up may lack beyond the allocation that failed.
@@ -110,9 +111,10 @@ def cut_context(failed: FailedAttempt, shorter: int, reason: str) -> Plan | None
     length, situation = failed.context, failed.situation
     if not failed.can_pass(MAX_MODEL_LEN) or not failed.least_context <= shorter < (length or 0):
         return None
-    plan = failed.plan.with_flag(
-        MAX_MODEL_LEN, length, shorter, reason + context_warning(situation)
-    )
+    reason += f"; {LONGER_IS_REFUSED}"
+    if (threshold := failed.threshold) and shorter <= threshold.tokens:
+        reason += f", and {threshold}"
+    plan = failed.plan.with_flag(MAX_MODEL_LEN, length, shorter, reason)
     was_chunked = failed.may_hide_v0 and (length or 0) > V0_CHUNKS_ABOVE
     was_chunked |= situation.uses_v0 and bool(failed.figure("batched_tokens"))
     return keep_chunking(failed, plan) if was_chunked and shorter <= V0_CHUNKS_ABOVE else plan
@@ -123,17 +125,6 @@ def keep_chunking(failed: FailedAttempt, plan: Plan) -> Plan:
         return plan
     reason = "without it vLLM's V0 engine needs a batch as long as the context, and more memory"
     return plan.with_flag(CHUNKED_PREFILL, None, True, reason)
-
-
-def context_warning(situation: Situation) -> str:
-    """What a shorter context costs. The two families are known by name only."""
-    model = (situation.request.model or "").lower().replace("-", "").replace("_", "")
-    cost = "; longer requests will be refused"
-    if "phi3" in model or "phi4" in model:
-        return f"{cost}, and a LongRoPE model answers differently at or below its original length"
-    if "llama4" in model:
-        return f"{cost}, and Llama 4 answers differently at 32768 or below"
-    return cost
 
 
 def _cache_options(failed: FailedAttempt, longest: float) -> list[tuple[float, float]]:
