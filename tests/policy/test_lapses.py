@@ -128,6 +128,28 @@ def test_a_kill_leaves_the_record_as_it_was():
     assert paper.launch().events("recalled")[0]["outcome"] == "worked"
 
 
+@pytest.mark.parametrize(("fault", "is_kept"), [("hangs", False), ("refused", True)])
+def test_p2p_comes_back_an_hour_after_a_stall_but_not_after_an_error(fault, is_kept):
+    paper = Paper(machine=(L4, L4), p2p=fault, nccl_gpu=0)
+    paper.launch("-tp 2")
+    soon = paper.change(p2p="sound").wait(days=0.9 / 24).launch("-tp 2")
+
+    (later,) = paper.wait(days=0.2 / 24).launch("-tp 2").plans
+
+    assert [plan.env["NCCL_P2P_DISABLE"] for plan in soon.plans] == ["1"]
+    assert ("NCCL_P2P_DISABLE" in later.env, bool(later.flags)) == (is_kept, is_kept)
+
+
+def test_a_path_that_still_hangs_after_that_hour_is_given_up_again():
+    paper = Paper(machine=(L4, L4), p2p="hangs", nccl_gpu=0)
+    paper.launch("-tp 2")
+
+    later = paper.wait(days=1).launch("-tp 2")
+
+    assert (later.remedied, bool(later.served)) == (["p2p"], True)
+    assert len(paper.launch("-tp 2").plans) == 1
+
+
 def test_a_vague_error_of_nccls_is_not_remembered():
     paper = Paper(machine=(L4, L4), p2p="vague", nccl_gpu=0)
     assert "all_reduce" not in paper.launch("-tp 2").served["kernels"]

@@ -28,6 +28,9 @@ from vllm_up._situation.failure import History, Incident, Memory, Outcome, Recor
 from vllm_up._units import GIB, MIB
 
 LAPSE_S = 7 * 24 * 3600
+# Ranks also stand still for a volume that hangs or a process that is paused. A wrong guess slows
+# every request, whereas finding a broken path again costs one timeout.
+STALL_LAPSE_S = 3600
 # For this long a launch that gave up need not repeat all its attempts.
 HOPELESS_FOR_S = 600
 _SAME_FREE_SHARE = 0.05
@@ -168,7 +171,8 @@ def _can_be_seen(failure: Failure) -> bool:
 def _is_too_old(incident: Incident, history: History, now: Seen) -> bool:
     """A time in the future says that a clock is wrong, and so nothing of an age."""
     if not incident.was_in_vain:
-        return not 0 <= now.time - incident.seen.time <= LAPSE_S
+        lapse_s = STALL_LAPSE_S if Detail.HANG in incident.failure.details else LAPSE_S
+        return not 0 <= now.time - incident.seen.time <= lapse_s
     gave_up = history[-1].seen
     return gave_up.place != now.place or not 0 <= now.time - gave_up.time < HOPELESS_FOR_S
 
