@@ -31,6 +31,7 @@ def podman_env(docker, image, folder):
         "CONTAINERS_CONF": str(folder / "containers.conf"),
         "CONTAINERS_STORAGE_CONF": str(folder / "storage.conf"),
         "XDG_CACHE_HOME": str(folder / "cache"),
+        "XDG_DATA_HOME": str(folder / "data"),
         "PATH": os.environ["PATH"],
     }
     docker("save", "-o", folder / "image.tar", image)

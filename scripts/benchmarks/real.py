@@ -76,7 +76,7 @@ class Containers:
         volumes = [volume for volume in VOLUMES if not volume.startswith(f"{VLLM.parent}:")]
         volumes += [f"{self._vllm}:{VLLM.parent}", f"{models}:/root/.cache/huggingface"]
         self._options = run_options({**ENV, "HF_HUB_OFFLINE": "1"}, volumes)
-        self._env = {**docker.env, "XDG_CACHE_HOME": str(folder / "cache")}
+        self._env = {**docker.env, "XDG_DATA_HOME": str(folder / "data")}
 
     def serve(self, *, ours: bool) -> Cost:
         for bytecode in list(self._vllm.rglob("__pycache__")):

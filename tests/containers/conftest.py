@@ -13,4 +13,5 @@ def host(docker, sim, simulated_images):
         name: docker.env[name] for name in ("DOCKER_HOST", "DOCKER_CONFIG") if name in docker.env
     }
     env |= {"PATH": f"{sim.folder}/bin:{docker.env['PATH']}", "LD_LIBRARY_PATH": ""}
+    env["XDG_DATA_HOME"] = str(docker.folder / "data")
     return {**env, "XDG_CACHE_HOME": str(docker.folder / "cache")}

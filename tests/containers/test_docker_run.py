@@ -167,7 +167,7 @@ def test_a_compose_project_gets_an_override_file_for_its_stock_image(
     service["command"] = f"--model org/model --port {sim.port} --api-key very-secret"
     service |= {"entrypoint": entrypoint} if entrypoint else {}
     (sim.folder / "compose.yaml").write_text(json.dumps({"services": {"llm": service}}))
-    host = {**docker.env, "XDG_CACHE_HOME": str(docker.folder / "cache")}
+    host = {**docker.env, "XDG_DATA_HOME": str(docker.folder / "data")}
     project = ("compose", "-p", f"{PREFIX}-{sim.port}")
 
     assert sim.launch("docker", *project, "up", "-d", env=host).wait(60) == 0

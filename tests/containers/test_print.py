@@ -25,6 +25,7 @@ def clients(sim, tmp_path_factory):
     sim.install()
     # So the single file is built once.
     sim.env["XDG_CACHE_HOME"] = str(tmp_path_factory.getbasetemp() / "cache")
+    sim.env["XDG_DATA_HOME"] = str(tmp_path_factory.getbasetemp() / "data")
     sim.env |= {"DOCKER_HOST": f"unix://{sim.folder}/none.sock", "HOME": str(sim.folder)}
     for name in ("docker", "podman"):
         sim.script(name, CLIENT)

@@ -16,6 +16,7 @@ from vllm_up._containers.rewrite import FOLDER
 
 pytestmark = [pytest.mark.docker, pytest.mark.install, pytest.mark.xdist_group("docker")]
 
+NOWHERE = dict.fromkeys(("XDG_DATA_HOME", "XDG_CACHE_HOME"), "/proc/nowhere")
 # Prints whether the launcher is mounted, and its own arguments.
 SHOW = ("sh", "-c", f'test -e {FOLDER}/vllm-up && echo with "$@" || echo without "$@"', "sh")
 
@@ -60,7 +61,7 @@ def test_the_launcher_goes_in_and_takes_only_its_own_options(run, options, lead)
 @pytest.mark.parametrize(
     ("how", "why"),
     [
-        ({"options": "", "env": {"XDG_CACHE_HOME": "/proc/nowhere"}}, "cannot be written"),
+        ({"options": "", "env": NOWHERE}, "cannot be written"),
         ({"options": "--tmpfs /opt"}, "a mount of its own covers"),
         ({"options": "-e PYTHONHOME=/nowhere"}, "no Python 3.10"),
         ({"options": "-e PATH", "lead": "env docker"}, "PATH without a value"),

@@ -17,7 +17,7 @@ from typing import NoReturn
 
 from vllm_up._commands.serve import replace_by
 from vllm_up._containers.apptainer import find_verb, rewrite_apptainer
-from vllm_up._containers.bundle import cached_folder
+from vllm_up._containers.bundle import cached_folder, with_lasting_folder
 from vllm_up._containers.client import ask_switches, find_client
 from vllm_up._containers.compose import rewrite_compose
 from vllm_up._containers.daemon import DockerDaemon
@@ -35,6 +35,7 @@ from vllm_up._containers.line import (
 from vllm_up._containers.project import read_project
 from vllm_up._containers.rewrite import (
     Host,
+    Image,
     Rewritten,
     additions_for,
     has_launcher,
@@ -204,10 +205,30 @@ def _rewritten_run(
     ours = _options_inside(given, env, inside)
     daemon, gpus = DockerDaemon(line, env), measure({}, gpus=True).gpus
     options = vendor_of(gpus).docker_options(gpus, daemon.info) if gpus else ()
-    host = Host(str(cached_folder(env)), options, daemon.is_podman)
     image = daemon.image(line, may_pull=may_run)
-    if not may_run:
-        return rewrite(line, image, host, inside, ours)
+
+    def mounting(folder: Path) -> Rewritten:
+        host = Host(str(folder), options, daemon.is_podman)
+        if not may_run:
+            return rewrite(line, image, host, inside, ours)
+        return _tried(line, image, host, inside, ours, daemon=daemon)
+
+    done, warning = with_lasting_folder(env, mounting, has_trial=may_run)
+    if warning is None or line.last("--restart") in (None, "no"):
+        return done
+    return replace(done, warning="; ".join(filter(None, [done.warning, warning])))
+
+
+def _tried(
+    line: RunLine,
+    image: Image,
+    host: Host,
+    inside: Mapping[str, str],
+    ours: Mapping[str, str],
+    *,
+    daemon: DockerDaemon,
+) -> Rewritten:
+    """The new line, with those of our additions that work in a trial run."""
     additions, warning = additions_for(line, image, host, inside, ours), None
     if options := missing_gpu_options(line, host, {**image.env, **inside}):
         try:

@@ -4,6 +4,7 @@ The libraries lie under `lib/`. The top holds only what runs inside vLLM, so tha
 on vLLM's PYTHONPATH without shadowing any of the image's packages.
 """
 
+import contextlib
 import hashlib
 import importlib.metadata
 import importlib.util
@@ -13,13 +14,17 @@ import os
 import sys
 import tempfile
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
+from typing import TypeVar
 
+from vllm_up._containers.line import TrialError
 from vllm_up._containers.rewrite import FOLDER, PROFILE
 from vllm_up._errors import LauncherError
 from vllm_up._helper import ARCHIVE
-from vllm_up._request.folders import user_cache
+from vllm_up._request.folders import home, user_cache, user_data
+
+_T = TypeVar("_T")
 
 # Each distribution, and the module that it provides. PyYAML works without its C extension.
 _LIBRARIES = {
@@ -66,12 +71,40 @@ def write_folder(folder: Path) -> None:
 
 
 def cached_folder(env: Mapping[str, str]) -> Path:
-    """A folder in the user's cache that holds this launcher, written if need be.
+    """A folder in the user's cache that holds this launcher, for what is never restarted."""
+    return _folder_in(user_cache(env), "XDG_CACHE_HOME")
 
-    It has to outlast us: a container may be detached, or restarted next week.
+
+def with_lasting_folder(
+    env: Mapping[str, str], use: Callable[[Path], _T], *, has_trial: bool
+) -> tuple[_T, str | None]:
+    """What `use` makes of a folder that holds this launcher, and a warning if that may not last.
+
+    A container mounts it at each restart, and caches get cleared, so it lies with the user's data.
+    The cache serves where that cannot be written, or where `use` finds that it cannot be mounted.
     """
+    data, cache = user_data(env), user_cache(env)
+    # A cache may have been moved since the daemon cannot see the home, which only a trial shows.
+    is_doubtful = not (has_trial or env.get("XDG_DATA_HOME") or cache == home(env) / ".cache")
+    if data and not is_doubtful:
+        try:
+            folder = _folder_in(data, "XDG_DATA_HOME")
+        except LauncherError:
+            pass
+        else:
+            with contextlib.suppress(TrialError):
+                return use(folder), None
+    folder = cached_folder(env)
+    return use(folder), (
+        f"the container cannot restart once the cache {folder.parent} is cleared; "
+        "set XDG_DATA_HOME to a folder that you can write and the container can mount"
+    )
+
+
+def _folder_in(base: Path, variable: str) -> Path:
+    """One for each build, written if need be. None is deleted, since a container may mount it."""
     content = [Path(ARCHIVE).read_bytes()] if ARCHIVE else _files().values()
-    parent = user_cache(env) / "vllm-up"
+    parent = base / "vllm-up"
     folder = parent / hashlib.sha256(b"\0".join(content)).hexdigest()[:16]
     try:
         if not (folder / "vllm-up").exists():
@@ -87,7 +120,7 @@ def cached_folder(env: Mapping[str, str]) -> Path:
         if not os.access(folder / "vllm-up", os.F_OK):
             raise LauncherError(
                 f"the launcher cannot be written to {parent} ({error.strerror}); "
-                "set XDG_CACHE_HOME to a folder that you can write"
+                f"set {variable} to a folder that you can write"
             ) from None
     return folder.absolute()
 

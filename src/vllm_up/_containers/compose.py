@@ -13,7 +13,7 @@ from pathlib import Path
 
 import yaml
 
-from vllm_up._containers.bundle import cached_folder
+from vllm_up._containers.bundle import with_lasting_folder
 from vllm_up._containers.client import ask
 from vllm_up._containers.daemon import DockerDaemon
 from vllm_up._containers.line import UncertainError
@@ -50,12 +50,15 @@ def rewrite_compose(project: Project, ours: Ours, *, may_run: bool) -> Rewritten
     daemon = functools.cache(lambda: DockerDaemon(project.engine, project.env))
     may_run = may_run and not project.has("--dry-run")
     names = project.services if project.has("--no-deps") else ()
-    added, left = {}, []
+    added, left, warnings = {}, [], []
     for name in names or before.get("services") or ():
         service = read_service(project, before, name)
         try:
-            if additions := _additions(project, service, daemon, ours, may_run=may_run):
+            additions, warning = _additions(project, service, daemon, ours, may_run=may_run)
+            if additions:
                 added[name] = _as_override(project, service, additions)
+            if warning and service.config.get("restart") not in (None, "no"):
+                warnings.append(f"service {name}: {warning}")
         except UncertainError as error:
             left.append(f"service {name}: {error}")
     if not added:
@@ -70,8 +73,9 @@ def rewrite_compose(project: Project, ours: Ours, *, may_run: bool) -> Rewritten
     _require_only_additions(before, project.started([*files, override]), added)
     _require_only_additions(whole, project.whole([*files, override]), added)
     change = Change("--file", None, override, f"it puts the launcher into {', '.join(added)}")
-    warning = f"left unchanged, without the launcher: {'; '.join(left)}" if left else None
-    return Rewritten(project.words([*files, override]), (change,), warning)
+    if left:
+        warnings.append(f"left unchanged, without the launcher: {'; '.join(left)}")
+    return Rewritten(project.words([*files, override]), (change,), "; ".join(warnings) or None)
 
 
 def _additions(
@@ -81,21 +85,28 @@ def _additions(
     ours: Ours,
     *,
     may_run: bool,
-) -> Additions | None:
-    """What a service needs. None if it does not start vLLM, or has the launcher already."""
+) -> tuple[Additions | None, str | None]:
+    """What a service needs, and a warning if its launcher may not last.
+
+    It needs nothing if it does not start vLLM, or has the launcher already.
+    """
     line = service.line
     if has_launcher(line):
-        return None
+        return None, None
     image = _image(project, service, daemon, may_run=may_run)
     if image is None or not service.runs_vllm(image):
-        return None
+        return None, None
     if service.unknown:
         raise UncertainError(service.unknown)
-    host = Host(str(cached_folder(project.env)), is_podman=daemon().is_podman)
-    additions = additions_for(line, image, host, service.env, ours(service.env))
-    if may_run:
-        daemon().try_launcher(line, service.env, additions, host)
-    return additions
+
+    def mounting(folder: Path) -> Additions:
+        host = Host(str(folder), is_podman=daemon().is_podman)
+        additions = additions_for(line, image, host, service.env, ours(service.env))
+        if may_run:
+            daemon().try_launcher(line, service.env, additions, host)
+        return additions
+
+    return with_lasting_folder(project.env, mounting, has_trial=may_run)
 
 
 def _image(

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from vllm_up._containers.client import Done, ask, json_object, last_words
-from vllm_up._containers.line import RunLine, UncertainError
+from vllm_up._containers.line import RunLine, TrialError, UncertainError
 from vllm_up._containers.rewrite import (
     LAUNCHER,
     Additions,
@@ -129,7 +129,7 @@ class DockerDaemon:
                 f"the image {line.image} has no Python 3.10 or later as `python3` on its PATH"
             )
         if done.returncode:
-            raise UncertainError(f"a trial run in {line.image} failed: {last_words(done)}")
+            raise TrialError(f"a trial run in {line.image} failed: {last_words(done)}")
         scripts = [word for word in additions.command if re.fullmatch(r"[\w/.][\w/.-]*\.sh", word)]
         if scripts and additions.place is None:
             done = self._docker("run", *options, "--entrypoint=cat", line.image, *scripts)

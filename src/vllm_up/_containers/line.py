@@ -107,6 +107,10 @@ class UncertainError(LauncherError):
     """The launcher cannot be put into a line with certainty, so the line is to run unchanged."""
 
 
+class TrialError(UncertainError):
+    """The launcher did not run in a trial, perhaps because its folder cannot be mounted."""
+
+
 @dataclass(frozen=True)
 class Mount:
     # A path of the host's, a volume's name, or nothing.

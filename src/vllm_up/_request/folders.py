@@ -1,7 +1,9 @@
 """Where the caches and a model's files are, by the rules of huggingface_hub, not imported here."""
 
+import contextlib
 import glob
 import os
+import pwd
 import re
 import string
 from collections.abc import Collection, Mapping
@@ -13,6 +15,8 @@ from vllm_up._request.request import Request
 # Where `vllm-up docker run --rm` mounts a volume, if the line has none for its models.
 SPARE_VOLUME = "/var/cache/vllm-up"
 _REPOSITORY = r"(?a)(?:\w[\w.-]{0,95}/)?\w[\w.-]{0,95}"
+# A snap sets XDG_DATA_HOME to a folder of its revision, also for an editor's terminal.
+_OF_A_SNAP = r"/snap/[^/]+/x?\d+(?:/|$)"
 # Only the outside of a container knows who set a variable, and only the inside what is kept where.
 # So this hands in the image's own values of the variables below, in order, with colons between.
 IMAGE_CACHES = "VLLMUP_IMAGE_CACHES"
@@ -25,6 +29,30 @@ def home(env: Mapping[str, str]) -> Path:
 
 def user_cache(env: Mapping[str, str]) -> Path:
     return _expanded(env.get("XDG_CACHE_HOME") or "~/.cache", env)
+
+
+def user_data(env: Mapping[str, str]) -> Path | None:
+    """Where this user's lasting files belong. None if there is no such place."""
+    given = _expanded(env.get("XDG_DATA_HOME", ""), env)
+    if given.is_absolute() and not re.search(_OF_A_SNAP, str(given)):
+        folder = given
+    else:
+        folder = Path(env.get("SNAP_REAL_HOME") or home(env)) / ".local/share"
+    if not folder.is_absolute():
+        return None
+    # Under `sudo -E`, a ~/.local that root makes would lock its user out of that.
+    if os.geteuid() == 0 and _nearest_owner(folder) != 0:
+        with contextlib.suppress(KeyError):
+            return Path(pwd.getpwuid(0).pw_dir) / ".local/share"
+        return None
+    return folder
+
+
+def _nearest_owner(path: Path) -> int | None:
+    for each in (path, *path.parents):
+        with contextlib.suppress(OSError):
+            return each.stat().st_uid
+    return None
 
 
 def vllm_cache(env: Mapping[str, str]) -> Path:
