@@ -275,6 +275,7 @@ def _write_override(
     digest = hashlib.sha256(text.encode()).hexdigest()[:16]
     cached = user_cache(env).absolute() / "vllm-up" / f"compose.{digest}.yaml"
     try:
+        cached.parent.mkdir(parents=True, exist_ok=True)
         write_atomically(cached, text)
     except OSError as error:
         raise UncertainError(f"{cached} cannot be written: {error.strerror}") from None
