@@ -169,7 +169,11 @@ _MARKERS: dict[Marker, tuple[VllmMessage | str, ...]] = {
         only_in("0.34+", rf"auto reduced max_model_len {_FITTED}"),
     ),
     Marker.PROGRESS: (
-        only_in("0.10.1+", r"Resolved architecture(?:: Llama(?P<llama_generation>4)For)?"),
+        only_in(
+            "0.10.1+",
+            r"Resolved architecture(?:: Llama(?P<llama_generation>4)For)?",
+            "Llama4ForCausalLM",
+        ),
         only_in("0.9.2+", r"Using max model len (?P<max_model_len>\d{1,18})"),
         only_in("0.14+", r"distributed_init_method=(?:tcp|file):"),
     ),
