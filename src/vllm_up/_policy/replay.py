@@ -83,9 +83,27 @@ def _after_loss(course: Course, now: Situation, incident: Incident) -> Course:
     if lower is None:
         return course
     failed = FailedAttempt(now, course.tried[-1].plan, incident.failure)
+    failed = _without_visitor(failed, incident.lost_bytes)
     if not course.was_lowered and (plan := lost.with_fitting_context(failed, lower)):
         return replace(course, plan=plan, was_lowered=True)
     return replace(course, verdict=lost.verdict_for(incident.failure, course.lost_bytes))
+
+
+def _without_visitor(failed: FailedAttempt, lost_bytes: float) -> FailedAttempt:
+    """The attempt at the fraction that was its own, if a neighbour took the rest as it loaded.
+
+    vLLM counts such a neighbour against its cache, so a lower fraction does not cost that again.
+    What the driver keeps, or what is taken after the sizing, leaves no such gap in vLLM's figures.
+    """
+    weights, cache, budget = failed.figure_bytes("weights_gib"), failed.cache_bytes, failed.budget
+    if not (weights and cache and budget):
+        return failed
+    total = budget.tightest.total_bytes
+    gap = failed.fraction * total - weights - cache
+    taken = min(lost_bytes, gap - budget.allowance_bytes)
+    if gap < lost_bytes or taken <= 0:
+        return failed
+    return failed.with_plan(failed.at_fraction(failed.fraction - taken / total, ""))
 
 
 def _after_drift(course: Course, now: Situation) -> Course:
