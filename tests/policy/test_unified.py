@@ -2,7 +2,7 @@
 
 import pytest
 
-from rigs.hardware import THOR, model
+from rigs.hardware import ORIN_NANO, SPARK, THOR, model
 from rigs.paper import Neighbour, Paper
 
 U, LEN = "--gpu-memory-utilization", "--max-model-len"
@@ -31,3 +31,20 @@ def test_memory_that_goes_after_the_sizing_still_comes_out_of_the_cache(gib):
     launch = paper.launch("", Neighbour(end=gib))
 
     assert (len(launch.plans), launch.verdict) == (2, None)
+
+
+def test_a_cut_for_a_neighbour_that_is_smaller_than_the_noise_is_not_kept():
+    paper, line = Paper("0.34.0", model(3.52, 128, 800, 0.315, 0.06), ORIN_NANO), f"{U} 0.87"
+    whole = plain(paper, line)
+    assert paper.launch(line, Neighbour(import_s=0.126)).served["seqs"] < whole["seqs"]
+
+    served = paper.launch(line).served
+
+    assert (served["seqs"], served["tokens"]) == (whole["seqs"], whole["tokens"])
+
+
+def test_a_cut_that_so_little_could_not_have_spared_is_kept():
+    paper = Paper("0.30.0", model(60, 512, 1 << 20), SPARK)
+    assert len(paper.launch("", Neighbour(import_s=0.126)).plans) > 1
+
+    assert len(paper.launch().plans) == 1

@@ -1,13 +1,17 @@
-"""Whether a running engine shows that a cut was not needed, as after a neighbour that has gone."""
+"""Whether a cut was only for a neighbour, by a running engine or by the memory after a failure."""
 
 import math
 from collections.abc import Mapping
 from dataclasses import replace
 
+from vllm_up._machine.readings import Machine
 from vllm_up._memory import defaults
+from vllm_up._memory.budget import pools
 from vllm_up._policy.failed import FailedAttempt
-from vllm_up._policy.recall import is_shortage
+from vllm_up._policy.lost import has_less_free
+from vllm_up._policy.recall import could_decide_cuts, is_shortage
 from vllm_up._policy.replay import Course
+from vllm_up._policy.responses import RESPONSES
 from vllm_up._request.grammar import BATCHED_TOKENS, MAX_MODEL_LEN, MAX_NUM_SEQS
 from vllm_up._situation import Cause, Failure, Situation
 
@@ -22,6 +26,24 @@ def is_disproved(situation: Situation, course: Course, figures: Mapping[str, flo
         situation.as_run(course.plan), course.plan, Failure(Cause.OTHER, (), figures)
     )
     return _context_would_fit(running, course) or _batches_would_fit(running, course)
+
+
+def shows_others(before: Situation, course: Course, now: Machine) -> bool:
+    """Whether the reading after a failed attempt shows that others took memory meanwhile.
+
+    Less than readings vary by counts too, if the cache lacked no more and something was cut for
+    that. A launch that ran out of memory keeps its lesson, since repeating that can hurt the host.
+    """
+    if before.on_cpu:
+        return False
+    if has_less_free(before, now):
+        return True
+    shortages = [each.failure for each in course.tried if is_shortage(each.incident)]
+    if not (shortages and all(RESPONSES[each.cause].wants_cache for each in shortages)):
+        return False
+    pairs = zip(pools(before), pools(replace(before, machine=now)), strict=False)
+    less = max((old.spare_bytes - new.spare_bytes for old, new in pairs), default=0)
+    return could_decide_cuts(before, course, less)
 
 
 def _context_would_fit(running: FailedAttempt, course: Course) -> bool:

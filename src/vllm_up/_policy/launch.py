@@ -39,10 +39,11 @@ from vllm_up._policy.actions import (
 )
 from vllm_up._policy.death import after_death, follow_server
 from vllm_up._policy.decide import Verdict
+from vllm_up._policy.disproof import shows_others
 from vllm_up._policy.failed import CONTEXT_BYTES
 from vllm_up._policy.inspected import with_findings, with_line_findings
 from vllm_up._policy.lessons import is_of_switch, may_be_of_switch
-from vllm_up._policy.lost import gained_bytes, has_less_free, missing_bytes
+from vllm_up._policy.lost import gained_bytes, missing_bytes
 from vllm_up._policy.mend import answer_report, mismatch_warning, offered_too_much
 from vllm_up._policy.recall import (
     is_of_fixed_cache,
@@ -362,8 +363,7 @@ def _recover(launch: Launch, measured: Measured) -> Transition:
         return _replan(launch, measured.machine)
     lost = missing_bytes(before, measured.machine, last.failure)
     was_over, actions = launch.course.verdict is not None, list[Action]()
-    others_came = not before.on_cpu and has_less_free(before, measured.machine)
-    if others_came or measured.waited_s > _OWN_MEMORY_S:
+    if shows_others(before, launch.course, measured.machine) or measured.waited_s > _OWN_MEMORY_S:
         launch = launch.with_machine(measured.machine) if lost else launch
         launch = launch.with_history((*earlier, replace(last, had_visitor=True, lost_bytes=lost)))
         actions.append(Remember(launch.record(Outcome.TRYING)))
