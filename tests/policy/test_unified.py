@@ -2,7 +2,7 @@
 
 import pytest
 
-from rigs.hardware import ORIN_NANO, SPARK, THOR, model
+from rigs.hardware import GIB, ORIN_NANO, SPARK, THOR, model
 from rigs.paper import Neighbour, Paper
 
 U, LEN = "--gpu-memory-utilization", "--max-model-len"
@@ -48,3 +48,34 @@ def test_a_cut_that_so_little_could_not_have_spared_is_kept():
     assert len(paper.launch("", Neighbour(import_s=0.126)).plans) > 1
 
     assert len(paper.launch().plans) == 1
+
+
+@pytest.mark.parametrize("attempts", [2, 6])
+@pytest.mark.parametrize("moment", ["import_s", "compile_s"])
+def test_auto_gets_back_the_context_that_a_cap_for_an_unseen_leaver_took(moment, attempts):
+    paper, line = Paper("0.35.0", model(1.9, 128, 32768, 0.3, 0.1), ORIN_NANO), f"{LEN} auto"
+
+    launch = paper.launch(f"{line} --up-attempts {attempts}", Neighbour(0.63, **{moment: 0}))
+
+    assert launch.plans[0].flags[U] < launch.plans[1].flags[U] < 0.85
+    assert launch.served["max_model_len"] == plain(paper, line)["max_model_len"]
+
+
+def test_the_reserve_costs_auto_no_context_and_the_floor_stays():
+    paper = Paper("0.30.0", model(60, 512, 1 << 20), SPARK)
+
+    launch = paper.launch(f"{LEN} auto")
+
+    assert launch.causes == ["kv_too_small"]
+    assert GIB < launch.served["left"] < 3 * GIB
+    assert paper.launch(f"{LEN} auto").words == launch.words[1:]
+
+
+@pytest.mark.parametrize(
+    "more", ["--up-attempts 2", "--up-reserve 12G", "--up-memory 90G", "--up-keep utilization"]
+)
+def test_a_start_under_auto_is_left_alone_where_the_cap_may_not_be_lifted(more):
+    launch = Paper("0.30.0", model(60, 512, 1 << 20), SPARK).launch(f"{U} 0.9 {LEN} auto {more}")
+
+    assert launch.served
+    assert len(launch.plans) == 1

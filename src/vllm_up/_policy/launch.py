@@ -44,7 +44,7 @@ from vllm_up._policy.failed import CONTEXT_BYTES
 from vllm_up._policy.inspected import with_findings, with_line_findings
 from vllm_up._policy.lessons import is_of_switch, may_be_of_switch
 from vllm_up._policy.lost import gained_bytes, missing_bytes
-from vllm_up._policy.mend import answer_report, mismatch_warning, offered_too_much
+from vllm_up._policy.mend import answer_report, mismatch_warning, offered_too_much, shortened_by_cap
 from vllm_up._policy.recall import (
     is_of_fixed_cache,
     is_of_memory,
@@ -199,6 +199,8 @@ def _watch(launch: Launch) -> Transition:
     summary = launch.summary
     if chose_too_little(summary, launch.least_tokens):
         return launch, [Do.ABORT]
+    if failure := shortened_by_cap(launch):
+        return replace(launch, failure=failure), [Do.ABORT]
     # Such a server need not be asked, so the rest of its start is saved.
     situation, figures = launch.situation, summary.figures
     may_learn = situation.engine.shares_fitted_length or situation.may_be_mended

@@ -17,8 +17,9 @@ from vllm_up._memory.budget import GPU_NOISE_BYTES
 from vllm_up._policy.actions import Answer
 from vllm_up._policy.decide import as_failed, decide, is_mend, remedies_for
 from vllm_up._policy.failed import FailedAttempt
+from vllm_up._policy.recall import is_of_memory
 from vllm_up._policy.remedies.solved import has_large_batches, may_measure
-from vllm_up._policy.state import Launch, Transition, report_changes
+from vllm_up._policy.state import Figures, Launch, Transition, report_changes
 from vllm_up._request.grammar import MAX_MODEL_LEN, UTILIZATION
 from vllm_up._situation import Cause, Detail, Failure, Plan
 from vllm_up._situation.causes import GPU_OUT_OF_MEMORY
@@ -61,12 +62,7 @@ def _failure(launch: Launch, report: Reported) -> Failure:
         hits = Scanner(RULES, live=True).feed(f"{report.error}\n".encode())
         failure = diagnose(read_on(replace(summary, matches=()), hits), None)
     else:
-        failure = Failure(
-            Cause.KV_TOO_SMALL,
-            ("vLLM shortened the context",),
-            summary.figures,
-            frozenset([Detail.FITTED]),
-        )
+        failure = _shortened(summary.figures)
     # A cache that is sized for good counts as sized after the graphs, in eager mode too.
     details = (
         {Detail.IN_PLACE}
@@ -75,6 +71,11 @@ def _failure(launch: Launch, report: Reported) -> Failure:
     )
     failure = replace(failure, details=failure.details | details)
     return failure.quoted(launch.situation.request.secrets)
+
+
+def _shortened(figures: Figures) -> Failure:
+    evidence = ("vLLM shortened the context",)
+    return Failure(Cause.KV_TOO_SMALL, evidence, figures, frozenset([Detail.FITTED]))
 
 
 def _at_check(launch: Launch, report: Reported, failed: FailedAttempt) -> Transition:
@@ -162,6 +163,25 @@ def _mend(launch: Launch, failed: FailedAttempt, can: set[str]) -> Transition:
     # The context is reported once the server has it.
     mended, changes = report_changes(mended, with_context=False)
     return mended, [*changes, Answer(answer)]
+
+
+def shortened_by_cap(launch: Launch) -> Failure | None:
+    """The failure of the line's own `auto` under the first cap, if only a retry can lift that.
+
+    The cap rests on a reading from before the start, and keeps a reserve that may cost no context.
+    """
+    situation, figures = launch.situation, launch.log.figures
+    if not (situation.unified and situation.asks_for_auto) or launch.told.by_process:
+        return None
+    # An extensible cache is fitted twice, and its size is logged after the second time.
+    is_final = "fitted_len" in figures and "kv_tokens" in figures
+    if not is_final or any(is_of_memory(each.failure) for each in launch.history):
+        return None
+    failure = _shortened({**figures, "estimated_max_len": figures["fitted_len"]})
+    failed = as_failed(situation, launch.plan, failure, launch.course.answered)
+    # Where vLLM may refuse the higher fraction, an attempt has to be left for going back.
+    needed = 2 if failed.situation.regime.checks else 1
+    return failure if launch.attempts_left >= needed and next(remedies_for(failed), None) else None
 
 
 def offered_too_much(launch: Launch, offered_tokens: float | None) -> Failure | None:
