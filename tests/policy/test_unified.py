@@ -4,6 +4,12 @@ import pytest
 
 from rigs.hardware import GIB, ORIN_NANO, SPARK, THOR, model
 from rigs.paper import Neighbour, Paper
+from rigs.situations import on, situation
+from vllm_up._logs.events import Logged
+from vllm_up._logs.log import LogSummary
+from vllm_up._policy.actions import Began, Do
+from vllm_up._policy.launch import step
+from vllm_up._policy.state import Launch
 
 U, LEN = "--gpu-memory-utilization", "--max-model-len"
 TIGHT = model(38.8, 128, 32768, peak_gib=0.3, graphs_gib=0.2)
@@ -79,3 +85,26 @@ def test_a_start_under_auto_is_left_alone_where_the_cap_may_not_be_lifted(more):
 
     assert launch.served
     assert len(launch.plans) == 1
+
+
+@pytest.mark.parametrize("version", ["0.6.6", "0.34.0"])
+def test_a_quiet_log_does_not_hide_a_neighbour_that_leaves_during_the_imports(version):
+    paper = Paper(version, model(30, 32, 32768), SPARK, {"VLLM_LOGGING_LEVEL": "WARNING"})
+    line = f"{U} 0.51"
+
+    launch = paper.launch(line, Neighbour(45, import_s=0))
+
+    assert launch.plans[0].flags[U] < 0.51
+    assert launch.served["cache"] == plain(paper, line)["cache"]
+
+
+@pytest.mark.parametrize(("line", "readings"), [("--log-level WARNING", 30), ("", 0)])
+def test_only_a_quiet_start_is_measured_over_and_over_and_only_for_a_minute(line, readings):
+    launch, _actions = step(Launch(situation(line, "0.35.0", **on(SPARK))), Began())
+    actions = []
+
+    for _ in range(3000):
+        launch, more = step(launch, Logged(LogSummary()))
+        actions += more
+
+    assert actions == [Do.MEASURE] * readings

@@ -76,6 +76,8 @@ _MAX_REPLANS = 3
 _OWN_MEMORY_S = 5
 # About as long as vLLM's imports take, after which plain vLLM would look at the memory.
 _IMPORTS_S = 15
+# An attempt tells its log ten times a second, so this is every 2 s for the slowest imports' minute.
+_QUIET_READINGS = range(0, 600, 20)
 _UNFINISHED = Failure(
     Cause.HOST_OOM,
     ("the last attempt began and never ended",),
@@ -169,7 +171,7 @@ def _start(launch: Launch, before: list[Action]) -> Transition:
     launch = replace(launch, stage=Stage.STARTING, starts=launch.starts + 1)
     launch = replace(launch, log=LogSummary(), told=Told(), failure=None, ended=None)
     may_gain = has_neighbours(launch.situation) and _may_replan(launch)
-    launch, changes = report_changes(replace(launch, awaits_reading=may_gain))
+    launch, changes = report_changes(replace(launch, awaits_reading=may_gain, quiet_ticks=0))
     return launch, [*before, *changes, Do.START]
 
 
@@ -218,9 +220,18 @@ def _watch(launch: Launch) -> Transition:
         why = "the cache is larger than it was last time, so the start is planned again"
         launch, actions = _forget(launch, shortages, why)
         return launch, [*actions, Do.ABORT]
-    if launch.awaits_reading and (summary.core_began or launch.told.workers):
+    return _measure_again(launch) if launch.awaits_reading else (launch, [])
+
+
+def _measure_again(launch: Launch) -> Transition:
+    """Measures as the engine begins, or repeatedly if a quiet log hides that under a first cap."""
+    if launch.log.core_began or launch.told.workers:
         return replace(launch, awaits_reading=False), [Do.MEASURE]
-    return launch, []
+    is_capped = launch.situation.unified and UTILIZATION in launch.plan.flags
+    if launch.situation.request.logs_progress or not is_capped:
+        return launch, []
+    is_due = launch.quiet_ticks in _QUIET_READINGS
+    return replace(launch, quiet_ticks=launch.quiet_ticks + 1), [Do.MEASURE] if is_due else []
 
 
 def _forget(launch: Launch, disproved: Sequence[Incident], why: str) -> Transition:

@@ -89,6 +89,8 @@ class Launch:
     told: Told = field(default_factory=Told)
     # Others held memory before vLLM's imports, and that reading has yet to be repeated.
     awaits_reading: bool = False
+    # How often a log that shows no progress has been looked at meanwhile.
+    quiet_ticks: int = 0
     # What was seen to be wrong with the line. It decides nothing, and is told again in a verdict.
     findings: tuple[Problem, ...] = ()
     # A failure that waits for its attempt to end, or for a look at the machine, and that end.
