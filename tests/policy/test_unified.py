@@ -12,6 +12,7 @@ from vllm_up._policy.launch import step
 from vllm_up._policy.state import Launch
 
 U, LEN = "--gpu-memory-utilization", "--max-model-len"
+LONG = model(40, 512, 1 << 20)
 TIGHT = model(38.8, 128, 32768, peak_gib=0.3, graphs_gib=0.2)
 
 
@@ -50,7 +51,7 @@ def test_a_cut_for_a_neighbour_that_is_smaller_than_the_noise_is_not_kept():
 
 
 def test_a_cut_that_so_little_could_not_have_spared_is_kept():
-    paper = Paper("0.30.0", model(60, 512, 1 << 20), SPARK)
+    paper = Paper("0.30.0", LONG, SPARK)
     assert len(paper.launch("", Neighbour(import_s=0.126)).plans) > 1
 
     assert len(paper.launch().plans) == 1
@@ -68,7 +69,7 @@ def test_auto_gets_back_the_context_that_a_cap_for_an_unseen_leaver_took(moment,
 
 
 def test_the_reserve_costs_auto_no_context_and_the_floor_stays():
-    paper = Paper("0.30.0", model(60, 512, 1 << 20), SPARK)
+    paper = Paper("0.30.0", LONG, SPARK)
 
     launch = paper.launch(f"{LEN} auto")
 
@@ -81,10 +82,27 @@ def test_the_reserve_costs_auto_no_context_and_the_floor_stays():
     "more", ["--up-attempts 2", "--up-reserve 12G", "--up-memory 90G", "--up-keep utilization"]
 )
 def test_a_start_under_auto_is_left_alone_where_the_cap_may_not_be_lifted(more):
-    launch = Paper("0.30.0", model(60, 512, 1 << 20), SPARK).launch(f"{U} 0.9 {LEN} auto {more}")
+    launch = Paper("0.30.0", LONG, SPARK).launch(f"{U} 0.9 {LEN} auto {more}")
 
     assert launch.served
     assert len(launch.plans) == 1
+
+
+def test_it_is_left_alone_too_where_the_weights_would_not_fit_beside_those_that_the_driver_keeps():
+    launch = Paper("0.30.0", model(60, 512, 1 << 20), SPARK).launch(f"{LEN} auto")
+
+    assert launch.served
+    assert len(launch.plans) == 1
+
+
+@pytest.mark.parametrize("gib", [0.63, 1.89])
+def test_a_neighbour_that_comes_before_the_cap_is_lifted_leaves_the_context_to_auto(gib):
+    paper, line = Paper("0.35.0", model(1.3, 512, 32768, 0.3, 0.3), ORIN_NANO), f"{LEN} auto"
+
+    launch = paper.launch(line, Neighbour(load_s=gib))
+
+    whole = plain(paper, line, Neighbour(load_s=gib))
+    assert launch.served["max_model_len"] == whole["max_model_len"]
 
 
 @pytest.mark.parametrize("version", ["0.6.6", "0.34.0"])

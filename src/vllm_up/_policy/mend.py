@@ -179,6 +179,9 @@ def shortened_by_cap(launch: Launch) -> Failure | None:
         return None
     failure = _shortened({**figures, "estimated_max_len": figures["fitted_len"]})
     failed = as_failed(situation, launch.plan, failure, launch.course.answered)
+    # The driver may keep the weights of an attempt that is ended, and they have to fit once more.
+    if 2 * (failed.figure_bytes("weights_gib") or 0) > failed.fraction * (failed.total_bytes or 0):
+        return None
     # Where vLLM may refuse the higher fraction, an attempt has to be left for going back.
     needed = 2 if failed.situation.regime.checks else 1
     return failure if launch.attempts_left >= needed and next(remedies_for(failed), None) else None

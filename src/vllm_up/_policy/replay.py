@@ -10,7 +10,7 @@ from vllm_up._policy.failed import FailedAttempt, Tried
 from vllm_up._policy.first import opening_plan
 from vllm_up._policy.lessons import with_lesson
 from vllm_up._request.grammar import UTILIZATION
-from vllm_up._situation import Plan, Situation
+from vllm_up._situation import Detail, Plan, Situation
 from vllm_up._situation.failure import History, Incident
 
 
@@ -84,7 +84,10 @@ def _after_loss(course: Course, now: Situation, incident: Incident) -> Course:
         return course
     failed = FailedAttempt(now, course.tried[-1].plan, incident.failure)
     failed = _without_visitor(failed, incident.lost_bytes)
-    if not course.was_lowered and (plan := lost.with_fitting_context(failed, lower)):
+    # The line's own `auto` finds its context in the smaller cache, where a number would be a guess.
+    is_fitted = failed.shows(Detail.FITTED)
+    plan = lower if is_fitted else lost.with_fitting_context(failed, lower)
+    if plan and not course.was_lowered:
         return replace(course, plan=plan, was_lowered=True)
     return replace(course, verdict=lost.verdict_for(incident.failure, course.lost_bytes))
 
