@@ -39,11 +39,12 @@ from vllm_up._policy.actions import (
 )
 from vllm_up._policy.death import after_death, follow_server
 from vllm_up._policy.decide import Verdict
+from vllm_up._policy.disproof import shows_others
 from vllm_up._policy.failed import CONTEXT_BYTES
 from vllm_up._policy.inspected import with_findings, with_line_findings
 from vllm_up._policy.lessons import is_of_switch, may_be_of_switch
-from vllm_up._policy.lost import gained_bytes, has_less_free, missing_bytes
-from vllm_up._policy.mend import answer_report, mismatch_warning, offered_too_much
+from vllm_up._policy.lost import gained_bytes, missing_bytes
+from vllm_up._policy.mend import answer_report, mismatch_warning, offered_too_much, shortened_by_cap
 from vllm_up._policy.recall import (
     is_of_fixed_cache,
     is_of_memory,
@@ -75,6 +76,8 @@ _MAX_REPLANS = 3
 _OWN_MEMORY_S = 5
 # About as long as vLLM's imports take, after which plain vLLM would look at the memory.
 _IMPORTS_S = 15
+# An attempt tells its log ten times a second, so this is every 2 s for the slowest imports' minute.
+_QUIET_READINGS = range(0, 600, 20)
 _UNFINISHED = Failure(
     Cause.HOST_OOM,
     ("the last attempt began and never ended",),
@@ -168,7 +171,7 @@ def _start(launch: Launch, before: list[Action]) -> Transition:
     launch = replace(launch, stage=Stage.STARTING, starts=launch.starts + 1)
     launch = replace(launch, log=LogSummary(), told=Told(), failure=None, ended=None)
     may_gain = has_neighbours(launch.situation) and _may_replan(launch)
-    launch, changes = report_changes(replace(launch, awaits_reading=may_gain))
+    launch, changes = report_changes(replace(launch, awaits_reading=may_gain, quiet_ticks=0))
     return launch, [*before, *changes, Do.START]
 
 
@@ -198,6 +201,8 @@ def _watch(launch: Launch) -> Transition:
     summary = launch.summary
     if chose_too_little(summary, launch.least_tokens):
         return launch, [Do.ABORT]
+    if failure := shortened_by_cap(launch):
+        return replace(launch, failure=failure), [Do.ABORT]
     # Such a server need not be asked, so the rest of its start is saved.
     situation, figures = launch.situation, summary.figures
     may_learn = situation.engine.shares_fitted_length or situation.may_be_mended
@@ -215,9 +220,18 @@ def _watch(launch: Launch) -> Transition:
         why = "the cache is larger than it was last time, so the start is planned again"
         launch, actions = _forget(launch, shortages, why)
         return launch, [*actions, Do.ABORT]
-    if launch.awaits_reading and (summary.core_began or launch.told.workers):
+    return _measure_again(launch) if launch.awaits_reading else (launch, [])
+
+
+def _measure_again(launch: Launch) -> Transition:
+    """Measures as the engine begins, or repeatedly if a quiet log hides that under a first cap."""
+    if launch.log.core_began or launch.told.workers:
         return replace(launch, awaits_reading=False), [Do.MEASURE]
-    return launch, []
+    is_capped = launch.situation.unified and UTILIZATION in launch.plan.flags
+    if launch.situation.request.logs_progress or not is_capped:
+        return launch, []
+    is_due = launch.quiet_ticks in _QUIET_READINGS
+    return replace(launch, quiet_ticks=launch.quiet_ticks + 1), [Do.MEASURE] if is_due else []
 
 
 def _forget(launch: Launch, disproved: Sequence[Incident], why: str) -> Transition:
@@ -362,8 +376,7 @@ def _recover(launch: Launch, measured: Measured) -> Transition:
         return _replan(launch, measured.machine)
     lost = missing_bytes(before, measured.machine, last.failure)
     was_over, actions = launch.course.verdict is not None, list[Action]()
-    others_came = not before.on_cpu and has_less_free(before, measured.machine)
-    if others_came or measured.waited_s > _OWN_MEMORY_S:
+    if shows_others(before, launch.course, measured.machine) or measured.waited_s > _OWN_MEMORY_S:
         launch = launch.with_machine(measured.machine) if lost else launch
         launch = launch.with_history((*earlier, replace(last, had_visitor=True, lost_bytes=lost)))
         actions.append(Remember(launch.record(Outcome.TRYING)))

@@ -11,7 +11,7 @@ from vllm_up._policy.first import opening_plan
 from vllm_up._policy.lessons import with_lesson
 from vllm_up._policy.threshold import with_threshold
 from vllm_up._request.grammar import UTILIZATION
-from vllm_up._situation import Plan, Situation
+from vllm_up._situation import Detail, Plan, Situation
 from vllm_up._situation.failure import History, Incident
 
 
@@ -85,9 +85,30 @@ def _after_loss(course: Course, now: Situation, incident: Incident) -> Course:
     if lower is None:
         return course
     failed = FailedAttempt(now, course.tried[-1].plan, incident.failure)
-    if not course.was_lowered and (plan := lost.with_fitting_context(failed, lower)):
+    failed = _without_visitor(failed, incident.lost_bytes)
+    # The line's own `auto` finds its context in the smaller cache, where a number would be a guess.
+    is_fitted = failed.shows(Detail.FITTED)
+    plan = lower if is_fitted else lost.with_fitting_context(failed, lower)
+    if plan and not course.was_lowered:
         return replace(course, plan=plan, was_lowered=True)
     return replace(course, verdict=lost.verdict_for(incident.failure, course.lost_bytes))
+
+
+def _without_visitor(failed: FailedAttempt, lost_bytes: float) -> FailedAttempt:
+    """The attempt at the fraction that was its own, if a neighbour took the rest as it loaded.
+
+    vLLM counts such a neighbour against its cache, so a lower fraction does not cost that again.
+    What the driver keeps, or what is taken after the sizing, leaves no such gap in vLLM's figures.
+    """
+    weights, cache, budget = failed.figure_bytes("weights_gib"), failed.cache_bytes, failed.budget
+    if not (weights and cache and budget):
+        return failed
+    total = budget.tightest.total_bytes
+    gap = failed.fraction * total - weights - cache
+    taken = min(lost_bytes, gap - budget.allowance_bytes)
+    if gap < lost_bytes or taken <= 0:
+        return failed
+    return failed.with_plan(failed.at_fraction(failed.fraction - taken / total, ""))
 
 
 def _after_drift(course: Course, now: Situation) -> Course:
