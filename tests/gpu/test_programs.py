@@ -25,8 +25,20 @@ if __name__ == "__main__":
 """
 
 
-def run_program(gpus, machine, *options, arguments=""):
-    (program := gpus.folder / "batch.py").write_text(PROGRAM.format(arguments))
+FALLBACK = """
+import sys
+from vllm import LLM
+if __name__ == "__main__":
+    try:
+        llm = LLM(sys.argv[1], load_format="dummy", enforce_eager=True)
+    except RuntimeError:
+        llm = LLM(sys.argv[1], load_format="dummy", enforce_eager=True, max_model_len=1000)
+    llm.generate([dict(prompt_token_ids=[5] * 2000)])
+"""
+
+
+def run_program(gpus, machine, *options, arguments="", source=PROGRAM):
+    (program := gpus.folder / "batch.py").write_text(source.format(arguments))
     run = gpus.start(machine, "vllm-up", "run", *options, "--", "python3", program, "model:8b")
     run.wait(START_TIMEOUT_S)
     return run
@@ -71,3 +83,14 @@ def test_with_permission_a_program_takes_an_idle_gpu_and_only_the_cache_of_its_r
     assert context_of(run) == 8192
     assert changes(run)["CUDA_VISIBLE_DEVICES"] == (None, "1,2,3,0")
     assert changes(run)["cached requests"][1] == 2
+
+
+@on(JETSON)
+def test_a_program_keeps_its_own_fallback_and_gets_no_remedy_for_its_own_error(gpus):
+    run = run_program(gpus, (), source=FALLBACK)
+
+    assert run.wait() == 1
+    assert "maximum context length is 1000 tokens" in run.output
+    assert "--max-model-len" not in changes(run)
+    assert "catches the failure" in run.events("warning")[-1]["message"]
+    assert run.events("gave_up") == []

@@ -7,10 +7,12 @@ from rigs.paper import Paper
 from rigs.situations import read, situation
 from tests.policy.test_mend import Engine, too_small
 from vllm_up._logs.diagnose import diagnose
+from vllm_up._logs.events import Ended
 from vllm_up._machine.checkpoint import Checkpoint
 from vllm_up._policy.actions import Began
 from vllm_up._policy.decide import Verdict, decide
-from vllm_up._situation import Plan
+from vllm_up._policy.program import verdict_for_program
+from vllm_up._situation import Ending, Plan
 from vllm_up._situation.failure import Incident
 
 LEN = "--max-model-len"
@@ -128,3 +130,13 @@ def test_with_neither_config_nor_log_the_name_shows_llama_4():
     engine.end(too_small(0.6))
 
     assert LEN not in engine.flags
+
+
+@pytest.mark.parametrize("said", ["", *SAID_BY_VLLM])
+def test_the_length_that_a_program_is_advised_comes_with_the_warning(said):
+    ended = Ended(read(f"{said}\n{too_small(0.6)}\n"), Ending(1))
+
+    fix = verdict_for_program(situation("org/tuned --enforce-eager"), Plan(), ended).fix
+
+    assert "max_model_len=" in fix
+    assert ("answers differently at 32768" in fix) == bool(said)

@@ -17,9 +17,10 @@ from vllm_up._policy.first import prepare_host
 from vllm_up._policy.recall import is_of_memory
 from vllm_up._policy.responses import RESPONSES, advice_for
 from vllm_up._policy.state import Launch, Stage, Transition, report_ready
-from vllm_up._request.grammar import TENSOR_PARALLEL, UTILIZATION, flag_words
+from vllm_up._request.grammar import MAX_MODEL_LEN, TENSOR_PARALLEL, UTILIZATION, flag_words
 from vllm_up._request.options import DEFAULT_ATTEMPTS, OPTIONS, Options
 from vllm_up._situation import Cause, Plan, Situation
+from vllm_up._situation.situation import UP_PHASES
 
 # vLLM's flags in our advice. `--up-` ones are ours, and those in backticks other programs'.
 _FLAG = re.compile(r"`[^`]*`|--((?!up-|shm-size)[a-z-]+)")
@@ -42,6 +43,13 @@ _PERMISSIONS = frozenset(["other-gpus"])
 def plan_program(situation: Situation) -> Plan:
     # The program may use every visible GPU. If it uses one, these variables do nothing.
     return prepare_host(situation, len(situation.machine.gpus), may_retry=False)
+
+
+def keeping_context(situation: Situation) -> Situation:
+    """For a program that catches a failed start. It may have a better way out than a cut."""
+    options = situation.request.options
+    options = replace(options, keep=options.keep | {"context"})
+    return replace(situation, request=replace(situation.request, options=options))
 
 
 def begin_program(situation: Situation, checkpoint: Checkpoint | None) -> Transition:
@@ -89,10 +97,16 @@ def verdict_for_program(situation: Situation, plan: Plan, ended: Ended) -> Verdi
     summary, failure = ended.summary, diagnose_attempt(ended.summary, ended.ending)
     in_vllm = summary.core_began or failure.figures or ended.ending.guard
     is_named = failure.cause != Cause.OTHER and (
-        in_vllm or not RESPONSES[failure.cause].not_only_vllm
+        bool(in_vllm) or not RESPONSES[failure.cause].not_only_vllm
     )
+    # A program may go on from a failed start. And some releases call their engine's end a death
+    # when the program exits on an error of its own.
+    if summary.came_up:
+        is_of_vllm = is_named and failure.phase in UP_PHASES
+    else:
+        is_of_vllm = is_named or bool(summary.fatal)
     # A launcher inside the program has had its own last words.
-    if not (summary.fatal or is_named) or summary.launcher_said:
+    if not is_of_vllm or summary.launcher_said:
         return None
     failure = failure.quoted(situation.request.secrets)
     other = emptier_gpus(situation) if is_of_memory(failure) else None
@@ -105,6 +119,9 @@ def verdict_for_program(situation: Situation, plan: Plan, ended: Ended) -> Verdi
         values = {flag: -1 if value == "auto" else value for flag, value in remedy.flags.items()}
         arguments = ", ".join(f"{flag}={value!r}" for flag, value in values.items())
         fix = f"pass {arguments} to LLM(...)"
+        length, threshold = remedy.flags.get(MAX_MODEL_LEN), failed.threshold
+        if threshold and isinstance(length, int) and length <= threshold.tokens:
+            fix += f", though {threshold}"
     if remedy and (variables := dict(remedy.env.items() - plan.env.items())):
         words = shlex.join(sorted(flag_words(variables)))
         fix += f"\n{'and' if remedy.flags else 'or'} try with {words}"

@@ -5,6 +5,7 @@ the first plan. Then it answers the engine's reports, by the rules for a server'
 """
 
 import contextlib
+import io
 import json
 import os
 import select
@@ -14,11 +15,12 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from vllm_up._engine.locate import read_engine
-from vllm_up._hook.vllm_up_plugin.program import STARTED
+from vllm_up._hook.vllm_up_plugin.channel import SERVER
+from vllm_up._hook.vllm_up_plugin.program import ENDED, OVERLAPPED, STARTED
 from vllm_up._output import Outputs
 from vllm_up._policy.actions import Action, Answer, Warn
 from vllm_up._policy.mend import answer_report
-from vllm_up._policy.program import as_arguments, begin_program, finish_program
+from vllm_up._policy.program import as_arguments, begin_program, finish_program, keeping_context
 from vllm_up._process import tree
 from vllm_up._process.channel import Channel
 from vllm_up._request.grammar import UTILIZATION
@@ -31,6 +33,10 @@ from vllm_up._situation import Change, Situation
 from vllm_up._threads import contained
 
 _TICK_S = 0.1
+_NOT_CUT = (
+    "the program catches the failure of LLM(...), so its context is never cut; "
+    "--up-min-context allows that"
+)
 
 
 def main() -> None:
@@ -41,7 +47,13 @@ def main() -> None:
 
 
 def _plan_and_mend(program_pid: int) -> None:
-    situation = _read_situation(*json.loads(sys.stdin.buffer.readline()))
+    # Unbuffered, so that `select` sees each line.
+    lines = io.FileIO(sys.stdin.fileno(), closefd=False)
+    asked = json.loads(lines.readline())
+    situation = _read_situation(*asked["argv"])
+    has_fallback = asked["is_caught"] and situation.request.options.min_context is None
+    if has_fallback:
+        situation = keeping_context(situation)
     request = situation.request
     reporter = Reporter(Outputs(), request.secrets, as_json=request.options.log_format == "json")
     launch, actions = begin_program(situation, local_checkpoint(situation))
@@ -51,15 +63,21 @@ def _plan_and_mend(program_pid: int) -> None:
         print(json.dumps({"fraction": launch.plan.flags.get(UTILIZATION), "env": env}), flush=True)
         if not env:
             return
+        is_alone = True
         while os.getppid() == program_pid:
-            has_ended = select.select([sys.stdin], [], [], _TICK_S)[0]
+            line = lines.readline() if select.select([lines], [], [], _TICK_S)[0] else None
+            is_alone = is_alone and line != OVERLAPPED
             # The last figures may have come just before the end.
             for report in channel.reports(lambda: tree.members(os.getsid(0))):
-                launch, actions = answer_report(launch, report)
-                _carry_out(actions, channel, reporter)
-            if has_ended:
-                if sys.stdin.buffer.readline() == STARTED:
-                    _carry_out(finish_program(launch), channel, reporter)
+                # A context that is cut already has to reach the engine's client.
+                if is_alone or report.place == SERVER:
+                    launch, actions = answer_report(launch, report)
+                    _carry_out(actions, channel, reporter)
+            if line == STARTED:
+                _carry_out(finish_program(launch), channel, reporter)
+            elif line == ENDED and has_fallback and "available_gib" in launch.summary.figures:
+                reporter.warn(_NOT_CUT)
+            if line not in (None, OVERLAPPED):
                 return
 
 

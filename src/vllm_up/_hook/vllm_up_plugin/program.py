@@ -11,16 +11,16 @@ import os
 import select
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
-from . import server
+from . import callers
 from .channel import stepping_aside
 
 # The command for that process, as JSON.
 VARIABLE = "VLLMUP_PLANNER"
-# The line that tells it of an engine that has come up.
-STARTED = b"started\n"
+# The lines that tell it that its engine has come up, has not, or starts beside another.
+STARTED, ENDED, OVERLAPPED = b"started\n", b"ended\n", b"overlapped\n"
 _FRACTION = "gpu_memory_utilization"
 _ARGUMENTS = (
     "model",
@@ -37,69 +37,114 @@ _ARGUMENTS = (
 )
 _TIMEOUT_S, _END_S = 60, 5
 
-_planner: "subprocess.Popen[bytes] | None" = None
-# The variables that lead the engine to it.
-_variables: dict[str, str] = {}
+
+class _Planner:
+    def __init__(self) -> None:
+        command, pipe = json.loads(os.environ[VARIABLE]), subprocess.PIPE
+        self._process: Any = subprocess.Popen(command, stdin=pipe, stdout=pipe, bufsize=0)
+        # The configuration that it is for, and the variables that lead an engine to it.
+        self.config: object = None
+        self.variables: dict[str, str] = {}
+
+    def ask_for_cap(self, engine_args: Any) -> float | None:
+        line = {"argv": [sys.executable, *_as_flags(engine_args)], "is_caught": callers.catch()}
+        self.tell(json.dumps(line).encode() + b"\n")
+        answers = select.poll()
+        answers.register(self._process.stdout, select.POLLIN)
+        if not answers.poll(1000 * _TIMEOUT_S):
+            raise TimeoutError
+        first = json.loads(self._process.stdout.readline())
+        self.variables = first["env"]
+        return float(first["fraction"]) if first["fraction"] else None
+
+    def tell(self, line: bytes) -> None:
+        with contextlib.suppress(OSError, ValueError):
+            self._process.stdin.write(line)
+
+    def end(self, last_line: bytes = ENDED) -> None:
+        """Waits for its report, so that this stands before the program's own output."""
+        with stepping_aside("the report on LLM(...)"), self._process as process:
+            # A forked engine holds the pipe open too, so its end would not show.
+            self.tell(last_line)
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(_END_S)
+            process.kill()
 
 
-def plan(engine_args: Any) -> None:
-    """Caps the arguments, and leads the engine that is about to start to its planner."""
-    _end_planner(b"")
-    first = _start_planner(engine_args)
-    if first["fraction"]:
-        setattr(engine_args, _FRACTION, first["fraction"])
-    _variables.update(first["env"])
-    os.environ.update(_variables)
-    if not _variables:
-        _end_planner(b"")
+# Threads share these lists, and each operation on a list is atomic. A lock would make their engines
+# start in turn, and they may wait for each other. The first holds the planner of the latest
+# configuration until its engine starts, and the second one entry for each engine that is starting.
+_waiting: list[_Planner] = []
+_starting: list[_Planner | None] = []
+os.register_at_fork(after_in_child=_waiting.clear)
 
 
-def connect(original: Any, client: Any, *args: Any, **kwargs: Any) -> None:
-    """Starts an engine in processes of its own."""
-    if not _variables:
-        original(client, *args, **kwargs)
-        return
-    with _planner_ending():
-        server.connect(original, client, *args, **kwargs)
-
-
-def start_inside(original: Any, client: Any, *args: Any, **kwargs: Any) -> None:
-    """Starts an engine in the program's process, where both have the one length."""
-    with _planner_ending(), server.asking():
-        original(client, *args, **kwargs)
+def configure(original: Any, engine_args: Any, *args: Any, **kwargs: Any) -> Any:
+    """Makes an engine's configuration with the cap, and leaves a planner waiting for its start."""
+    if unused := _take_waiting():
+        unused.end()
+    with contextlib.ExitStack() as undo, contextlib.ExitStack() as ending:
+        planner = None
+        with stepping_aside("capping and mending LLM(...)"):
+            planner = _Planner()
+            ending.callback(planner.end)
+            if fraction := planner.ask_for_cap(engine_args):
+                given = getattr(engine_args, _FRACTION, None)
+                undo.callback(setattr, engine_args, _FRACTION, given)
+                setattr(engine_args, _FRACTION, fraction)
+        config = original(engine_args, *args, **kwargs)
+        if planner and planner.variables:
+            planner.config = config
+            _waiting.append(planner)
+            ending.pop_all()
+        return config
 
 
 @contextlib.contextmanager
-def _planner_ending() -> Iterator[None]:
-    last_line = b""
+def starting(arguments: Iterable[object]) -> Iterator[bool]:
+    """Leads the engine of a client with these arguments to its planner, and says whether it has.
+
+    The way there is in the environment, which threads share. So where starts overlap, no planner
+    could tell its own engine from another, and they stop mending.
+    """
+    planner = _take_waiting()
+    if planner and not any(each is planner.config for each in arguments):
+        _waiting.append(planner)
+        planner = None
+    _starting.append(planner)
+    variables = planner.variables if planner else {}
+    if len(overlapping := _starting.copy()) > 1:
+        variables = {}
+        for each in filter(None, overlapping):
+            each.tell(OVERLAPPED)
+    os.environ.update(variables)
+    last_line = ENDED
     try:
-        yield
+        yield bool(variables)
         last_line = STARTED
     finally:
-        with stepping_aside("the report on LLM(...)"):
-            _end_planner(last_line)
+        for name in variables:
+            os.environ.pop(name, None)
+        _starting.remove(planner)
+        if planner:
+            planner.end(last_line)
 
 
-def _start_planner(engine_args: Any) -> Any:
-    global _planner
+def _take_waiting() -> _Planner | None:
+    with contextlib.suppress(IndexError):
+        return _waiting.pop()
+    return None
+
+
+def _as_flags(engine_args: Any) -> list[str]:
     given = {name: getattr(engine_args, name, None) for name in _ARGUMENTS}
     if _has_own_fraction(engine_args):
         given[_FRACTION] = getattr(engine_args, _FRACTION)
-    flags = [
+    return [
         f"--{name}" if value is True else f"--{name}={value}"
         for name, value in given.items()
         if value and isinstance(value, int | float | str)
     ]
-    command, pipe = json.loads(os.environ[VARIABLE]), subprocess.PIPE
-    _planner = subprocess.Popen(command, stdin=pipe, stdout=pipe, bufsize=0)
-    assert _planner.stdin
-    assert _planner.stdout
-    _planner.stdin.write(json.dumps([sys.executable, *flags]).encode() + b"\n")
-    answers = select.poll()
-    answers.register(_planner.stdout, select.POLLIN)
-    if not answers.poll(1000 * _TIMEOUT_S):
-        raise TimeoutError
-    return json.loads(_planner.stdout.readline())
 
 
 def _has_own_fraction(engine_args: Any) -> bool:
@@ -110,18 +155,3 @@ def _has_own_fraction(engine_args: Any) -> bool:
         parameter = inspect.signature(module.LLM.__init__).parameters.get(_FRACTION)
         defaults.append(parameter and parameter.default)
     return not any(fraction is default for default in defaults)
-
-
-def _end_planner(last_line: bytes) -> None:
-    """Waits for its report, so that this stands before the program's own output."""
-    global _planner
-    planner, _planner = _planner, None
-    while _variables:
-        os.environ.pop(_variables.popitem()[0], None)
-    if planner:
-        with planner, contextlib.suppress(subprocess.TimeoutExpired):
-            try:
-                # A forked engine holds the pipe open too, so its end would not show.
-                planner.communicate(last_line or b"\n", _END_S)
-            finally:
-                planner.kill()

@@ -22,6 +22,8 @@ def trim(vllm_config: Any, size_cache: Callable[[], Any], result: Any) -> Any:
     if VARIABLE not in os.environ:
         return result
     with channel.stepping_aside(_FEATURE):
+        if _has_own_size(vllm_config.cache_config):
+            return result
         # The workers' configurations, or from 0.36 the scheduler's and then those.
         caches = result if isinstance(result, list) else result[:1]
         if not (caches := [cache for cache in caches if cache.kv_cache_groups]):
@@ -46,13 +48,18 @@ def trim_measured(original: Any, vllm_config: Any, *args: Any, **kwargs: Any) ->
     with channel.stepping_aside(_FEATURE):
         call = inspect.signature(original).bind(vllm_config, *args, **kwargs)
         cache, results = call.arguments["kv_cache_config"], call.arguments["compilation_times"]
-        if not cache.kv_cache_groups:
+        if not cache.kv_cache_groups or _has_own_size(vllm_config.cache_config):
             return
         per_request = _blocks_per_request(vllm_config, cache)
         blocks = min(cache.num_blocks, *(each.num_kv_blocks for each in results))
         kept = min(blocks, _needed(per_request))
         results[:] = [each._replace(num_kv_blocks=kept) for each in results]
         _tell(blocks, kept, per_request)
+
+
+def _has_own_size(cache_config: Any) -> bool:
+    """A program can give one in ways that the launcher does not see."""
+    return bool(cache_config.num_gpu_blocks_override or cache_config.kv_cache_memory_bytes)
 
 
 def _needed(per_request: int) -> int:

@@ -25,12 +25,22 @@ class Target(NamedTuple):
     later: tuple[str, ...] = ()
 
 
-def _plan_program(original: Any, engine_args: Any, *args: Any, **kwargs: Any) -> Any:
-    with channel.stepping_aside("capping and mending LLM(...)"):
-        program.plan(engine_args)
-        # An engine that is forked, or runs in this process, will not load the plugin again.
+def _connect(original: Any, client: Any, *args: Any, **kwargs: Any) -> None:
+    """Starts a program's engine in processes of its own."""
+    with program.starting([*args, *kwargs.values()]) as is_mended:
+        if is_mended:
+            # An engine that is forked will not load the plugin again.
+            install()
+            server.connect(original, client, *args, **kwargs)
+        else:
+            original(client, *args, **kwargs)
+
+
+def _start_inside(original: Any, client: Any, *args: Any, **kwargs: Any) -> None:
+    """Starts an engine in the program's process, where both have the one length."""
+    with program.starting([*args, *kwargs.values()]), server.asking():
         install()
-    return original(engine_args, *args, **kwargs)
+        original(client, *args, **kwargs)
 
 
 _WORKER, _CORE = "vllm.v1.worker.gpu_worker", "vllm.v1.engine.core"
@@ -66,11 +76,11 @@ RING = Target(
     ("self", "n_reader", "max_chunk_bytes", "max_chunks", "name"),
 )
 ARGUMENTS = Target(
-    "vllm.engine.arg_utils", "EngineArgs.create_engine_config", _plan_program, ("self",)
+    "vllm.engine.arg_utils", "EngineArgs.create_engine_config", program.configure, ("self",)
 )
 CLIENTS = (
-    Target(_CLIENT, "MPClient.__init__", program.connect, ("self",)),
-    Target(_CLIENT, "InprocClient.__init__", program.start_inside, ("self",)),
+    Target(_CLIENT, "MPClient.__init__", _connect, ("self",)),
+    Target(_CLIENT, "InprocClient.__init__", _start_inside, ("self",)),
 )
 _COLLECTOR = (
     Target(_WORKER, "Worker.compile_or_warm_up_model", collector.release, ("self",)),
