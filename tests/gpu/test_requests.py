@@ -7,6 +7,7 @@ import pytest
 
 from rigs.null_gpu.environments import JETSON, NEWEST
 from rigs.process import fetch, free_port, get
+from rigs.real import START_TIMEOUT_S
 from tests.gpu.releases import on
 from tests.gpu.servers import available_gib, causes, launch, served_context, use_newer_ptxas
 
@@ -24,7 +25,7 @@ def preemptions(port, requests, tokens=8192, answer=40):
 
     def complete(token):
         body = {"prompt": [token] * (tokens - answer), "max_tokens": answer, "ignore_eos": True}
-        return fetch(port, "/v1/completions", body)["usage"]["completion_tokens"]
+        return fetch(port, "/v1/completions", body, START_TIMEOUT_S)["usage"]["completion_tokens"]
 
     with ThreadPoolExecutor(requests) as pool:
         assert set(pool.map(complete, range(5, 5 + requests))) == {answer}
