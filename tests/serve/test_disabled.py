@@ -106,3 +106,42 @@ def test_a_fault_of_ours_does_not_stop_vllm(sim, port, owner, name):
 
     assert serves(sim)
     assert "bug" in run.events("warning")[0]["message"]
+
+
+@pytest.mark.parametrize("where", ["variable", "run", "script"])
+def test_a_script_under_run_has_its_status_port(sim, port, where):
+    flag = f"--up-status-port={port}"
+    own = [flag] if where == "script" else []
+    (sim.folder / "serve.sh").write_text(" ".join(sim.line(HOST, *own)) + "\nexit $?\n")
+    env = {
+        "VLLMUP_ATTEMPTS": "many",
+        "VLLMUP_STATUS_PORT": str(port) if where == "variable" else "",
+    }
+    before = [flag] if where == "run" else []
+
+    run = sim.launch("run", *before, "--", "sh", "serve.sh", env=env, start_new_session=True)
+
+    wait_for(lambda: get(port, "/readyz")[0] == 200)
+    (start,) = sim.records("starts")
+    assert start["argv"] == list(sim.line(HOST)[1:])
+    assert children_of(run.pid) == [start["pid"]]
+    assert (fetch(port, "/status")["mode"], run.events()) == ("disabled", [])
+    run.end()
+    wait_for(lambda: sim.is_idle() and not list(sim.folder.glob("tmp/vllm-up-*")))
+
+
+@pytest.mark.parametrize("flags", [(), ("--up-status-port=nonsense",)])
+def test_a_program_with_no_status_port_gets_its_own_path(sim, port, flags):
+    run = sim.launch("run", *flags, "--", "printenv", "PATH")
+
+    assert (run.wait(), run.stdout) == (0, sim.env["PATH"] + "\n")
+    assert len(run.events("warning")) == len(flags)
+
+
+def test_a_fault_in_the_shim_does_not_stop_the_program(sim, port):
+    code = BROKEN_LAUNCHER.format(owner="vllm_up._commands.run", name="_make_shim")
+
+    run = sim.start(sys.executable, "-c", code, "run", f"--up-status-port={port}", "--", "true")
+
+    assert run.wait() == 0
+    assert "bug" in run.events("warning")[0]["message"]

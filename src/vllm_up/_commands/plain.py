@@ -18,6 +18,23 @@ def names_status_port(given: GivenOptions, env: Mapping[str, str]) -> bool:
     return _FLAG in dict(given) or bool(env.get(_VARIABLE))
 
 
+def script_variables(
+    text: str, given: GivenOptions, env: Mapping[str, str], reporter: Reporter
+) -> dict[str, str] | None:
+    """What a `vllm serve` in this shell text has to be told. None if it needs no launcher at all.
+
+    It needs one to open a status port, and to take out options that vLLM would refuse.
+    """
+    try:
+        port = _read_status_port(given, env).status_port
+    except LauncherError as error:
+        reporter.warn(f"{error}; vLLM runs without a status port")
+        port = None
+    if port or any(word in text for word in ("--up-", "--up_", _VARIABLE)):
+        return {_VARIABLE: str(port or "")}
+    return None
+
+
 def step_aside(
     line: Invocation, given: GivenOptions, env: Mapping[str, str], reporter: Reporter
 ) -> None:
@@ -31,9 +48,7 @@ def step_aside(
     with contained("the status"):
         address, about = None, {}
         try:
-            # No other option counts, however wrong it is.
-            own = tuple(option for option in given if option[0] == _FLAG)
-            options = read_options(own, {_VARIABLE: env.get(_VARIABLE, "")})
+            options = _read_status_port(given, env)
             if options.status_port:
                 request = _read(line, options, env)
                 model = reporter.hiding(request.secrets).masked(request.model)
@@ -48,6 +63,12 @@ def step_aside(
 
             start_beside(Job(*address, status.current, reporter.as_json))
     reporter.outputs.stderr.flush()
+
+
+def _read_status_port(given: GivenOptions, env: Mapping[str, str]) -> Options:
+    """No other option counts, however wrong it is."""
+    own = tuple(option for option in given if option[0] == _FLAG)
+    return read_options(own, {_VARIABLE: env.get(_VARIABLE, "")})
 
 
 def _read(line: Invocation, options: Options, env: Mapping[str, str]) -> Request:

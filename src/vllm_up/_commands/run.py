@@ -11,10 +11,12 @@ from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import NoReturn
 
 import click
 
 from vllm_up._commands.launcher import Context
+from vllm_up._commands.plain import script_variables
 from vllm_up._commands.serve import hand_over, shell_text, warn_if_unsupervised
 from vllm_up._engine.locate import has_shim, read_engine
 from vllm_up._helper import module_command, own_command, with_hooks
@@ -39,7 +41,7 @@ from vllm_up._serve.reporter import Reporter
 from vllm_up._serve.status import HANDED_OVER, OBSERVING, StatusFile
 from vllm_up._situation import Plan, Situation
 from vllm_up._situation.failure import Incident
-from vllm_up._threads import start_thread
+from vllm_up._threads import contained, report_faults_to, start_thread
 
 # The `vllm` that a program finds on its PATH, so that its `vllm serve` leads to a launcher.
 # It is a script for sh and for Python, since `python3 $(which vllm)` is a common line. The second
@@ -75,10 +77,29 @@ def command(context: Context, program: tuple[str, ...]) -> int:
       vllm-up run -- ./serve.sh
     """
     if is_disabled(env := context.env):
-        hand_over(program, env)
+        _run_plainly(program, context.given, env, context.reporter)
     options = read_options(context.given, env)
     request = Request(options, env, program=program, is_server=False)
     return _run(request, context.given, context.reporter)
+
+
+def _run_plainly(
+    program: tuple[str, ...], given: GivenOptions, env: Mapping[str, str], reporter: Reporter
+) -> NoReturn:
+    """Is replaced by the program, which keeps the shim only if its `vllm serve` needs that."""
+    report_faults_to(reporter.warn)
+    with contained("the shim"):
+        text = shell_text(program)
+        variables = script_variables(text, given, env, reporter)
+        if variables and not why_shim_would_break(text):
+            env = {**env, **variables}
+            if folder := _make_shim(env, read_engine(program, env).python):
+                env = {**env, "PATH": os.pathsep.join([folder, *os.get_exec_path(env)])}
+                # The relay would become a child of PID 1, and would not outlive it.
+                if os.getpid() != 1:
+                    leave_relay({}, folder)
+    reporter.outputs.stderr.flush()
+    hand_over(program, env)
 
 
 def _run(request: Request, given: GivenOptions, reporter: Reporter) -> int:

@@ -28,7 +28,7 @@ def leave_relay(streams: Mapping[int, int], folder: str | None) -> None:
     `streams` maps each descriptor that may be read to the one of ours that it leads to.
     """
     # Each descriptor that the relay holds without need would keep a reader from its end.
-    relay = subprocess.Popen(
+    starter = subprocess.Popen(
         module_command(__name__),
         env={**os.environ, _JOB: json.dumps([list(streams.items()), folder])},
         stdin=subprocess.DEVNULL,
@@ -36,14 +36,16 @@ def leave_relay(streams: Mapping[int, int], folder: str | None) -> None:
         stderr=None if 2 in streams.values() else subprocess.DEVNULL,
         pass_fds=list(streams),
         start_new_session=True,
-        preexec_fn=_outlast_stops,
+        preexec_fn=_detach,
     )
-    # It is meant to outlive us.
-    relay.returncode = 0
+    starter.wait()
 
 
-def _outlast_stops() -> None:
-    """Ignores stops: systemd signals a whole unit at once, and a server logs while it drains."""
+def _detach() -> None:
+    # A program that replaces the launcher may wait for all its children, as the relay does for it.
+    if os.fork():
+        os._exit(0)
+    # systemd signals a whole unit at once, and a server logs while it drains.
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)
 
