@@ -4,6 +4,7 @@ import json
 import os
 import pwd
 import signal
+import socket
 import subprocess
 import sys
 from dataclasses import replace
@@ -14,6 +15,7 @@ import pytest
 from rigs.hardware import GIB, L4, LLAMA_8B, SPARK, model
 from rigs.process import free_port, unavailable, wait_for
 from rigs.situations import situation
+from tests.process.test_own_faults import BROKEN_LAUNCHER
 from vllm_up._machine.readings import Gpu, Holder, Machine, Server
 from vllm_up._policy.advice.memory import describe_holders, shrink_servers
 from vllm_up._process.identity import short_command
@@ -99,6 +101,33 @@ def test_the_server_that_has_the_port_is_named_at_once_and_in_the_error(sim, clo
         assert named in second.events(name)[0]["message"]
         assert "another --port" in second.events(name)[0]["message"]
     assert "open-sesame" not in second.output
+
+
+def test_the_holder_of_the_port_is_looked_for_with_the_lines_own_options(sim):
+    sim.install()
+    state = f"--up-state-dir={sim.folder / 'shared'}"
+    first_server(sim, "--host=127.0.0.1", state)
+    (sim.folder / "own").mkdir()
+    env = {"TMPDIR": str(sim.folder / "own"), "VLLMUP_MEMORY": "no size"}
+
+    second = sim.serve("--host=127.0.0.1", state, "--up-memory=8G", env=env)
+
+    second.wait_until(lambda: second.events("waiting"))
+    assert not second.events("error")
+    assert "server org/first" in second.events("waiting")[0]["holder"]
+
+
+@pytest.mark.parametrize("name", ["server_at", "describe_holder"])
+def test_a_fault_in_naming_the_holder_of_the_port_does_not_cost_the_start(sim, name):
+    sim.install()
+    code = BROKEN_LAUNCHER.format(owner="vllm_up._serve.address", name=name)
+
+    with socket.create_server(("127.0.0.1", sim.port)):
+        run = sim.start(sim.script("broken", code), *sim.line("--host=127.0.0.1"))
+        run.wait_until(lambda: run.events("waiting"))
+
+    run.ready()
+    assert "bug" in run.events("warning")[0]["message"]
 
 
 @pytest.fixture

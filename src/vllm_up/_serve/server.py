@@ -49,7 +49,7 @@ def serve(
                 status.update(model=reporter.masked(request.model), endpoint=read_endpoint(request))
                 stack.enter_context(_status_port(request, supervisor, reporter, status))
                 if status.current.endpoint and not options.observe:
-                    await_address(status.current.endpoint, supervisor, reporter, status)
+                    await_address(status.current.endpoint, request, supervisor, reporter, status)
                 situation = supervisor.perform(
                     lambda: observe_line(line.program, request, reporter)
                 )
