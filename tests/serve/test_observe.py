@@ -4,15 +4,19 @@ import os
 import signal
 import socket
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
-from rigs.hardware import GEMMA_31B, GIB, L4, LLAMA_8B, THOR
+from rigs.hardware import GEMMA_31B, GIB, L4, LLAMA_8B, SPARK, THOR, model
 from rigs.process import fetch, free_port, get, is_running, send_request, wait_for
 from rigs.prometheus import scrape
 from rigs.simulation import SPAWNING
+from rigs.situations import situation
 from tests.process.test_own_faults import BROKEN_LAUNCHER
+from vllm_up._logs.log import LogSummary
+from vllm_up._policy.would import once_ready
 
 OBSERVE = "--up-observe"
 
@@ -131,6 +135,80 @@ def test_a_start_that_stalls_or_ignores_a_stop_is_not_killed(sim, clock):
     assert run.wait() == 128 + signal.SIGKILL
 
 
+def test_a_start_that_outlives_a_stop_becomes_ready_and_its_death_is_a_death(sim, port, clock):
+    sim.install(ignores_sigterm_while_loading=True)
+    with sim.paused():
+        run = observe(sim, port)
+        wait_for(lambda: sim.records("cores"))
+        run.send(signal.SIGTERM)
+        clock.skip_until(lambda: not_done(run) == ["end"])
+
+    run.ready()
+
+    assert get(port, "/readyz")[0] == 200
+    os.kill(sim.served["core"], signal.SIGKILL)
+    run.wait()
+    assert run.events("engine_died")
+
+
+def test_the_second_start_that_up_requests_would_take_is_reported(sim):
+    sim.install()
+    flags = ("--up-requests=1", "--max-model-len=8192")
+    run = sim.serve(OBSERVE, *flags)
+    run.ready()
+    run.end()
+
+    real = sim.serve(*flags)
+
+    real.ready()
+    (undone,), (done,) = run.events("not_done"), real.events("change")
+    (change,) = undone["changes"]
+    assert undone["action"] == "retry"
+    assert change.items() <= done.items()
+
+
+@pytest.mark.parametrize(
+    ("line", "figures", "expected"),
+    [
+        ("--up-requests 2", {"concurrency": 61.5}, [[("cached requests", 61.5, 2)]]),
+        ("--up-requests 2", {}, [[]]),
+        ("--up-requests 100", {"concurrency": 61.5}, []),
+        ("--up-requests 2 --num-gpu-blocks-override 9999", {"concurrency": 61.5}, []),
+        ("", {"concurrency": 61.5}, []),
+    ],
+    ids=["spare", "quiet log", "none spare", "fixed cache", "not asked"],
+)
+def test_the_cache_that_the_plugin_would_leave_out_is_reported(line, figures, expected):
+    case = situation(line, "0.35.0")
+    case = replace(case, engine=replace(case.engine, may_be_mended=True))
+
+    woulds = once_ready(case, LogSummary(figures=figures))
+
+    assert [[(it.setting, it.old, it.new) for it in each.changes] for each in woulds] == expected
+
+
+def test_it_is_named_to_a_launcher_that_shares_only_its_volume(sim):
+    sim.be(SPARK)
+    sim.install("0.35.0", model=model(30, 32, 32768))
+    for name in ("hf", "own"):
+        (sim.folder / name).mkdir()
+    first = sim.serve("--host=127.0.0.1", OBSERVE, "--gpu-memory-utilization=0.8", "--up-memory=9G")
+    first.ready()
+    named = f"server org/model on 127.0.0.1:{sim.port} (pid {first.pid})"
+    env = {"TMPDIR": str(sim.folder / "own")}
+
+    for_memory = sim.launch("org/second", "--port", str(free_port()), env=env)
+    for_memory.wait()
+    for_port = sim.serve(OBSERVE, "--host=127.0.0.1", env=env)
+    for_port.wait()
+
+    # Its --up-memory is not applied, so it is not what holds the memory.
+    assert f"{named} with `--up-requests N`" in for_memory.events("gave_up")[0]["fix"]
+    assert named in for_port.events("not_done")[0]["message"]
+    first.end()
+    assert not list(sim.folder.glob("**/*.server"))
+
+
 def test_the_memory_guard_only_speaks(sim):
     sim.be(THOR)
     sim.install("0.35.0", model=GEMMA_31B)
@@ -175,6 +253,8 @@ def test_a_fault_of_ours_leaves_vllm_and_the_probes_running(sim, port, owner, na
 
     run = sim.start(*broken, *sim.line("--host=127.0.0.1", OBSERVE, f"--up-status-port={port}"))
 
+    # The port changes hands as vLLM replaces the launcher, which resets a connection.
+    wait_for(lambda: sim.records("starts"))
     wait_for(lambda: get(port, "/readyz")[0] == 200)
     assert "bug" in run.events("warning")[0]["message"]
     assert len(sim.records("starts")) == 1

@@ -3,14 +3,17 @@
 import shlex
 from dataclasses import dataclass, replace
 
-from vllm_up._logs.events import Ended
+from vllm_up._logs.events import Ended, Logged
+from vllm_up._logs.log import LogSummary
 from vllm_up._policy.actions import Began, Died, Measured
 from vllm_up._policy.death import after_death, follow_server
 from vllm_up._policy.decide import Verdict, as_failed, decide
-from vllm_up._policy.launch import begin
+from vllm_up._policy.failed import FailedAttempt
+from vllm_up._policy.launch import begin, step
+from vllm_up._policy.requests import with_kept_requests
 from vllm_up._policy.responses import advice_for
 from vllm_up._policy.state import Launch, Stage
-from vllm_up._situation import Change, Failure, Plan, Situation
+from vllm_up._situation import Cause, Change, Failure, Plan, Situation
 from vllm_up._situation.failure import Incident
 
 
@@ -28,6 +31,31 @@ def at_first(situation: Situation, began: Began) -> list[Would]:
     launch, _actions = begin(Launch(situation, began=began))
     changes = tuple(launch.plan.net_changes)
     return [Would("change", "started vLLM with changes", changes)] if changes else []
+
+
+def once_ready(situation: Situation, summary: LogSummary) -> list[Would]:
+    """What follows from the figures of a start that has worked, which no first plan can know."""
+    if situation.may_be_mended:
+        return _by_plugin(situation, summary)
+    launch, _actions = step(Launch(situation, Stage.STARTING, starts=1), Logged(summary))
+    if failure := launch.failure:
+        decision = decide(situation, Plan(), Incident(failure, attempts_left=launch.attempts_left))
+        if isinstance(decision, Plan):
+            what = f"started vLLM again, because {failure.cause.summary}"
+            return [Would("retry", what, decision.changes)]
+    return []
+
+
+def _by_plugin(situation: Situation, summary: LogSummary) -> list[Would]:
+    """The spare cache that it leaves out. A quiet log does not tell whether there is any."""
+    if not (wanted := situation.cached_requests):
+        return []
+    spare = Failure(Cause.SPARE_CACHE, (), summary.figures)
+    if not (held := FailedAttempt(situation, Plan(), spare).requests_cached):
+        return [Would("change", f"left out any cache beyond --up-requests {wanted}")]
+    figures = {"possible_requests": held, "kept_requests": min(held, wanted)}
+    changes = with_kept_requests(Plan(), figures).changes
+    return [Would("change", "left out spare cache", changes)] if changes else []
 
 
 def after_failed_start(

@@ -209,10 +209,15 @@ class Attempt:
     def _starting(self) -> bool:
         return self._is_server and not self._ready
 
+    @property
+    def _may_come_up(self) -> bool:
+        """A start that was told to stop is not followed: it ends, or is ended."""
+        return self._starting and not self._stopped_by
+
     def _wait(self) -> Generator[AttemptEvent, None, int | None]:
         while time.monotonic() < self._kill_at:
             for number in self._supervisor.signals.wait(_TICK_S if self._starting else None):
-                if self._starting and number in STOP_SIGNALS and not self._stopped_by:
+                if self._may_come_up and number in STOP_SIGNALS:
                     # Clients may have found the server before we did. Their requests are to drain.
                     with contained("following the start"):
                         self._readiness.refresh()
@@ -220,7 +225,7 @@ class Attempt:
                 with contained("passing signals on"):
                     self._forward(number)
             ended = self._supervisor.reap()
-            if self._starting and not self._stopped_by:
+            if self._may_come_up:
                 with contained("following the start"):
                     yield from self._follow_start()
             if self._pid in ended:

@@ -1,16 +1,17 @@
 """An attempt under `--up-observe`: it is watched as any other, and never ended by the launcher."""
 
 import math
-from collections.abc import Callable, Generator, Sequence
+import time
+from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass
 
-from vllm_up._logs.events import AttemptEvent
+from vllm_up._logs.events import AttemptEvent, Ready
 from vllm_up._output import Outputs
 from vllm_up._process.attempt import STOP_GRACE_S, Attempt
 from vllm_up._process.guard import Guard
 from vllm_up._process.leftovers import Leftovers
 from vllm_up._process.shortcuts import Shortcuts
-from vllm_up._process.supervisor import Supervisor
+from vllm_up._process.supervisor import STOP_SIGNALS, Supervisor
 from vllm_up._situation import Plan, Situation
 from vllm_up._threads import contained
 
@@ -40,6 +41,25 @@ class UntouchedAttempt(Attempt):
         self._spared, self._told = spared, set[str]()
         # A socket file that stays decides whether the next start works.
         self._leftovers = Leftovers(None)
+        self._grace_ends = -math.inf
+
+    @property
+    def _may_come_up(self) -> bool:
+        """Nothing ends a start that outlives a stop, so that is followed again."""
+        is_spared = self._kill_at == math.inf and time.monotonic() >= self._grace_ends
+        return super()._may_come_up or (self._starting and is_spared)
+
+    def _forward(self, number: int) -> None:
+        if number in STOP_SIGNALS:
+            self._grace_ends = time.monotonic() + STOP_GRACE_S
+        super()._forward(number)
+
+    def _follow_start(self) -> Iterator[AttemptEvent]:
+        for event in super()._follow_start():
+            # One that listened when it was told may be draining. Any other has ignored the stop.
+            if isinstance(event, Ready) and self._forwarded.keys().isdisjoint(STOP_SIGNALS):
+                self._stopped_by = None
+            yield event
 
     def _wait(self) -> Generator[AttemptEvent, None, int | None]:
         # An attempt stops waiting, with no exit code, exactly when it is about to kill.

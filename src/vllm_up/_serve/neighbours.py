@@ -23,9 +23,9 @@ _EVERY_HOST = ("", "0.0.0.0", "::")
 def own_entry(situation: Situation, model: str) -> Entry:
     """What the other launchers on this machine are told of this one."""
     options, limit = situation.request.options, None
-    if options.requests:
+    if options.requests and not options.observe:
         limit = f"--up-requests {options.requests}"
-    elif options.memory_bytes:
+    elif options.memory_bytes and not options.observe:
         limit = f"--up-memory {options.memory_bytes / GIB:.4g}G"
     memories = tuple(filter(None, map(_memory_of, situation.gpus)))
     endpoint = read_endpoint(situation.request)

@@ -3,7 +3,9 @@
 It has nothing to act with: no plan, plugin, kept code, turn or record to write.
 """
 
+import contextlib
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from functools import partial
 
 from vllm_up._logs.diagnose import diagnose_attempt
@@ -16,14 +18,16 @@ from vllm_up._policy.inspected import with_findings, with_line_findings
 from vllm_up._policy.responses import RESPONSES
 from vllm_up._policy.state import Launch
 from vllm_up._policy.would import Would
-from vllm_up._process.endpoint import describe_holder, is_taken, read_offer
+from vllm_up._process.endpoint import is_taken, read_offer
 from vllm_up._process.supervisor import Supervisor, trim_heap
 from vllm_up._process.untouched import UntouchedAttempt
-from vllm_up._request.folders import model_folder
+from vllm_up._request.folders import model_folder, state_folder
 from vllm_up._request.request import read_endpoint
 from vllm_up._serve import events
+from vllm_up._serve.address import find_holder
 from vllm_up._serve.findings import Findings
 from vllm_up._serve.heartbeat import Heartbeat
+from vllm_up._serve.neighbours import own_entry
 from vllm_up._serve.observe import HostProbes, report_situation
 from vllm_up._serve.ready import ReadyReport
 from vllm_up._serve.record_file import RecordFile
@@ -31,6 +35,7 @@ from vllm_up._serve.reporter import Notice, Reporter
 from vllm_up._serve.status import NotDone, StatusFile
 from vllm_up._serve.systemd import Notifier
 from vllm_up._situation import Situation
+from vllm_up._store.roster import enter, roster_folders
 from vllm_up._threads import contained
 
 _FEATURE = "observing"
@@ -54,19 +59,35 @@ class Observer:
         self._heartbeat = Heartbeat(
             model_folder(situation.request), None, reporter, status, notifier
         )
+        self._listing = contextlib.ExitStack()
         self._attempt = UntouchedAttempt(
             supervisor, reporter.outputs, situation, command, self._note_spared
         )
 
     def run(self) -> int:
         """Returns vLLM's own exit code."""
-        with contained(_FEATURE):
-            self._supervisor.perform(self._begin)
-        for event in self._attempt.run():
+        try:
+            with contained("the list of this machine's servers"):
+                self._supervisor.perform(self._enter_roster)
             with contained(_FEATURE):
-                self._follow(event)
+                self._supervisor.perform(self._begin)
+            for event in self._attempt.run():
+                with contained(_FEATURE):
+                    self._follow(event)
+        finally:
+            self._supervisor.in_background(self._listing.close)
         assert isinstance(event, Ended)
         return event.ending.exit_code or 0
+
+    def _enter_roster(self) -> None:
+        request = self._situation.request
+        entry = own_entry(self._situation, self._reporter.masked(request.model or "vLLM"))
+        if entry.endpoint and is_taken(entry.endpoint):
+            entry = replace(entry, endpoint=None)
+        # Containers meet in this folder. Where its parent is missing, they share no volume.
+        with contextlib.suppress(OSError):
+            state_folder(request).mkdir()
+        self._listing = enter(roster_folders(request), entry)
 
     def _begin(self) -> None:
         situation, reporter, probes = self._situation, self._reporter, self._probes
@@ -75,7 +96,7 @@ class Observer:
         self._heartbeat.start()
         report_situation(situation, reporter)
         if (endpoint := read_endpoint(situation.request)) and is_taken(endpoint):
-            holder = describe_holder(endpoint)
+            holder = find_holder(endpoint, situation.request)
             self._tell([Would("wait", f"waited for {endpoint}, which {holder} holds")])
         placed = on_permitted_gpus(situation)
         began = RecordFile(placed, probes, self._supervisor.time, reporter).began()
@@ -93,6 +114,8 @@ class Observer:
                 status.update(phase=summary.phase)
             case Ready(summary):
                 self._heartbeat.stop()
+                with contained(_FEATURE):
+                    self._tell(would.once_ready(self._situation, summary))
                 report = ReadyReport(supervisor, self._probes, self._reporter, status)
                 launch = Launch(self._situation, log=summary)
                 ask = partial(read_offer, status.current.endpoint, self._situation.request.api_key)
