@@ -116,6 +116,55 @@ def test_the_next_launcher_shows_a_death_that_no_scrape_could_have_seen(sim, por
     )
 
 
+def shown_next(sim, port):
+    """The last ends that the next launcher shows."""
+    sim.install()
+    run = serve(sim, port)
+    run.ready()
+    status = fetch(port, "/status")
+    return [status[name] and status[name]["cause"] for name in ("last_death", "last_failed_start")]
+
+
+@pytest.mark.parametrize("taken", ["vllm", "status"])
+def test_the_next_launcher_shows_a_start_that_found_a_port_taken(sim, port, clock, taken):
+    sim.install()
+    with socket.create_server(("127.0.0.1", sim.port if taken == "vllm" else port)):
+        run = serve(sim, port)
+        clock.skip_until(run.has_ended)
+
+    assert shown_next(sim, port) == [None, "port_in_use"]
+
+
+def test_the_next_launcher_shows_that_there_was_no_vllm_to_start(sim, port):
+    flags = ("--host=127.0.0.1", f"--up-status-port={port}")
+
+    assert sim.launch("/absent/vllm", *sim.line(*flags)[1:]).wait() == 127
+
+    assert shown_next(sim, port) == [None, "broken_install"]
+
+
+def test_a_line_that_cannot_be_read_is_a_failed_start_and_keeps_the_last_death(sim, port):
+    sim.install()
+    first = serve(sim, port)
+    first.ready()
+    os.kill(sim.served["core"], signal.SIGKILL)
+    first.wait()
+
+    assert serve(sim, port, "--config", "absent.yaml").wait() == 78
+
+    assert shown_next(sim, port) == [first.events("engine_died")[0]["cause"], "bad_args"]
+
+
+def test_a_stop_during_the_wait_for_the_port_is_no_failed_start(sim, port):
+    sim.install()
+    with socket.create_server(("127.0.0.1", sim.port)):
+        run = serve(sim, port)
+        wait_for(lambda: run.events("waiting"))
+        run.end()
+
+    assert shown_next(sim, port) == [None, None]
+
+
 def test_a_stop_or_another_servers_death_shows_no_death(sim, port):
     sim.install()
     other = serve(sim, free_port())

@@ -27,6 +27,10 @@ _MAX_BODY_BYTES = 4 << 20
 _CACHE_INFO = rb"(?m)^vllm:cache_config_info\{(.*)\} "
 
 
+class AddressTakenError(LauncherError):
+    """Something else holds an address that the launch needs."""
+
+
 class Offer(NamedTuple):
     """What a server has for its clients. Each is None where it does not tell."""
 
@@ -53,12 +57,12 @@ def describe_holder(endpoint: Endpoint) -> str:
     return "a process that cannot be seen from here"
 
 
-def taken_error(endpoint: Endpoint, holder: str) -> LauncherError:
+def taken_error(endpoint: Endpoint, holder: str) -> AddressTakenError:
     if endpoint.uds:
         ways = "stop the server behind it, remove the file, or pass another --uds"
-        return LauncherError(f"{endpoint.uds} exists already; {ways}")
+        return AddressTakenError(f"{endpoint.uds} exists already; {ways}")
     ways = "stop the other server, or pass another --port"
-    return LauncherError(f"port {endpoint.port} is already in use, by {holder}; {ways}")
+    return AddressTakenError(f"port {endpoint.port} is already in use, by {holder}; {ways}")
 
 
 def local_host(endpoint: Endpoint) -> str:

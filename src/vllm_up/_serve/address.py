@@ -3,10 +3,9 @@
 import functools
 from dataclasses import replace
 
-from vllm_up._errors import LauncherError
 from vllm_up._helper import drop_early
 from vllm_up._machine.readings import Server
-from vllm_up._process.endpoint import describe_holder, is_taken, taken_error
+from vllm_up._process.endpoint import AddressTakenError, describe_holder, is_taken, taken_error
 from vllm_up._process.supervisor import Supervisor
 from vllm_up._request.request import Endpoint, Request
 from vllm_up._serve import events
@@ -38,7 +37,7 @@ def await_address(
     reporter.emit(replace(notice, message=f"{notice.message}; {ways}") if is_ours else notice)
     if wait_while(taken, _ADDRESS_WAIT_S, _POLL_S, supervisor.sleep):
         if is_ours:
-            raise LauncherError(f"{endpoint} is already in use, by {holder}; {ways}")
+            raise AddressTakenError(f"{endpoint} is already in use, by {holder}; {ways}")
         raise taken_error(endpoint, holder)
     status.update(phase="measure", waiting_for=None)
     # What the probes have found by now is outdated.

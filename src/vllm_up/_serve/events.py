@@ -355,7 +355,7 @@ def _failure(verdict: Verdict, reporter: Reporter) -> Any:
 
 
 def _now(verdict: Verdict) -> LastEnd:
-    return LastEnd(verdict.failure.cause.value, round(time.time(), 3))
+    return LastEnd.now(verdict.failure.cause.value)
 
 
 def _counted(counts: Mapping[str, int], name: str) -> dict[str, int]:

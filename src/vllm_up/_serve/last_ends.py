@@ -35,21 +35,30 @@ class LastEnds:
         # A pod's /dev/shm outlasts its containers, and goes with it. It may have no volume.
         in_pod = "KUBERNETES_SERVICE_HOST" in request.env
         folder = Path("/dev/shm") if in_pod else state_folder(request)
-        self._path, self._status, self._known = folder / f"vllm-up.{digest}.ends", status, _Ends()
+        self._path, self._status = folder / f"vllm-up.{digest}.ends", status
 
     def load(self) -> None:
-        with contextlib.suppress(OSError, ValueError):
-            self._known = known = stored.from_json(_Ends, stored.read_json(self._path))
-            now = vars(self._present())
-            self._status.update(**{name: now[name] or end for name, end in vars(known).items()})
+        known, own = self._read(), self._status.current
+        self._status.update(
+            **{name: end for name, end in vars(known).items() if end and not getattr(own, name)}
+        )
 
     def save(self) -> None:
-        if (ends := self._present()) == self._known:
+        """It reads the file again, since a start may fail before `load` is done."""
+        if (ends := self._with_own(known := self._read())) == known:
             return
         with contextlib.suppress(OSError):
             self._path.parent.mkdir(parents=True, exist_ok=True)
             write_atomically(self._path, json.dumps({"format": 1, **stored.to_json(ends)}))
             remove_older(self._path.parent, _NAME, rb'\{"format": 1, .*', _LIFE_S)
 
-    def _present(self) -> _Ends:
-        return _Ends(self._status.current.last_death, self._status.current.last_failed_start)
+    def _read(self) -> _Ends:
+        with contextlib.suppress(OSError, ValueError):
+            return stored.from_json(_Ends, stored.read_json(self._path))
+        return _Ends()
+
+    def _with_own(self, known: _Ends) -> _Ends:
+        own = self._status.current
+        return _Ends(
+            own.last_death or known.last_death, own.last_failed_start or known.last_failed_start
+        )

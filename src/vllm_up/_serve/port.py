@@ -1,6 +1,7 @@
 """`--up-status-port`: the launcher's status over HTTP, on threads that hold nothing else up."""
 
 import contextlib
+import errno
 import json
 import socket
 import socketserver
@@ -10,6 +11,7 @@ from http.server import BaseHTTPRequestHandler
 from typing import Any
 
 from vllm_up._errors import LauncherError
+from vllm_up._process.endpoint import AddressTakenError
 from vllm_up._serve.metrics import metrics_text
 from vllm_up._serve.status import Status, is_healthy, status_as_json
 from vllm_up._threads import start_thread
@@ -69,7 +71,9 @@ def serve_status(host: str, port: int, current: Callable[[], Status]) -> None:
         server = _Server(host, port, current)
     except (OSError, TypeError, UnicodeError) as error:
         why = getattr(error, "strerror", None) or "its host is not valid"
-        raise LauncherError(f"--up-status-port {port} cannot be opened: {why}") from None
+        is_taken = getattr(error, "errno", None) == errno.EADDRINUSE
+        kind = AddressTakenError if is_taken else LauncherError
+        raise kind(f"--up-status-port {port} cannot be opened: {why}") from None
     # With no interval it sleeps until a client comes.
     start_thread("the status port", lambda: server.serve_forever(None))  # type: ignore[arg-type]
 

@@ -4,12 +4,20 @@ import contextlib
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from vllm_up._errors import EngineMissingError, LauncherError, StoppedError, UnobservedError
+from vllm_up._errors import (
+    ConfigError,
+    EngineMissingError,
+    LauncherError,
+    SpawnError,
+    StoppedError,
+    UnobservedError,
+    UsageError,
+)
 from vllm_up._helper import drop_early
 from vllm_up._memory.placement import on_permitted_gpus
 from vllm_up._process.attempt import Attempt
 from vllm_up._process.channel import Channel
-from vllm_up._process.endpoint import Offer, read_offer
+from vllm_up._process.endpoint import AddressTakenError, Offer, read_offer
 from vllm_up._process.parent import Parent, why_not_forkable
 from vllm_up._process.shortcuts import Kept, Shortcuts
 from vllm_up._process.supervisor import Supervisor, trim_heap
@@ -21,11 +29,20 @@ from vllm_up._serve.findings import Findings
 from vllm_up._serve.observe import HostProbes, observe_line, read_line
 from vllm_up._serve.reporter import Reporter
 from vllm_up._serve.runner import Runner
-from vllm_up._serve.status import ACTIVE, OBSERVING, Saved, StatusFile, status_address
+from vllm_up._serve.status import ACTIVE, OBSERVING, LastEnd, Saved, StatusFile, status_address
 from vllm_up._serve.systemd import Notifier
 from vllm_up._serve.weights import EarlyWeights
-from vllm_up._situation import Plan, Situation
+from vllm_up._situation import Cause, Plan, Situation
 from vllm_up._threads import describe_fault
+
+# The cause of a start that ends in an error of the launcher's own.
+_CAUSES: Mapping[type[Exception], Cause] = {
+    AddressTakenError: Cause.PORT_IN_USE,
+    ConfigError: Cause.BAD_ARGS,
+    UsageError: Cause.BAD_ARGS,
+    EngineMissingError: Cause.BROKEN_INSTALL,
+    SpawnError: Cause.BROKEN_INSTALL,
+}
 
 
 def serve(
@@ -44,10 +61,11 @@ def serve(
             reporter.warn("the temporary directory is not writable, so `vllm-up status` will fail")
         try:
             with _unobserved_at_a_fault() if options.observe else contextlib.nullcontext():
+                stack.enter_context(_last_ends(Request(options, env), supervisor, status))
                 request = supervisor.perform(lambda: read_line(line, options, env, reporter))
                 reporter = reporter.hiding(request.secrets)
                 status.update(model=reporter.masked(request.model), endpoint=read_endpoint(request))
-                stack.enter_context(_status_port(request, supervisor, reporter, status))
+                _open_status_port(request, supervisor, reporter, status)
                 if status.current.endpoint and not options.observe:
                     await_address(status.current.endpoint, request, supervisor, reporter, status)
                 situation = supervisor.perform(
@@ -62,9 +80,20 @@ def serve(
                 else:
                     run = _runner(situation, supervisor, reporter, status, notifier).run
             return run()
-        except LauncherError as error:
-            status.update(state="stopped" if isinstance(error, StoppedError) else "failed")
+        except Exception as error:
+            _note_error(error, status)
             raise
+
+
+def _note_error(error: Exception, status: StatusFile) -> None:
+    """Any error that ends a start is a failed start, unless it is a stop or vLLM runs after all."""
+    if isinstance(error, StoppedError):
+        status.update(state="stopped")
+    elif isinstance(error, UnobservedError) or status.current.state != "starting":
+        status.update(state="failed")
+    else:
+        cause = _CAUSES.get(type(error), Cause.OTHER)
+        status.update(state="failed", last_failed_start=LastEnd.now(cause.value))
 
 
 def _runner(
@@ -94,14 +123,26 @@ def _unobserved_at_a_fault() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _status_port(
-    request: Request, supervisor: Supervisor, reporter: Reporter, status: StatusFile
-) -> Iterator[None]:
-    """Opens the port, if there is one, and leaves word of a failure for the next launcher's."""
+def _last_ends(request: Request, supervisor: Supervisor, status: StatusFile) -> Iterator[None]:
+    """Leaves word of a failure for the next launcher's status port, if there is one."""
     if not request.options.status_port:
         yield
         return
     from vllm_up._serve.last_ends import LastEnds
+
+    ends = LastEnds(request, status)
+    supervisor.in_background(ends.load, 0)
+    try:
+        yield
+    finally:
+        supervisor.in_background(ends.save)
+
+
+def _open_status_port(
+    request: Request, supervisor: Supervisor, reporter: Reporter, status: StatusFile
+) -> None:
+    if not request.options.status_port:
+        return
     from vllm_up._serve.port import serve_status
 
     try:
@@ -111,12 +152,6 @@ def _status_port(
         if isinstance(error, StoppedError) or not request.options.observe:
             raise
         reporter.warn(f"{error}; without --up-observe that would end the launch")
-    ends = LastEnds(request, status)
-    supervisor.in_background(ends.load, 0)
-    try:
-        yield
-    finally:
-        supervisor.in_background(ends.save)
 
 
 class VllmProcess:

@@ -46,6 +46,10 @@ class LastEnd:
     cause: str
     at: float
 
+    @classmethod
+    def now(cls, cause: str) -> "LastEnd":
+        return cls(cause, round(time.time(), 3))
+
 
 @dataclass(frozen=True)
 class NotDone:
