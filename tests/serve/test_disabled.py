@@ -4,6 +4,7 @@ import os
 import signal
 import socket
 import sys
+import time
 
 import pytest
 
@@ -83,6 +84,43 @@ def test_a_taken_port_is_opened_once_it_is_free(sim, port):
         wait_for(lambda: run.events("warning"))
 
     wait_for(lambda: get(port, "/readyz")[0] == 200)
+
+
+def test_another_server_on_vllms_port_does_not_make_it_ready(sim, port):
+    """This release shares its port, so the second one loads beside the first."""
+    half = "--gpu-memory-utilization=0.4"
+    sim.start(*sim.line(HOST, half))
+    assert serves(sim)
+
+    with sim.paused():
+        run = sim.serve(HOST, half, f"--up-status-port={port}")
+        wait_for(lambda: get(port, "/livez")[0] == 200 and len(sim.records("cores")) == 2)
+
+        assert get(port, "/readyz")[0] == 503
+        assert fetch(port, "/status")["state"] == "starting"
+        assert sim.launch("status", "--check", f"--pid={run.pid}").wait() == 1
+
+
+def test_a_vllm_that_a_script_of_that_name_starts_becomes_ready(sim, port):
+    real = (sim.folder / "bin/vllm").rename(sim.folder / "bin/real")
+    sim.script("vllm", f'{real} "$@"\nexit $?\n', python="/bin/sh")
+
+    sim.serve(HOST, f"--up-status-port={port}", start_new_session=True)
+
+    wait_for(lambda: get(port, "/readyz")[0] == 200)
+
+
+def test_only_readyz_waits_for_a_busy_vllm(sim, port):
+    sim.install(health_s=600)
+    sim.serve(HOST, f"--up-status-port={port}")
+    wait_for(lambda: get(port, "/livez")[0] and sim.records("asked"))
+    began = time.monotonic()
+
+    assert [get(port, path)[0] for path in ("/livez", "/status", "/metrics")] == [200] * 3
+
+    # One question to vLLM would last 8 s.
+    assert time.monotonic() - began < 8
+    assert len(sim.records("asked")) == 1
 
 
 def test_vllm_outlives_the_process_that_answers(sim, port):

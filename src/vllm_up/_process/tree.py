@@ -65,6 +65,15 @@ def children(parent: int) -> set[int]:
     return {pid for pid, fields in found if fields[1:] == [b"%d" % parent] and fields[0] != b"Z"}
 
 
+def family(root: int) -> set[int]:
+    """A process and all that descend from it. It is empty if /proc is not ours."""
+    parents = {pid: stat_fields(pid)[1:2] for pid in pids()}
+    found = [root] if root in parents else []
+    for each in found:
+        found.extend(pid for pid, parent in parents.items() if parent == [b"%d" % each])
+    return set(found)
+
+
 def send(pid: int, number: int) -> None:
     """Signal a process, or a group by its negative id, unless it is gone or not ours to signal."""
     try:

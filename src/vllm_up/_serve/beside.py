@@ -16,8 +16,10 @@ from dataclasses import dataclass, replace
 from vllm_up._errors import LauncherError
 from vllm_up._helper import module_command
 from vllm_up._output import Outputs
+from vllm_up._process.readiness import Readiness
+from vllm_up._process.tree import family
 from vllm_up._serve.reporter import Reporter
-from vllm_up._serve.status import Status, is_healthy
+from vllm_up._serve.status import Status
 from vllm_up._store import stored
 
 _PR_SET_PDEATHSIG = 1
@@ -57,11 +59,13 @@ def main() -> None:
     with contextlib.suppress(OSError, AttributeError):
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, *map(ctypes.c_ulong, (signal.SIGKILL, 0, 0, 0)))
     job = stored.from_json(Job, json.load(sys.stdin))
-    was_up, is_open, failures = False, False, 0
+    is_open, failures = False, 0
+    readiness = Readiness(job.status.endpoint, lambda: family(job.status.pid), lambda: None)
+    readiness.start()
 
     def current() -> Status:
-        nonlocal was_up
-        was_up = was_up or is_healthy(job.status)
+        """Every route calls this, so it asks nothing: /livez must not wait for a busy vLLM."""
+        was_up = readiness.answered or job.status.endpoint is None
         return job.status if was_up else replace(job.status, state="starting")
 
     while os.getppid() == job.status.pid:

@@ -14,7 +14,7 @@ from vllm_up import __version__
 from vllm_up._errors import UsageError
 from vllm_up._files import write_atomically
 from vllm_up._machine.host import is_in_container, read_text
-from vllm_up._process.tree import stat_fields
+from vllm_up._process.tree import family, stat_fields
 from vllm_up._request.request import Endpoint, Request, read_endpoint
 from vllm_up._store import stored
 
@@ -163,10 +163,16 @@ def _seconds_since(at: float, status: Status) -> float | None:
 def is_healthy(status: Status) -> bool:
     """Whether the server answers now, where there is one to ask, and no hang is suspected."""
     # Not at the top: a hand-over has no need of sockets.
-    from vllm_up._process.endpoint import answers
+    from vllm_up._process.endpoint import answers, is_held_by
 
-    is_up = status.state == "ready" and not status.is_held_back
-    return is_up and (status.endpoint is None or answers(status.endpoint))
+    if status.state != "ready" or status.is_held_back:
+        return False
+    if (endpoint := status.endpoint) is None:
+        return True
+    # Otherwise a launcher has seen whose the address is, before it called the server ready.
+    if status.mode == DISABLED and is_held_by(endpoint, family(status.pid)) is False:
+        return False
+    return answers(endpoint)
 
 
 class StatusFile:
