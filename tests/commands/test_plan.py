@@ -1,5 +1,6 @@
 """`vllm-up plan`, and the forecast's advice in the main job, on the simulated machine."""
 
+import base64
 import json
 import re
 import sys
@@ -245,6 +246,31 @@ def test_the_saved_token_follows_a_redirect_only_within_the_hub(sim, hub, is_els
 
     assert planned["forecast"]["weights_bytes_per_gpu"] == 15 * GIB
     assert store.logins == ([None] if is_elsewhere else [])
+
+
+@pytest.mark.parametrize("is_elsewhere", [False, True])
+def test_a_login_in_the_endpoint_goes_to_that_origin_alone(sim, hub, is_elsewhere):
+    env = {"HF_ENDPOINT": hub.url.replace("//", "//me:hush%2F@1@"), "HF_TOKEN": TOKEN}
+    with running_hub() as store:
+        hub.redirects_to = store.url if is_elsewhere else hub.url
+
+        planned = plan_elsewhere(sim, "org/model", env=env)
+
+    assert planned["forecast"]["weights_bytes_per_gpu"] == 15 * GIB
+    assert set(hub.logins) == {f"Basic {base64.b64encode(b'me:hush/@1').decode()}"}
+    assert store.logins == ([None] if is_elsewhere else [])
+
+
+@pytest.mark.parametrize("password", ["hush", "hush[", "hush/1", "hush 1"])
+def test_the_endpoints_password_is_never_printed(sim, hub, password):
+    hub.token = TOKEN
+    env = {"HF_ENDPOINT": hub.url.replace("//", f"//me:{password}@")}
+
+    run = sim.launch("plan", "--machine=l4", "org/model", env=env)
+
+    assert run.wait() == 0
+    assert "no forecast" in run.stdout
+    assert "hush" not in run.output
 
 
 @pytest.mark.parametrize("kind", [pytest.param("wheel", marks=pytest.mark.install), "single file"])

@@ -4,6 +4,7 @@ It takes a few GETs, by the standard library. huggingface_hub has compiled parts
 file cannot hold, and reads this process's variables, where a line may give its own.
 """
 
+import base64
 import contextlib
 import json
 import os
@@ -13,7 +14,7 @@ import urllib.error
 import urllib.request
 from collections.abc import Mapping
 from dataclasses import replace
-from urllib.parse import quote, urlsplit
+from urllib.parse import quote, unquote_to_bytes, urlsplit
 
 from vllm_up import __version__
 from vllm_up._files import read_head_text
@@ -77,15 +78,29 @@ def _read_hub(request: Request) -> Checkpoint:
     return answer
 
 
-class _Bearer(urllib.request.BaseHandler):
-    """Gives the token to the Hub, after a redirect too, and to no other place that it names."""
+def _split_login(endpoint: str, token: str) -> tuple[str, str | None]:
+    """The endpoint without any `user:password@`, and the Authorization header for it.
 
-    def __init__(self, endpoint: str, token: str) -> None:
-        self._origin, self._token = urlsplit(endpoint)[:2], token
+    There is only one such header, and as in huggingface_hub the URL's login beats the token.
+    """
+    parts = urlsplit(endpoint)
+    login, _, host = parts.netloc.rpartition("@")
+    bare = parts._replace(netloc=host).geturl()
+    if not login:
+        return bare, f"Bearer {token}" if token else None
+    user, _, password = login.partition(":")
+    return bare, f"Basic {base64.b64encode(unquote_to_bytes(f'{user}:{password}')).decode()}"
+
+
+class _Login(urllib.request.BaseHandler):
+    """Gives the login to the Hub, after a redirect too, and to no other place that it names."""
+
+    def __init__(self, endpoint: str, header: str | None) -> None:
+        self._origin, self._header = urlsplit(endpoint)[:2], header
 
     def http_request(self, request: urllib.request.Request) -> urllib.request.Request:
-        if self._token and urlsplit(request.full_url)[:2] == self._origin:
-            request.add_unredirected_header("Authorization", f"Bearer {self._token}")
+        if self._header and urlsplit(request.full_url)[:2] == self._origin:
+            request.add_unredirected_header("Authorization", self._header)
         return request
 
     https_request = http_request
@@ -105,8 +120,9 @@ class _Lookup:
     def run(self) -> None:
         """Makes the config the answer, and then a better one if the list of files comes."""
         try:
+            self._endpoint, header = _split_login(self._endpoint, self._token)
             self._opener = urllib.request.build_opener(
-                _Bearer(self._endpoint, self._token), urllib.request.HTTPSHandler(context=_trust())
+                _Login(self._endpoint, header), urllib.request.HTTPSHandler(context=_trust())
             )
             config = parse_config(self._file("config.json", MAX_CONFIG_BYTES))
         except UnknownError as error:
