@@ -189,3 +189,30 @@ def test_all_shows_an_older_launcher_by_its_published_port(sim, engine):
     assert run.wait() == 0
     (row,) = run.stdout.splitlines()[1:]
     assert " ".join(row.split()) == "a [2J b ready 127.0.0.1:8001 - - - container chat -"
+
+
+def test_all_lists_a_disabled_server_that_has_a_status_port(sim, engine):
+    engine("exit 1")
+    sim.install()
+    run = sim.serve(f"--up-status-port={free_port()}", env={"VLLMUP_DISABLE": "1"})
+
+    wait_for(lambda: sim.launch("status", "--all", "--check").wait() == 0)
+
+    (server,) = printed_json(sim.launch("status", "--all", "--json"))
+    assert (server["pid"], server["mode"]) == (run.pid, "disabled")
+    text = sim.launch("status", "--all")
+    assert text.wait() == 0
+    assert text.stdout.splitlines()[1].split()[:2] == ["org/model", "disabled"]
+
+
+@pytest.mark.parametrize(
+    ("top", "is_asked"), [("echo postgres", False), ("echo vllm serve", True), ("exit 1", True)]
+)
+def test_all_runs_nothing_in_a_container_that_shows_no_vllm(sim, engine, top, is_asked):
+    engine(
+        f"""case "$1" in ps) echo 1;; container) echo '[{{"Id": "1"}}]';; top) {top};;
+        exec) touch {sim.folder}/asked;; esac"""
+    )
+
+    assert printed_json(sim.launch("status", "--all", "--json")) == []
+    assert (sim.folder / "asked").exists() == is_asked

@@ -139,3 +139,16 @@ def test_status_lists_the_servers_of_the_host_and_of_its_containers(docker, sim,
     assert (text.wait(), text.stderr) == (0, "")
     row = text.stdout.splitlines()[2].split()
     assert (row[:2], row[-3:]) == (["org/inside", "ready"], ["container", name, __version__])
+
+
+@pytest.mark.parametrize("disable", ["0", "1"])
+def test_status_lists_a_server_that_has_outlived_its_exec(docker, sim, launch, idle, disable):
+    sim.install()
+    container = idle(f"--env=VLLMUP_DISABLE={disable}", f"--env=VLLMUP_STATUS_PORT={free_port()}")
+    text = f"nohup {' '.join(sim.line())} > /dev/null 2>&1 &"
+
+    assert launch("docker", "exec", container, "sh", "-c", text).wait(60) == 0
+
+    wait_for(lambda: launch("status", "--all", "--check").wait() == 0, 60, every_s=0.5)
+    (server,) = listed(launch)
+    assert (server["model"], server["address"]) == ("org/model", f"0.0.0.0:{sim.port}")

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from vllm_up._process.identity import shown
-from vllm_up._serve.status import HUNG
+from vllm_up._serve.status import DISABLED, HUNG
 from vllm_up._units import show_bytes
 
 _TITLES = ("MODEL", "STATE", "ADDRESS", "CONTEXT", "CACHE", "MEMORY", "WHERE", "LAUNCHER")
@@ -21,6 +21,9 @@ def describe_servers(statuses: Sequence[Mapping[str, Any]]) -> str:
 
 def _row(status: Mapping[str, Any]) -> tuple[str, ...]:
     state, phase, held = status.get("state"), status.get("phase"), status.get("held_bytes")
+    if status.get("mode") == DISABLED:
+        # Nothing follows plain vLLM's start, so its state is not known without a check.
+        state = DISABLED
     tokens = (status.get(name) for name in ("context_tokens", "cache_tokens"))
     cells = (
         status.get("model"),

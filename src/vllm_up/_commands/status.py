@@ -20,6 +20,7 @@ from vllm_up._serve.events import (
 from vllm_up._serve.reporter import printable
 from vllm_up._serve.status import (
     ACTIVE,
+    DISABLED,
     HANDED_OVER,
     HUNG,
     Status,
@@ -103,7 +104,7 @@ def command(context: Context, /, **given: Any) -> int:
     lines += [
         f"also here, by --port, --model or --pid: {_name_server(other)}"
         for other in others
-        if other.alive and other.phase != HANDED_OVER
+        if _is_server(status_as_json(other))
     ]
     context.reporter.show(status_as_json(found) if question.as_json else "\n".join(lines))
     may_be_absent = question.allow_absent and not found.alive and not is_entrypoint()
@@ -118,11 +119,11 @@ def _show_all(question: Question, context: Context) -> int:
     if question.wait_s is not None:
         raise UsageError("--wait is for one server: name it by --port, --model or --pid, not --all")
     found = question.find(context.env)
-    here = [each for each in found if each.alive and each.phase != HANDED_OVER]
+    here = [each for each in found if _is_server(status_as_json(each))]
     here.sort(key=lambda each: each.began)
     # A process of this machine has no such id in a container.
     is_asked = not question.no_containers and question.pid is None
-    inside = survey(context.env, check=question.check) if is_asked else Survey()
+    inside = survey(context.env, _is_server, check=question.check) if is_asked else Survey()
     for warning in inside.warnings:
         context.reporter.warn(warning)
     contained = list(filter(question.is_meant, inside.statuses))
@@ -137,6 +138,16 @@ def _show_all(question: Question, context: Context) -> int:
     for each in unwell:
         context.reporter.warn(f"not answering: {each}")
     return EXIT_FAILURE if unwell or not (servers or question.allow_absent) else 0
+
+
+def _is_server(status: Mapping[str, Any]) -> bool:
+    """Whether a status object tells of a running server.
+
+    A launcher that has handed over to plain vLLM leaves its address if it has a status port.
+    """
+    is_plain = status.get("mode") == DISABLED and bool(status.get("address"))
+    is_running = status.get("state") in ("starting", "ready")
+    return is_running and (status.get("phase") != HANDED_OVER or is_plain)
 
 
 def _wait(question: Question, env: Mapping[str, str], timeout_s: float) -> None:

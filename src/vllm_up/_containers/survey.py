@@ -3,9 +3,10 @@
 import os
 import shutil
 import subprocess
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from vllm_up._containers.client import Done, ask, json_objects, last_words
@@ -19,6 +20,8 @@ _LIST_S = 3.0
 _STATUS_S, _CHECK_S = 8.0, 15.0
 _AT_ONCE = 8
 
+IsServer = Callable[[Mapping[str, Any]], bool]
+
 
 @dataclass
 class Survey:
@@ -29,7 +32,8 @@ class Survey:
     warnings: list[str] = field(default_factory=list)
 
 
-def survey(env: Mapping[str, str], *, check: bool) -> Survey:
+def survey(env: Mapping[str, str], is_server: IsServer, *, check: bool) -> Survey:
+    """`is_server` picks the status objects that count."""
     result = Survey()
     clients = [name for name in _CLIENTS if shutil.which(name, path=env.get("PATH", os.defpath))]
     if not is_local_address(env.get("DOCKER_HOST") or "unix:"):
@@ -42,14 +46,15 @@ def survey(env: Mapping[str, str], *, check: bool) -> Survey:
             for client, containers in zip(clients, lists, strict=True)
             for each in containers
         }
-        for work in [pool.submit(_ask_launcher, *it, check, env, result) for it in found.values()]:
+        asked = partial(_ask_launcher, is_server=is_server, check=check, env=env, result=result)
+        for work in [pool.submit(asked, *it) for it in found.values()]:
             work.result()
     result.statuses.sort(key=lambda status: status["container"])
     return result
 
 
 def _containers(client: str, env: Mapping[str, str], result: Survey) -> list[dict[str, Any]]:
-    """The running containers that may hold a launcher."""
+    """The running containers."""
     try:
         done = ask((client, "ps", "--quiet", "--filter=status=running"), env, timeout_s=_LIST_S)
         # Any other failure is of an engine that is not running, and so runs no server.
@@ -61,8 +66,19 @@ def _containers(client: str, env: Mapping[str, str], result: Survey) -> list[dic
     except (OSError, subprocess.TimeoutExpired):
         result.warnings.append(f"{client} does not answer, so its containers are not listed")
         return []
-    # `vllm-up docker exec` leaves no mark but the exec itself.
-    return [each for each in json_objects(done) if _has_launcher(each) or each.get("ExecIDs")]
+    return json_objects(done)
+
+
+def _may_run_vllm(client: str, container: Mapping[str, Any], env: Mapping[str, str]) -> bool:
+    """Whether its processes may include vLLM. To list them runs nothing in the container.
+
+    `vllm-up docker exec` leaves no mark on it, and a server may outlive the exec.
+    """
+    try:
+        done = ask((client, "top", container["Id"]), env, timeout_s=_LIST_S)
+    except (OSError, subprocess.TimeoutExpired):
+        return True
+    return done.returncode != 0 or "vllm" in done.stdout.lower()
 
 
 def _has_launcher(container: Mapping[str, Any]) -> bool:
@@ -72,10 +88,14 @@ def _has_launcher(container: Mapping[str, Any]) -> bool:
 def _ask_launcher(
     client: str,
     container: Mapping[str, Any],
+    *,
+    is_server: IsServer,
     check: bool,
     env: Mapping[str, str],
     result: Survey,
 ) -> None:
+    if not (_has_launcher(container) or _may_run_vllm(client, container, env)):
+        return
     name = str(container.get("Name") or container["Id"]).removeprefix("/")
     options, timeout_s = (["--check"], _CHECK_S) if check else ([], _STATUS_S)
 
@@ -92,7 +112,7 @@ def _ask_launcher(
         why = f"no answer in {timeout_s:g} s"
     else:
         if (answers := json_objects(done)) or done.stdout.strip() == "[]":
-            servers = [each for each in answers if _is_server(each)]
+            servers = [each for each in answers if is_server(each)]
             result.statuses += [_from_outside(each, name, container) for each in servers]
             result.unwell += [name] if servers and done.returncode else []
             return
@@ -100,10 +120,6 @@ def _ask_launcher(
     if _has_launcher(container):
         result.unwell.append(name)
         result.warnings.append(f"the launcher in container {name} could not be asked: {why}")
-
-
-def _is_server(status: Mapping[str, Any]) -> bool:
-    return status.get("state") in ("starting", "ready") and status.get("phase") != "handed-over"
 
 
 def _from_outside(
