@@ -418,3 +418,18 @@ def test_compose_run_serves_behind_the_launcher(compose, sim, docker):
     run = compose(f"run -dT -e A=1 llm org/model --port {sim.port} --up-attempts 1")
 
     assert wait_for(lambda: docker.events(run.stdout.strip(), "ready"), 60, 0.3)
+
+
+def test_an_observed_service_keeps_its_shared_memory(compose):
+    compose.write(llm=LLM)
+
+    compose("up --no-start --up-observe")
+
+    made = compose.container()
+    assert (has_launcher(made), made["HostConfig"]["ShmSize"]) == (True, 64 << 20)
+
+
+def test_a_service_with_its_own_launcher_is_not_taken_for_observed(compose, sim):
+    compose.write(llm={**LLM, "volumes": [f"{sim.folder}/bin:{FOLDER}:ro"]})
+
+    assert "VLLMUP_OBSERVE" in only_warning(compose("up --no-start --up-observe"))

@@ -5,6 +5,7 @@ import shlex
 import pytest
 
 from vllm_up._containers.client import find_client
+from vllm_up._containers.rewrite import FOLDER, LAUNCHER
 
 CLIENT = """\
 import json, os, sys
@@ -13,7 +14,8 @@ with open(os.environ["SIM_DIR"] + "/asked.jsonl", "a") as file:
 if "info" in sys.argv:
     print(json.dumps({"ServerVersion": "1", "Runtimes": {os.environ.get("RUNTIME", "runc"): {}}}))
 elif "inspect" in sys.argv:
-    print(json.dumps([{"Config": {"Entrypoint": ["vllm", "serve"]}}]))
+    state = {"Running": "up" in sys.argv}
+    print(json.dumps([{"Config": {"Entrypoint": ["vllm", "serve"]}, "State": state}]))
 elif "--gpus=all" in sys.argv:
     sys.exit('docker: could not select device driver "" with capabilities: [[gpu]]')
 """
@@ -145,7 +147,7 @@ def test_a_switch_that_only_a_newer_client_has_is_read_from_its_help(sim):
         ("docker -H ssh://gpu.invalid run img M", "on another machine"),
         ("docker run --rm", "names no image"),
         ("docker exec node vllm serve M", "node is not running"),
-        ("docker exec node bash -lc vllm\tserve", "a login shell"),
+        ("docker exec up bash -lc vllm\tserve", "a login shell"),
         ("sudo docker service create vllm/vllm-openai M", "only into a container"),
         ("nerdctl run vllm/vllm-openai M", "only into a container"),
         ("podman compose up", "does not give this project"),
@@ -192,3 +194,54 @@ def test_a_name_that_is_docker_makes_no_containers_line(line):
 def test_a_mistake_in_our_own_option_is_an_error(sim):
     assert sim.launch("docker", "run", "img", "M", "--up-attempts=many").wait() == 2
     assert not asked(sim)
+
+
+@pytest.mark.parametrize(
+    ("lead", "option"),
+    [("--up-observe", ""), ("VLLMUP_OBSERVE=1", ""), ("", "-e VLLMUP_OBSERVE=on")],
+)
+def test_an_observed_container_gets_the_launcher_and_nothing_else(sim, lead, option):
+    run = sim.launch(*f"{lead} docker run --rm {option} img M".split(), env=TOOLKIT)
+
+    assert run.wait() == 0
+    added = {word.partition(",")[0] for word in asked(sim)[-1] if not word.startswith("--env=")}
+    typed = {"run", "--rm", *option.split(), "img", "vllm", "serve", "M"}
+    assert added == {*typed, "--mount=type=bind", f"--entrypoint={LAUNCHER}"}
+    (told,) = run.events("not_done")
+    assert [each["setting"] for each in told["changes"]] == ["--shm-size", "--mount", "--gpus"]
+
+
+def test_a_disabled_container_gets_the_launcher_and_nothing_else(sim):
+    line = printed(sim, "docker run --rm img M", env={**TOOLKIT, "VLLMUP_DISABLE": "1"})
+
+    assert LAUNCHER in line
+    assert not [word for word in ("--shm-size", "type=volume", "--gpus") if word in line]
+
+
+@pytest.mark.parametrize("lead", ["--up-observe", "VLLMUP_OBSERVE=1", "VLLMUP_DISABLE=1"])
+@pytest.mark.parametrize(
+    "line",
+    [
+        f"docker run + -v /old:{FOLDER} img M",
+        "docker -H ssh://gpu.invalid container run + --new img M",
+        "docker exec + node vllm serve M",
+        f"jetson-containers run + -v /old:{FOLDER} img M",
+        "apptainer exec + instance://node vllm serve M",
+    ],
+)
+def test_no_other_launcher_mends_a_line_that_was_to_run_untouched(sim, lead, line):
+    program, *words = line.split()
+    sim.script(program, CLIENT)
+
+    run = sim.launch(lead, program, *(word for word in words if word != "+"))
+
+    assert run.wait() == 0
+    assert asked(sim)[-1] == [word.replace("+", "--env=VLLMUP_DISABLE=1") for word in words]
+    (warning,) = run.events()
+    assert "VLLMUP_DISABLE=1" in warning["message"]
+
+
+def test_that_holds_against_the_lines_own_variable(sim):
+    line = printed(sim, "--up-observe docker exec -e VLLMUP_DISABLE=0 node vllm serve M")
+
+    assert "-e VLLMUP_DISABLE=0 --env=VLLMUP_DISABLE=1 node" in line

@@ -9,7 +9,7 @@ from rigs.docker import BARE, BASE, PREFIX, STOCK, run_options, sim_settings
 from rigs.hardware import LLAMA_8B
 from rigs.process import free_port, wait_for
 from vllm_up import __version__
-from vllm_up._containers.rewrite import LAUNCHER
+from vllm_up._containers.rewrite import FOLDER, LAUNCHER
 
 pytestmark = [pytest.mark.docker, pytest.mark.install, pytest.mark.xdist_group("docker")]
 
@@ -19,6 +19,15 @@ JETSON_CONTAINERS = """\
 shift
 exec docker run --rm --network host --shm-size=8g --volume "$SIM_DIR/data:/data" "$@"
 """
+# It knows one option, and says what it would do with a line.
+OLD_LAUNCHER = """\
+#!/bin/sh
+case "$1" in
+    --help) printf 'Options:\\n  --up-attempts N  Start vLLM at most N times.\\n';;
+    --version) echo vllm-up VERSION;;
+    *) [ "$VLLMUP_DISABLE" = 1 ] && echo plain || echo mended;;
+esac
+""".replace("VERSION", __version__)
 
 
 @pytest.fixture
@@ -152,3 +161,53 @@ def test_status_lists_a_server_that_has_outlived_its_exec(docker, sim, launch, i
     wait_for(lambda: launch("status", "--all", "--check").wait() == 0, 60, every_s=0.5)
     (server,) = listed(launch)
     assert (server["model"], server["address"]) == ("org/model", f"0.0.0.0:{sim.port}")
+
+
+@pytest.mark.parametrize(
+    ("lead", "own", "said", "lost"),
+    [
+        ("--up-observe", "A=1", "plain", "--up-observe"),
+        ("--up-attempts=2", "VLLMUP_OBSERVE=1", "plain", "--up-observe"),
+        ("--up-requests=4", "A=1", "mended", "--up-requests"),
+        ("--up-attempts=2", "A=1", "mended", None),
+    ],
+)
+def test_an_older_launcher_drops_no_option_silently_and_mends_no_observed_line(
+    sim, launch, idle, lead, own, said, lost
+):
+    (folder := sim.folder / "old").mkdir()
+    (folder / "vllm-up").write_text(OLD_LAUNCHER)
+    (folder / "vllm-up").chmod(0o755)
+    container = idle(f"--volume={folder}:{FOLDER}:ro", f"--env={own}", "--env=VLLMUP_LOG_FORMAT=")
+
+    run = launch(lead, "docker", "exec", container, *sim.line())
+
+    assert (run.wait(60), run.stdout) == (0, f"{said}\n")
+    warnings = [each["message"] for each in run.events("warning")]
+    assert [lost in each for each in warnings] == ([True] if lost else [])
+
+
+def test_this_launcher_takes_every_option_by_exec(launch, idle):
+    options = ("--up-observe", "--up-requests=4", "--up-stall-timeout=off")
+
+    run = launch(*options, "docker", "exec", idle(), "printenv", "VLLMUP_OBSERVE")
+
+    assert (run.wait(60), run.stdout, run.events("warning")) == (0, "1\n", [])
+
+
+def test_a_containers_own_variable_beats_the_shells_but_not_an_option(launch, idle):
+    container = idle("--env=VLLMUP_ATTEMPTS=2", "--env=VLLMUP_RESTARTS=2")
+    shell = ("VLLMUP_ATTEMPTS=5", "VLLMUP_REQUESTS=5")
+    show = ("printenv", "VLLMUP_ATTEMPTS", "VLLMUP_RESTARTS", "VLLMUP_REQUESTS")
+
+    run = launch("--up-restarts=3", *shell, "docker", "exec", container, *show)
+
+    assert (run.wait(60), run.stdout.split()) == (0, ["2", "3", "5"])
+
+
+def test_a_disabled_launcher_is_not_copied_in(launch, idle):
+    show = "printenv VLLMUP_DISABLE; ls /opt"
+
+    run = launch("VLLMUP_DISABLE=1", "docker", "exec", idle(), "sh", "-c", show)
+
+    assert (run.wait(60), run.stdout, run.events("warning")) == (0, "1\n", [])

@@ -1,7 +1,8 @@
 """A pasted line of Docker, compose, Podman or Apptainer, with the launcher put into its image.
 
 Whatever keeps the launcher out, a fault of our own included, ends in one place here: the line runs
-as it was typed, less the launcher's options, with one warning.
+as it was typed, less the launcher's options, with one warning. If it was to run untouched, it also
+gets the variable for which any launcher in the container steps aside.
 """
 
 import contextlib
@@ -39,13 +40,15 @@ from vllm_up._containers.rewrite import (
     Rewritten,
     additions_for,
     has_launcher,
-    missing_gpu_options,
+    is_untouched,
+    lacks_gpus,
     rewrite,
 )
 from vllm_up._containers.running import rewrite_exec
 from vllm_up._errors import LauncherError
 from vllm_up._machine.measure import measure, vendor_of
-from vllm_up._request.options import GivenOptions, as_variables
+from vllm_up._policy.would import Would
+from vllm_up._request.options import DISABLE, GivenOptions, as_variables
 from vllm_up._request.secrets import find_secrets, secrets_in_words
 from vllm_up._request.wrappers import starts_server
 from vllm_up._serve import events
@@ -97,6 +100,9 @@ def hand_over_to_container(
         reporter.warn(rewritten.warning)
     for change in rewritten.changes:
         reporter.emit(events.changed(change))
+    if rewritten.not_done:
+        would = Would("change", "added to the container's line", rewritten.not_done)
+        reporter.emit(events.not_done(would))
     reporter.outputs.stderr.flush()
     replace_by(rewritten.words, env)
 
@@ -129,7 +135,42 @@ def _rewritten_or_unchanged(
     except Exception as error:  # noqa: BLE001 (a fault of ours must not cost the server)
         why = f"a fault in the launcher ({describe_fault(error)}); please report it"
     lost = "".join(f" or {flag}" for flag in dict(given))
-    return Rewritten(plain, (), f"this line runs unchanged, without the launcher{lost}: {why}")
+    warning = f"this line runs unchanged, without the launcher{lost}: {why}"
+    with contextlib.suppress(LauncherError):
+        if at := _place_to_disable(plain, given, env):
+            plain = (*plain[:at], f"--env={DISABLE}=1", *plain[at:])
+            warning += f"; it gets {DISABLE}=1, so that no launcher in the container acts"
+    return Rewritten(plain, (), warning)
+
+
+def _place_to_disable(
+    words: Sequence[str], given: GivenOptions, env: Mapping[str, str]
+) -> int | None:
+    """Where VLLMUP_DISABLE goes in a line that was to run untouched. None for any other.
+
+    That is behind the verb, since the options may have been misread, or behind their own value.
+    """
+    jetson = read_jetson_line(words)
+    line = jetson[1] if jetson else read_run_line(words) or read_exec_line(words)
+    if line is None:
+        verb = find_verb(words)
+        return verb + 1 if verb and is_untouched(as_variables(given, env)) else None
+    if not _asks_for_untouched(line, given, env):
+        return None
+    start = len(jetson[0] if jetson else line.client)
+    after_verb = 2 if line.run[0] == "container" else 1
+    named = (at + 1 for at, word in enumerate(line.run) if DISABLE in word)
+    return start + max(named, default=after_verb)
+
+
+def _asks_for_untouched(line: RunLine, given: GivenOptions, env: Mapping[str, str]) -> bool:
+    """Whether an option or this shell asks for that, of which the container knows only by us."""
+    return is_untouched(_options_inside(given, env, container_env(line, env)))
+
+
+def _is_complete(line: RunLine, given: GivenOptions, env: Mapping[str, str]) -> bool:
+    """Whether the line mounts a launcher already, and there is nothing that it has to be told."""
+    return has_launcher(line) and not given and not _asks_for_untouched(line, given, env)
 
 
 def _rewritten(
@@ -140,26 +181,25 @@ def _rewritten(
         raise UncertainError(
             f"{words[start]} stands before {words[client]}; write `vllm-up` directly before that"
         )
+    ours = functools.partial(_options_inside, given, env)
     if at := find_run(words):
         switches = ask_switches(words[:at], env) if has_unusual_option(words, at) else ()
         line = read_run_line(words, switches)
-        if line and not (has_launcher(line) and not given):
+        if line and not _is_complete(line, given, env):
             return _rewritten_run(line, given, env, may_run=may_run)
     elif jetson := read_jetson_line(words):
         script, line = jetson
-        if given or not has_launcher(line):
+        if not _is_complete(line, given, env):
             done = _rewritten_run(line, given, env, may_run=may_run)
             return replace(done, words=(*script, *done.words[len(line.client) :]))
     elif line := read_exec_line(words):
-        variables = _known_env(line, env)
-        ours = _options_inside(given, env, variables)
-        return rewrite_exec(line, cached_folder(env), variables, ours, env, may_run=may_run)
+        cached = functools.partial(cached_folder, env)
+        return rewrite_exec(line, cached, _known_env(line, env), ours, env, may_run=may_run)
     elif verb := find_verb(words):
-        folder, ours = str(cached_folder(env)), as_variables(given, env)
-        return rewrite_apptainer(words, verb, folder, ours, env, may_run=may_run)
+        folder = str(cached_folder(env))
+        return rewrite_apptainer(words, verb, folder, ours({}), env, may_run=may_run)
     elif project := read_project(words, env):
-        inside = functools.partial(_options_inside, given, env)
-        return rewrite_compose(project, inside, may_run=may_run)
+        return rewrite_compose(project, ours, may_run=may_run)
     elif _may_start_server(words):
         raise UncertainError(
             "it is put only into a container that `run`, `create` or compose makes, "
@@ -230,7 +270,11 @@ def _tried(
 ) -> Rewritten:
     """The new line, with those of our additions that work in a trial run."""
     additions, warning = additions_for(line, image, host, inside, ours), None
-    if options := missing_gpu_options(line, host, {**image.env, **inside}):
+    variables = {**image.env, **inside, **ours}
+    if is_untouched(variables):
+        daemon.try_launcher(line, inside, additions, host)
+        return rewrite(line, image, host, inside, ours)
+    if (options := host.gpu_options) and lacks_gpus(line, variables):
         try:
             daemon.try_launcher(line, inside, additions, host, options)
             return rewrite(line, image, host, inside, ours)

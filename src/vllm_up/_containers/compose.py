@@ -24,9 +24,11 @@ from vllm_up._containers.rewrite import (
     Additions,
     Host,
     Image,
+    Ours,
     Rewritten,
     additions_for,
     has_launcher,
+    is_untouched,
     require_shim_catches,
 )
 from vllm_up._containers.service import Service, read_service
@@ -36,8 +38,6 @@ from vllm_up._request.secrets import mask, secrets_in_words
 from vllm_up._request.wrappers import why_shim_is_passed
 from vllm_up._situation import Change
 
-# The launcher's options, as variables for a container that has these already.
-Ours = Callable[[Mapping[str, str]], Mapping[str, str]]
 _DOCKERFILE_BYTES = 1 << 16
 OVERRIDE = "compose.vllm-up.yaml"
 _HEAD = "# Written by `vllm-up docker compose`, anew each time. Its paths are this machine's.\n"
@@ -92,6 +92,11 @@ def _additions(
     """
     line = service.line
     if has_launcher(line):
+        if is_untouched(ours(service.env)) and not is_untouched(service.env):
+            raise UncertainError(
+                "it mounts a launcher itself, which will act unless the service's `environment` "
+                "has VLLMUP_OBSERVE or VLLMUP_DISABLE"
+            )
         return None, None
     image = _image(project, service, daemon, may_run=may_run)
     if image is None or not service.runs_vllm(image):

@@ -1,24 +1,30 @@
 """Adds the launcher to a `docker run` line, with what only the outside can set. Pure."""
 
+import contextlib
 import csv
 import hashlib
 import io
 import json
 import os
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import PurePath
 from typing import Any
 
 from vllm_up._containers.line import RunLine, UncertainError
+from vllm_up._errors import UsageError
 from vllm_up._machine.measure import VENDORS
 from vllm_up._request.folders import IMAGE_CACHES, SPARE_VOLUME, caches_of_image
 from vllm_up._request.grammar import scan
 from vllm_up._request.invocation import find_server
+from vllm_up._request.options import is_disabled, read_options
 from vllm_up._request.wrappers import WRAPPERS, why_shim_is_passed
 from vllm_up._situation import Change
 
+# The launcher's options, as variables for a container that has these already.
+Ours = Callable[[Mapping[str, str]], Mapping[str, str]]
+OBSERVE = "VLLMUP_OBSERVE"
 FOLDER = "/opt/vllm-up/bin"
 LAUNCHER = f"{FOLDER}/vllm-up"
 # It has to be read after those of the image.
@@ -75,6 +81,27 @@ class Rewritten:
     changes: tuple[Change, ...] = ()
     # What the user does not get, although the launcher is in.
     warning: str | None = None
+    # What would have been added, but for `--up-observe`.
+    not_done: tuple[Change, ...] = ()
+
+
+def is_observed(env: Mapping[str, str]) -> bool:
+    """Whether a container has `--up-observe`. A bad value is for its own launcher to report."""
+    with contextlib.suppress(UsageError):
+        return bool(read_options((), {OBSERVE: env.get(OBSERVE, "")}).observe)
+    return False
+
+
+def is_plain(env: Mapping[str, str]) -> bool:
+    """The same for VLLMUP_DISABLE."""
+    with contextlib.suppress(UsageError):
+        return is_disabled(env)
+    return False
+
+
+def is_untouched(env: Mapping[str, str]) -> bool:
+    """Whether these variables ask for vLLM, and so for its container, to run as typed."""
+    return is_observed(env) or is_plain(env)
 
 
 def has_launcher(line: RunLine) -> bool:
@@ -113,9 +140,10 @@ def additions_for(
     if covered := next((target for target in mounts if _is_mounted(target, line)), None):
         raise UncertainError(f"a mount of its own covers {covered}, where the launcher would go")
     added = {"PATH": path_with_shim(env, image.env)}
-    if caches := caches_of_image(image.env, {*env, *line.named_variables}):
+    may_change = not is_untouched({**image.env, **env, **ours})
+    if may_change and (caches := caches_of_image(image.env, {*env, *line.named_variables})):
         added[IMAGE_CACHES] = caches
-    needs_shm = not _chooses_shm(line)
+    needs_shm = may_change and not _chooses_shm(line)
     return Additions(mounts, {**added, **ours}, needs_shm, entrypoint, command, place)
 
 
@@ -140,34 +168,46 @@ def require_shim_catches(text: str) -> None:
 def rewrite(
     line: RunLine, image: Image, host: Host, env: Mapping[str, str], ours: Mapping[str, str]
 ) -> Rewritten:
-    """The line with those additions, and with a volume and GPUs where it lacks them."""
+    """The line with the launcher, and with what it lacks unless it is to run untouched."""
     additions = additions_for(line, image, host, env, ours)
-    env, added = {**image.env, **env}, list(additions.as_options(host))
+    env = {**image.env, **env, **ours}
+    added = list(replace(additions, needs_shm=False).as_options(host))
     changes = [Change("--mount", None, FOLDER, "the launcher and a `vllm` shim, first on PATH")]
-    if additions.needs_shm:
-        changes.append(Change("--shm-size", None, SHM_SIZE, "several workers need over 64 MiB"))
-    if _loses_compiled_code(line, image, {**env, **ours}):
-        # One for each image, so that none runs what another has written.
-        volume = f"vllm-up-{hashlib.sha256(os.fsencode(line.image)).hexdigest()[:12]}"
-        added.append(f"--mount=type=volume,src={volume},dst={SPARE_VOLUME}")
-        changes.append(
-            Change("--mount", None, volume, "compiled code outlasts --rm in this volume")
-        )
-    for word in missing_gpu_options(line, host, env):
-        added.append(word)
-        flag, _, value = word.partition("=")
-        changes.append(Change(flag, None, value, "the line gives the container no GPU"))
+    lacking, not_done = _lacking(line, image, host, env), []
+    if not is_untouched(env):
+        added += lacking
+        changes += lacking.values()
+    elif not is_plain(env):
+        not_done += lacking.values()
     args, command, at = line.args, additions.command, additions.place
     if at is not None and at >= len(additions.entrypoint):
         args = (*command[len(additions.entrypoint) : at], LAUNCHER, *command[at:])
     elif at is not None:
         command = (*command[:at], LAUNCHER, *command[at:])
         added, args = [*added, f"--entrypoint={command[0]}"], command[1:]
-    return Rewritten((*line.client, *line.run, *added, line.image, *args), tuple(changes))
+    words = (*line.client, *line.run, *added, line.image, *args)
+    return Rewritten(words, tuple(changes), not_done=tuple(not_done))
 
 
-def missing_gpu_options(line: RunLine, host: Host, env: Mapping[str, str]) -> tuple[str, ...]:
-    return () if _is_for_cpu(line, env) or _chooses_gpus(line) else host.gpu_options
+def _lacking(line: RunLine, image: Image, host: Host, env: Mapping[str, str]) -> dict[str, Change]:
+    """The options that would help vLLM, and which the launcher itself does not need."""
+    found = {}
+    if not _chooses_shm(line):
+        why = "several workers need over 64 MiB"
+        found[f"--shm-size={SHM_SIZE}"] = Change("--shm-size", None, SHM_SIZE, why)
+    if _loses_compiled_code(line, image, env):
+        # One for each image, so that none runs what another has written.
+        volume = f"vllm-up-{hashlib.sha256(os.fsencode(line.image)).hexdigest()[:12]}"
+        change = Change("--mount", None, volume, "compiled code outlasts --rm in this volume")
+        found[f"--mount=type=volume,src={volume},dst={SPARE_VOLUME}"] = change
+    for word in host.gpu_options if lacks_gpus(line, env) else ():
+        flag, _, value = word.partition("=")
+        found[word] = Change(flag, None, value, "the line gives the container no GPU")
+    return found
+
+
+def lacks_gpus(line: RunLine, env: Mapping[str, str]) -> bool:
+    return not (_is_for_cpu(line, env) or _chooses_gpus(line))
 
 
 def launchers_place(command: Sequence[str], entrypoint_words: int) -> int | None:

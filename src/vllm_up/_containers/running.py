@@ -1,8 +1,9 @@
 """Adds the launcher to a `docker exec` line, whose container runs already and takes no mount."""
 
 import io
+import re
 import tarfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -12,56 +13,101 @@ from vllm_up._containers.line import RunLine, UncertainError
 from vllm_up._containers.rewrite import (
     FOLDER,
     LAUNCHER,
+    OBSERVE,
+    Ours,
     Rewritten,
     is_login_shell,
+    is_observed,
+    is_plain,
     launchers_place,
     path_with_shim,
     require_shim_catches,
     variables_of,
 )
+from vllm_up._request.options import DISABLE, OPTIONS
 from vllm_up._request.wrappers import starts_server
 from vllm_up._situation import Change
 
 
 def rewrite_exec(
     line: RunLine,
-    folder: Path,
+    folder: Callable[[], Path],
     inside: Mapping[str, str],
-    ours: Mapping[str, str],
+    options: Ours,
     env: Mapping[str, str],
     *,
     may_run: bool,
 ) -> Rewritten:
     """The line with the launcher, which is copied from `folder` if the container has none.
 
-    `inside` is what the line gives its command, and `ours` the launcher's options to pass on.
+    `inside` is what the line gives its command, and `options` gives those to pass on.
     """
+    container = _inspect(line, env)
+    variables = {**variables_of(container), **inside}
+    ours = options(variables)
+    variables |= ours
+    if is_plain(variables) and not _needs_launcher(line, variables):
+        if DISABLE not in ours:
+            return Rewritten(_with(line, {}, line.args))
+        change = Change(DISABLE, None, "1", "the container may have a launcher")
+        return Rewritten(_with(line, {DISABLE: "1"}, line.args), (change,))
     command = list(line.args)
     if (place := launchers_place(command, 0)) is None:
         _require_shim(command)
     else:
         command.insert(place, LAUNCHER)
-    container = _inspect(line, env)
     path = path_with_shim(inside, variables_of(container))
-    added = [f"--env={name}={value}" for name, value in {"PATH": path, **ours}.items()]
-    words = (*line.client, *line.run, *added, line.image, *command)
+    words = _with(line, {"PATH": path, **ours}, command)
     changes = [Change("PATH", None, FOLDER, "the launcher and a `vllm` shim come first")]
     if not may_run:
-        is_there = FOLDER in mount_points(container)
-        why = f"this line needs {LAUNCHER}, which is copied there only without --up-print"
-        return Rewritten(words, tuple(changes), None if is_there else why)
+        return Rewritten(words, tuple(changes), _doubt_without_trial(container, variables))
 
     def run(*words: str) -> Done:
-        options = [*line.as_words("-u", "--user", "-w", "--workdir"), *trial_variables(inside)]
-        return ask((*line.client, "exec", *options, f"--env=PATH={path}", line.image, *words), env)
+        same = [*line.as_words("-u", "--user", "-w", "--workdir"), *trial_variables(inside)]
+        return ask((*line.client, "exec", *same, f"--env=PATH={path}", line.image, *words), env)
 
     # One that is there is never replaced: a server may be running from it.
     if run("sh", "-c", f"[ -e {LAUNCHER} ] || echo absent").stdout.strip() == "absent":
-        _copy(line, container, folder, env)
+        _copy(line, container, folder(), env)
         changes.insert(0, Change(LAUNCHER, None, "copied", f"{line.image} had no launcher"))
-    if (done := run(LAUNCHER, "--version")).returncode:
+    if (done := run(LAUNCHER, "--help")).returncode:
         raise UncertainError(f"a trial run in {line.image} failed: {last_words(done)}")
-    return Rewritten(words, tuple(changes))
+    if not (lost := _unknown_options(variables, done.stdout)):
+        return Rewritten(words, tuple(changes))
+    why = f"the launcher in {line.image} is too old for {' and '.join(lost.values())}"
+    if OBSERVE in lost and is_observed(variables):
+        words = _with(line, {"PATH": path, **ours, DISABLE: "1"}, command)
+        why += f", so {DISABLE}=1 has vLLM run plain and unobserved"
+    return Rewritten(words, tuple(changes), f"{why}; a new container gets this launcher")
+
+
+def _with(line: RunLine, variables: Mapping[str, str], command: Sequence[str]) -> tuple[str, ...]:
+    added = [f"--env={name}={value}" for name, value in variables.items()]
+    return (*line.client, *line.run, *added, line.image, *command)
+
+
+def _needs_launcher(line: RunLine, variables: Mapping[str, str]) -> bool:
+    """Whether a disabled launcher is still needed: for its status port, or as the line names it."""
+    return bool(variables.get("VLLMUP_STATUS_PORT")) or "vllm-up" in " ".join(line.args)
+
+
+def _unknown_options(variables: Mapping[str, str], help_text: str) -> dict[str, str]:
+    """The variable and the flag of each option that is set, and not in a launcher's help.
+
+    Its version would not tell: a clone has one number for many builds.
+    """
+    # "  --up-requests N        Take only the cache that …"
+    listed = re.findall(r"(?m)^  (--up-[\w-]+)", help_text)
+    given = (option for option in OPTIONS if variables.get(option.variable, "").strip())
+    return {option.variable: option.flag for option in given if option.flag not in listed}
+
+
+def _doubt_without_trial(container: Mapping[str, Any], variables: Mapping[str, str]) -> str | None:
+    if FOLDER not in mount_points(container):
+        return f"this line needs {LAUNCHER}, which is copied there only without --up-print"
+    if is_observed(variables):
+        return f"{LAUNCHER} may be too old to observe, which is checked only without --up-print"
+    return None
 
 
 def mount_points(container: Mapping[str, Any]) -> list[str]:
