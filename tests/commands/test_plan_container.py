@@ -103,10 +103,57 @@ def test_the_hosts_token_goes_to_no_hub_that_only_the_line_names(sim, launch):
         assert set(hub.logins) == {None}
 
         hub.token = "hf_of_the_line"
-        run = launch(f"-e HF_TOKEN={hub.token} {IMAGE} org/model", env={"HF_ENDPOINT": hub.url})
+        line = f"-e HF_TOKEN={hub.token} -e HF_ENDPOINT {IMAGE} org/model"
+        run = launch(line, env={**host, "HF_ENDPOINT": hub.url})
 
         assert printed_json(run)["forecast"]["weights_bytes_per_gpu"] == 15 * GIB
         assert hub.token not in run.output
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        f"-e HF_TOKEN=hush {IMAGE} org/model",
+        f"-e HUGGING_FACE_HUB_TOKEN=hush {IMAGE} org/model",
+        f"-v ./login:/root/.cache/huggingface {IMAGE} org/model",
+        f"{IMAGE} org/model --hf-token hush",
+    ],
+)
+def test_the_lines_token_goes_to_no_hub_that_only_the_host_names(sim, launch, line):
+    (sim.folder / "login").mkdir()
+    (sim.folder / "login/token").write_text("hush")
+    with running_hub() as mirror, running_hub() as proxy:
+        # It stands before the public Hub, and lets nothing through.
+        run = launch(line, env={"HF_ENDPOINT": mirror.url, "HTTPS_PROXY": proxy.url})
+
+        assert "could not be reached" in printed_json(run)["forecast"]["notes"][0]
+    assert mirror.logins == []
+
+
+def test_the_lines_token_goes_to_the_hub_that_its_shell_text_names(launch):
+    with running_hub() as hosts, running_hub() as own:
+        text = f"HF_ENDPOINT={own.url} vllm serve org/model"
+        line = f"-e HF_TOKEN=hush --entrypoint sh {IMAGE} -c '{text}'"
+
+        assert launch(line, env={"HF_ENDPOINT": hosts.url}).wait() == 0
+
+    assert (hosts.logins, set(own.logins)) == ([], {"Bearer hush"})
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        f"{IMAGE} org/model",
+        "-e HF_TOKEN=hush unseen/image org/model --hf-token hush",
+        f"-e HF_TOKEN=hush --env-file unreadable {IMAGE} org/model",
+    ],
+)
+def test_without_a_token_for_a_known_hub_the_host_asks_its_own_with_its_own(launch, line):
+    with running_hub() as hub:
+        env = {"HF_ENDPOINT": hub.url, "HF_TOKEN": "own", "HTTPS_PROXY": hub.url}
+        assert launch(line, env=env).wait() == 0
+
+    assert set(hub.logins) == {"Bearer own"}
 
 
 @pytest.mark.parametrize(

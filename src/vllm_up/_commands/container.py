@@ -229,7 +229,7 @@ def _options_inside(
 def _known_env(line: RunLine, env: Mapping[str, str]) -> dict[str, str]:
     """The variables that the line gives its container. Raises if they may hide its PATH."""
     for name in line.values("--env-file"):
-        if not _can_read_again(name):
+        if not can_read_again(name):
             raise UncertainError(
                 f"{name} cannot be read first, and it may set the container's PATH"
             )
@@ -285,7 +285,7 @@ def _tried(
     return replace(rewritten, warning=warning)
 
 
-def _can_read_again(name: str) -> bool:
+def can_read_again(name: str) -> bool:
     """Whether we may read this file before Docker does. A pipe can be read only once."""
     return name == os.devnull or (os.access(name, os.R_OK) and Path(name).is_file())
 
@@ -293,7 +293,7 @@ def _can_read_again(name: str) -> bool:
 def container_env(line: RunLine, env: Mapping[str, str]) -> dict[str, str]:
     """The variables that the line gives its container, as far as they can be known."""
     entries = []
-    for name in filter(_can_read_again, line.values("--env-file")):
+    for name in filter(can_read_again, line.values("--env-file")):
         with contextlib.suppress(OSError):
             entries += Path(name).read_text("utf-8-sig", "replace").splitlines()
     pairs = (entry.lstrip().partition("=") for entry in (*entries, *line.values("-e", "--env")))

@@ -11,16 +11,16 @@ from dataclasses import dataclass, replace
 from itertools import takewhile
 from pathlib import Path, PurePath
 
-from vllm_up._commands.container import container_env
+from vllm_up._commands.container import can_read_again, container_env
 from vllm_up._commands.plan.image import Inside, ask_image
 from vllm_up._containers.daemon import DockerDaemon
 from vllm_up._containers.line import RunLine, UncertainError
 from vllm_up._containers.rewrite import SHM_SIZE, Image, command_of
 from vllm_up._errors import UsageError
 from vllm_up._machine.checkpoint import Checkpoint, UnknownError
-from vllm_up._machine.model_files import read_local
+from vllm_up._machine.model_files import is_offline, read_local
 from vllm_up._machine.readings import Cgroup, Machine, Shm
-from vllm_up._memory.forecast.hub import OFFLINE_VARIABLES, find_token
+from vllm_up._memory.forecast.hub import OFFLINE_VARIABLES, find_endpoint, find_token
 from vllm_up._request.folders import hf_home, hub_cache, names_repository
 from vllm_up._request.grammar import flag_words, scan
 from vllm_up._request.invocation import find_server
@@ -29,6 +29,9 @@ from vllm_up._request.wrappers import starts_server
 from vllm_up._situation import Change
 
 _SHELL_OPERATORS = "();<>|&\n"
+_TOKEN_FLAG = "--hf-token"
+# vLLM's own images set no HF_ENDPOINT.
+_OWN_IMAGE = r"(?:docker\.io/)?vllm/vllm-openai"
 
 
 @dataclass(frozen=True)
@@ -121,19 +124,32 @@ class Container:
         env = {**request.env, "HF_HUB_CACHE": str(cache)}
         return read_local(replace(request, env=env, uses=uses))
 
-    @property
-    def hub_env(self) -> dict[str, str]:
-        """The variables with which this host asks the Hub in the container's place."""
-        host, env = self.host_env, self.env
-        token = self.on_host(env.get("HF_TOKEN_PATH") or hf_home(env) / "token")
-        env["HF_TOKEN_PATH"] = str(token or os.devnull)
-        env |= {name: host[name] for name in OFFLINE_VARIABLES if host.get(name, "0") != "0"}
-        # The host's token is for the host's Hub alone.
-        if env.setdefault("HF_ENDPOINT", host.get("HF_ENDPOINT", "")) == host.get(
-            "HF_ENDPOINT", ""
-        ):
-            env["HF_TOKEN"] = find_token(env) or find_token(host)
-        return env
+    def for_hub(self, request: Request) -> Request:
+        """The request with which this host asks the Hub in the container's place.
+
+        A token stays with its Hub: the container's pair is used, or else the host's.
+        """
+        host, env = self.host_env, dict(request.env)
+        token_file = self.on_host(env.get("HF_TOKEN_PATH") or hf_home(env) / "token")
+        env["HF_TOKEN_PATH"] = str(token_file or os.devnull)
+        offline = {name: "1" for name in OFFLINE_VARIABLES if is_offline(host, name)}
+        offline |= {name: "1" for name in OFFLINE_VARIABLES if is_offline(env, name)}
+        has_token = request.text(_TOKEN_FLAG) or find_token(env)
+        names_other_hub = env.get("HF_ENDPOINT") and find_endpoint(env) != find_endpoint(host)
+        if (has_token or names_other_hub) and self._knows_hub(env):
+            return replace(request, env={**env, **offline})
+        uses = tuple(use for use in request.uses if use.flag != _TOKEN_FLAG)
+        return replace(request, env={**host, **offline}, uses=uses)
+
+    def _knows_hub(self, env: Mapping[str, str]) -> bool:
+        """Whether `env` tells which Hub the container asks. An unseen image may name its own."""
+        line = self.line
+        # Behind sudo or env, a variable that is passed on may have another value than here.
+        if line.has_prefix and "HF_ENDPOINT" in line.values("-e", "--env"):
+            return False
+        if not all(map(can_read_again, line.values("--env-file"))):
+            return False
+        return bool(self.image or "HF_ENDPOINT" in env or re.match(_OWN_IMAGE, line.image))
 
     def visible_gpus(self, env: Mapping[str, str]) -> str | None:
         """CUDA_VISIBLE_DEVICES for the host, to see what vLLM will under `env`. None for all."""

@@ -79,9 +79,7 @@ def read_model(subject: Subject) -> tuple[Checkpoint, tuple[str, ...]]:
     """The model, and a note if the size of its weights had to be estimated. Raises UnknownError."""
     request = subject.request
     if container := subject.container:
-        found = find_checkpoint(
-            replace(request, env=container.hub_env), container.read_model(request)
-        )
+        found = find_checkpoint(container.for_hub(request), container.read_model(request))
     else:
         found = find_checkpoint(request, read_local(request))
     estimated = with_estimated_weights(found) if found.file_bytes is None else None

@@ -57,6 +57,10 @@ def find_checkpoint(request: Request, local: Checkpoint | None) -> Checkpoint:
         return local
 
 
+def find_endpoint(env: Mapping[str, str]) -> str:
+    return (env.get("HF_ENDPOINT") or _ENDPOINT).rstrip("/")
+
+
 def find_token(env: Mapping[str, str]) -> str:
     """The token that huggingface_hub would send unasked, or nothing."""
     if is_offline(env, "HF_HUB_DISABLE_IMPLICIT_TOKEN"):
@@ -108,7 +112,7 @@ class _Login(urllib.request.BaseHandler):
 
 class _Lookup:
     def __init__(self, request: Request) -> None:
-        self._endpoint = (request.env.get("HF_ENDPOINT") or _ENDPOINT).rstrip("/")
+        self._endpoint = find_endpoint(request.env)
         if not self._endpoint.lower().startswith(("http://", "https://")):
             raise UnknownError("HF_ENDPOINT has to begin with https:// or http://")
         self._token = request.text("--hf-token") or find_token(request.env)
