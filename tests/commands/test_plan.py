@@ -226,6 +226,25 @@ def test_without_the_hub_there_is_a_plan_but_no_forecast(sim, hub, trouble, name
     assert bool(hub.asked) == (trouble in ("gated", "revision"))
 
 
+def test_machines_that_cannot_be_compared_are_unknown_and_no_mistake(sim):
+    run = sim.launch("plan", "--check", "--machine=all", "org/model", env={"HF_HUB_OFFLINE": "0"})
+
+    assert run.wait() == 1
+    assert "could not be reached" in run.events("error")[0]["message"]
+
+
+def test_an_observed_line_is_planned_untouched(sim, model):
+    sim.plug([L4.using(20), L4])
+    sim.install("0.10.1")
+    line = (model, "--up-allow=other-gpus", "--up-memory=20G")
+    assert plan(sim, *line)["changes"]
+
+    planned = plan(sim, *line, "--up-observe")
+
+    assert (planned["argv"][2:], planned["changes"], planned["env"]) == ([str(model)], [], {})
+    assert "untouched" in planned["forecast"]["notes"][-1]
+
+
 def test_a_hub_that_never_answers_is_given_up(sim, hub):
     hub.hangs = True
 

@@ -171,3 +171,63 @@ def test_a_line_that_cannot_be_read_is_one_error(launch, line, named):
 
     assert run.wait() == 2
     assert named in run.events("error")[0]["message"]
+
+
+@pytest.mark.parametrize("how", ["--up-observe", "-e VLLMUP_OBSERVE=1", "-e VLLMUP_DISABLE=1"])
+def test_an_untouched_container_is_planned_as_typed(launch, how):
+    line = f"{how} -v ./models:/m {IMAGE} /m/llama -tp 2"
+
+    planned, without = printed_json(launch(f"--gpus all {line}")), printed_json(launch(line))
+
+    assert (planned["changes"], planned["argv"][2:]) == ([], ["/m/llama", "-tp", "2"])
+    assert len(planned["forecast"]["gpus"]) == 2
+    assert (without["forecast"]["gpus"], without["forecast"]["fits"]) == ([], None)
+    assert "no GPU" in without["forecast"]["notes"][-1]
+
+
+@pytest.mark.parametrize(
+    ("line", "code"),
+    [
+        (f"docker run -h box -v ./models:/m {IMAGE} /m/llama", 75),
+        (f"jetson-containers run -h box -v ./models:/m {IMAGE} vllm serve /m/llama", 75),
+        ("sudo -h box vllm serve models/llama", 75),
+        ("-h", 0),
+        ("models/llama -h", 0),
+        ("docker run --help", 0),
+        (f"docker run {IMAGE} --help", 0),
+    ],
+)
+def test_the_name_of_a_host_is_no_call_for_help(sim, launch, line, code):
+    run = sim.launch("plan", "--check", "--machine=l4", *line.split())
+
+    assert run.wait() == code
+    assert ("Usage:" in run.stdout) == (code == 0)
+
+
+def test_a_line_of_jetson_containers_is_planned_as_a_containers(sim, launch):
+    line = f"jetson-containers run -v ./models:/m {IMAGE} vllm serve /m/llama"
+
+    planned = printed_json(sim.launch("plan", "--json", *line.split()))
+
+    assert (planned["image"], planned["vllm_version"]) == (IMAGE, "0.19.0")
+    assert planned["forecast"]["weights_bytes_per_gpu"] == 15 * GIB
+    assert "--shm-size" not in [change["setting"] for change in planned["changes"]]
+
+
+@pytest.mark.parametrize(
+    "lead",
+    [
+        "docker exec box",
+        "sudo podman exec box",
+        "docker compose run llm",
+        "apptainer exec a.sif",
+        "nerdctl run -h box img",
+        "nice docker run img",
+    ],
+)
+def test_no_containers_line_is_planned_as_one_of_this_host(sim, launch, lead):
+    run = sim.launch("plan", *lead.split(), "vllm", "serve", "models/llama")
+
+    assert (run.wait(), run.stdout) == (2, "")
+    (error,) = run.events()
+    assert "cannot read this line" in error["message"]

@@ -7,6 +7,7 @@ import pytest
 
 from rigs.docker import BARE, BASE, PREFIX, STOCK, run_options, sim_settings
 from rigs.hardware import LLAMA_8B
+from rigs.models import printed_json, write_model
 from rigs.process import free_port, wait_for
 from vllm_up import __version__
 from vllm_up._containers.rewrite import FOLDER, LAUNCHER
@@ -211,3 +212,12 @@ def test_a_disabled_launcher_is_not_copied_in(launch, idle):
     run = launch("VLLMUP_DISABLE=1", "docker", "exec", idle(), "sh", "-c", show)
 
     assert (run.wait(60), run.stdout, run.events("warning")) == (0, "1\n", [])
+
+
+def test_a_line_is_planned_inside_a_running_container(sim, launch, idle):
+    sim.install("0.29.0")
+    line = ("vllm-up", "plan", "--json", "vllm", "serve", write_model(sim.folder / "llama"))
+
+    planned = printed_json(launch("docker", "exec", idle(), *line))
+
+    assert (planned["vllm_version"], planned["forecast"]["fits"]) == ("0.29.0", False)

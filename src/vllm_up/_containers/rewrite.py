@@ -173,12 +173,11 @@ def rewrite(
     env = {**image.env, **env, **ours}
     added = list(replace(additions, needs_shm=False).as_options(host))
     changes = [Change("--mount", None, FOLDER, "the launcher and a `vllm` shim, first on PATH")]
-    lacking, not_done = _lacking(line, image, host, env), []
+    lacking = _lacking(line, image, host, env)
     if not is_untouched(env):
         added += lacking
         changes += lacking.values()
-    elif not is_plain(env):
-        not_done += lacking.values()
+    not_done = tuple(lacking.values()) if is_observed(env) and not is_plain(env) else ()
     args, command, at = line.args, additions.command, additions.place
     if at is not None and at >= len(additions.entrypoint):
         args = (*command[len(additions.entrypoint) : at], LAUNCHER, *command[at:])
@@ -186,7 +185,7 @@ def rewrite(
         command = (*command[:at], LAUNCHER, *command[at:])
         added, args = [*added, f"--entrypoint={command[0]}"], command[1:]
     words = (*line.client, *line.run, *added, line.image, *args)
-    return Rewritten(words, tuple(changes), not_done=tuple(not_done))
+    return Rewritten(words, tuple(changes), not_done=not_done)
 
 
 def _lacking(line: RunLine, image: Image, host: Host, env: Mapping[str, str]) -> dict[str, Change]:

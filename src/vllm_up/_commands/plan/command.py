@@ -17,9 +17,10 @@ from vllm_up._commands.plan.subject import (
     names_file,
     read_model,
     read_subject,
+    wants_help,
 )
 from vllm_up._engine.flags import describe_flag, refused_flags
-from vllm_up._errors import EXIT_FAILURE, EXIT_NO_FIT, EXIT_NO_RETRY, UsageError
+from vllm_up._errors import EXIT_FAILURE, EXIT_NO_FIT, EXIT_NO_RETRY, LauncherError
 from vllm_up._machine.catalogue import CARDS
 from vllm_up._machine.checkpoint import UnknownError
 from vllm_up._memory.forecast.forecast import Forecast, Need
@@ -27,8 +28,7 @@ from vllm_up._memory.placement import on_permitted_gpus
 from vllm_up._policy.actions import Began, Recalled
 from vllm_up._policy.launch import begin
 from vllm_up._policy.state import Launch
-from vllm_up._request.grammar import asks_for_help, end_of_flags
-from vllm_up._request.options import is_disabled
+from vllm_up._request.grammar import end_of_flags
 from vllm_up._serve.observe import HostProbes, local_checkpoint
 from vllm_up._serve.record_file import RecordFile
 from vllm_up._serve.reporter import Reporter
@@ -36,6 +36,12 @@ from vllm_up._situation import Plan, Situation
 
 # By whether the line fits.
 _EXIT_CODES = {True: 0, False: EXIT_NO_FIT, None: EXIT_FAILURE}
+
+
+class _NoComparisonError(LauncherError):
+    """The model cannot be read, which is no mistake in the options."""
+
+    exit_code = EXIT_FAILURE
 
 
 class _TakesALine(click.Command):
@@ -80,13 +86,14 @@ def command(
       vllm-up plan --check --machine server.json vllm serve Qwen/Qwen3-32B -tp 2
       vllm-up plan docker run --gpus all -v /srv/models:/models vllm/vllm-openai /models/qwen
     """
-    if asks_for_help(words):
+    words = words[1:] if words[:1] == ("--",) else words
+    if wants_help(words):
         click.echo(click.get_current_context().get_help())
         return 0
     if in_image:
         click.echo(image.answer(context.env))
         return 0
-    subject = read_subject(words[1:] if words[:1] == ("--",) else words, context)
+    subject = read_subject(words, context)
     if subject is None:
         raise click.UsageError("plan needs a line that serves a model.")
     if machine and machine.strip().lower() == "all" and not names_file(machine):
@@ -106,7 +113,7 @@ def _preview(subject: Subject, machine: str | None, *, may_recall: bool) -> Prev
     for warning in situation.machine.warnings:
         reporter.warn(warning)
     plan, recalled = Plan(), None
-    if not is_disabled(situation.request.env):
+    if not subject.untouched_by:
         recalls = place.is_here and may_recall
         plan, recalled = _first_attempt(situation, reporter, recalls=recalls)
     flags = refused_flags(situation.args, situation.engine)
@@ -121,13 +128,22 @@ def _preview(subject: Subject, machine: str | None, *, may_recall: bool) -> Prev
     )
     try:
         checkpoint, notes = read_model(subject)
-        shown = with_forecast(shown, checkpoint, place.boards).noting(*notes)
+        shown = with_forecast(shown, checkpoint, place.boards).noting(*notes, _untouched(subject))
     except UnknownError as error:
-        return shown.noting(f"no forecast: {error}")
+        return shown.noting(f"no forecast: {error}", _untouched(subject))
     if (nodes := situation.request.nodes) != typed.request.nodes:
         how = f"{NODES} {nodes}, --node-rank and --master-addr"
         return shown.noting(f"this is each of {nodes} machines; the line needs {how}, or Ray")
     return shown
+
+
+def _untouched(subject: Subject) -> str | None:
+    """A note on a line that the launcher is told to leave as it is."""
+    if not subject.untouched_by:
+        return None
+    has_no_gpu = subject.container and subject.container.gets_no_gpu
+    lack = ", and gives its container no GPU" if has_no_gpu else ""
+    return f"with {subject.untouched_by} the line runs untouched{lack}"
 
 
 def _first_attempt(
@@ -148,7 +164,7 @@ def _show_all(subject: Subject, *, as_json: bool) -> int:
     try:
         checkpoint, notes = read_model(subject)
     except UnknownError as error:
-        raise UsageError(f"the machines cannot be compared: {error}") from None
+        raise _NoComparisonError(f"the machines cannot be compared: {error}") from None
     situation = find_place(subject, f"64x{CARDS[0].name}").situation
     offers = compare_machines(situation, checkpoint)
     flags = refused_flags(situation.args, situation.engine)

@@ -13,9 +13,11 @@ from pathlib import Path, PurePath
 
 from vllm_up._commands.container import can_read_again, container_env
 from vllm_up._commands.plan.image import Inside, ask_image
+from vllm_up._containers.client import find_client
 from vllm_up._containers.daemon import DockerDaemon
-from vllm_up._containers.line import RunLine, UncertainError
-from vllm_up._containers.rewrite import SHM_SIZE, Image, command_of
+from vllm_up._containers.jetson import read_jetson_line
+from vllm_up._containers.line import RunLine, UncertainError, read_run_line
+from vllm_up._containers.rewrite import SHM_SIZE, Image, command_of, lacks_gpus
 from vllm_up._errors import UsageError
 from vllm_up._machine.checkpoint import Checkpoint, UnknownError
 from vllm_up._machine.model_files import is_offline, read_local
@@ -29,6 +31,7 @@ from vllm_up._request.wrappers import starts_server
 from vllm_up._situation import Change
 
 _SHELL_OPERATORS = "();<>|&\n"
+_DOCKERS_SHM_SIZE = "64m"
 _TOKEN_FLAG = "--hf-token"
 # vLLM's own images set no HF_ENDPOINT.
 _OWN_IMAGE = r"(?:docker\.io/)?vllm/vllm-openai"
@@ -44,6 +47,10 @@ class Container:
     inside: Inside | None = None
     # Why the image could not be asked.
     problem: str | None = None
+    # Whether its engine gives GPUs to a container that asks for none.
+    gets_gpus_unasked: bool = False
+    # Whether the launcher adds nothing to the line but itself.
+    is_untouched: bool = False
 
     @property
     def env(self) -> dict[str, str]:
@@ -95,8 +102,10 @@ class Container:
         """The container, with what its image answers."""
         if self.image is None:
             return self
+        # By the image's variables, the launcher may move its cache of models.
+        image = replace(self.image, env={}) if self.is_untouched else self.image
         try:
-            inside = ask_image(self.line, self.image, request, self.variables, self.host_env)
+            inside = ask_image(self.line, image, request, self.variables, self.host_env)
         except (UncertainError, OSError) as error:
             return replace(self, problem=_why(error))
         return replace(self, inside=inside)
@@ -161,8 +170,12 @@ class Container:
         names = (name.strip() for name in inner.split(","))
         return ",".join(known.get(name, "-1") if name.isdecimal() else name for name in names)
 
+    @property
+    def gets_no_gpu(self) -> bool:
+        return self.is_untouched and not self.gets_gpus_unasked and lacks_gpus(self.line, self.env)
+
     def _given_gpus(self) -> list[str] | None:
-        """The GPUs that the line gives. None for all, which a line without any gets too."""
+        """The GPUs that the line gives. None for all, which the launcher adds where it has none."""
         devices = (value.partition("nvidia.com/gpu=") for value in self.line.values("--device"))
         names = [name for _, is_gpu, name in devices if is_gpu]
         for value in self.line.values("--gpus"):
@@ -183,7 +196,10 @@ class Container:
         elif mount or line.last("--ipc", "--pod") not in (None, "private", "shareable"):
             shm = None
         else:
-            if (size := line.last("--shm-size")) is None:
+            size = line.last("--shm-size")
+            if size is None and self.is_untouched:
+                size = _DOCKERS_SHM_SIZE
+            elif size is None:
                 size, reason = SHM_SIZE, "`vllm-up docker run` adds it to the line"
                 changes.append(Change("--shm-size", None, size, reason))
             shm_bytes = _size("--shm-size", size)
@@ -191,14 +207,35 @@ class Container:
         limit = _size("--memory", line.last("-m", "--memory") or "0")
         cgroup = Cgroup(limit, 0, 0, at_top=True) if limit else None
         machine = replace(machine, shm=shm, cgroup=cgroup, ptxas=None, nameless_uid=None)
+        # Another machine's engine may give it GPUs unasked.
+        if is_host and self.gets_no_gpu:
+            machine = replace(machine, gpus=())
         return machine, tuple(changes)
+
+
+def find_run_line(words: Sequence[str]) -> RunLine | None:
+    """The `docker run` line that these words amount to. None for a line of this host's own."""
+    if (client := find_client(words)) is None:
+        return None
+    if jetson := read_jetson_line(words):
+        return jetson[1]
+    if line := read_run_line(words):
+        return line
+    raise UsageError(
+        f"plan cannot read this line of {PurePath(words[client]).name}, only a `run` or `create` "
+        "of docker or podman, or `jetson-containers run`; for a running container use "
+        "`vllm-up docker exec CONTAINER vllm-up plan …`"
+    )
 
 
 def read_container(line: RunLine, env: Mapping[str, str]) -> Container:
     """The line with its image's description, if that is here. Nothing is pulled."""
     container = Container(line, env, container_env(line, env))
     try:
-        return replace(container, image=DockerDaemon(line, env).image(line, may_pull=False))
+        daemon = DockerDaemon(line, env)
+        unasked = daemon.info.get("DefaultRuntime") == "nvidia"
+        container = replace(container, gets_gpus_unasked=unasked)
+        return replace(container, image=daemon.image(line, may_pull=False))
     except (UncertainError, OSError, ValueError) as error:
         return replace(container, problem=_why(error))
 

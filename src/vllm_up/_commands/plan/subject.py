@@ -8,7 +8,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from vllm_up._commands.launcher import Context
-from vllm_up._commands.plan.container import Container, read_container
+from vllm_up._commands.plan.container import Container, find_run_line, read_container
+from vllm_up._containers.client import find_client
+from vllm_up._containers.jetson import read_jetson_line
 from vllm_up._containers.line import read_run_line
 from vllm_up._engine.features import MAY_BE_MENDED, NEWEST_RELEASE
 from vllm_up._engine.locate import past_shim
@@ -20,9 +22,10 @@ from vllm_up._machine.model_files import read_local
 from vllm_up._machine.readings import Machine
 from vllm_up._memory.forecast.hub import find_checkpoint
 from vllm_up._memory.forecast.weights import ESTIMATE_NOTE, with_estimated_weights
+from vllm_up._request.grammar import asks_for_help
 from vllm_up._request.invocation import find_server, read_invocation, split_variables
 from vllm_up._request.levers import KEEPABLE
-from vllm_up._request.options import Options, is_disabled, read_options
+from vllm_up._request.options import DISABLE, Options, is_disabled, read_options
 from vllm_up._request.request import Request
 from vllm_up._serve.observe import observe, observe_line, read_line
 from vllm_up._serve.reporter import Reporter
@@ -39,6 +42,8 @@ class Subject:
     program: tuple[str, ...]
     container: Container | None
     reporter: Reporter
+    # Why the launcher would run the line as it is, if it would.
+    untouched_by: str | None = None
 
 
 @dataclass(frozen=True)
@@ -54,11 +59,24 @@ class Place:
     changes: tuple[Change, ...] = ()
 
 
+def wants_help(words: Sequence[str]) -> bool:
+    """Whether help is asked of `plan` or of vLLM. The `-h` of Docker or sudo names a host."""
+    if asks_for_help(words[:1]):
+        return True
+    _variables, words = split_variables(words)
+    if find_client(words) is not None:
+        jetson = read_jetson_line(words)
+        if (line := jetson[1] if jetson else read_run_line(words)) is None:
+            return "--help" in words
+        words = line.args
+    return asks_for_help(words[find_server(words) :])
+
+
 def read_subject(words: Sequence[str], context: Context) -> Subject | None:
     """vLLM's own part of a line, behind variables, a wrapper or a container's words."""
     variables, words = split_variables(words)
     env, container = {**context.env, **variables}, None
-    if run := read_run_line(words):
+    if run := find_run_line(words):
         container = read_container(run, env)
         env, words = container.env, container.command
     if at := find_server(words):
@@ -66,13 +84,18 @@ def read_subject(words: Sequence[str], context: Context) -> Subject | None:
     if not words or (line := read_invocation(words[at:])) is None:
         return None
     options = read_options(context.given, env)
+    untouched_by = "--up-observe" if options.observe else None
     if is_disabled(env):
+        untouched_by = f"{DISABLE}=1"
+    if untouched_by:
         options = Options(keep=frozenset(KEEPABLE), reserve_bytes=0)
+        container = container and replace(container, is_untouched=True)
     args = container.with_config_on_host(line.args) if container else line.args
     request = read_line(replace(line, args=args), options, env, context.reporter)
     request = replace(request, args=line.args)
     container = container and container.asked(request)
-    return Subject(request, line.program, container, context.reporter.hiding(request.secrets))
+    reporter = context.reporter.hiding(request.secrets)
+    return Subject(request, line.program, container, reporter, untouched_by)
 
 
 def read_model(subject: Subject) -> tuple[Checkpoint, tuple[str, ...]]:
