@@ -1,5 +1,6 @@
 """`vllm-up plan`, and the forecast's advice in the main job, on the simulated machine."""
 
+import base64
 import json
 import re
 import sys
@@ -225,6 +226,25 @@ def test_without_the_hub_there_is_a_plan_but_no_forecast(sim, hub, trouble, name
     assert bool(hub.asked) == (trouble in ("gated", "revision"))
 
 
+def test_machines_that_cannot_be_compared_are_unknown_and_no_mistake(sim):
+    run = sim.launch("plan", "--check", "--machine=all", "org/model", env={"HF_HUB_OFFLINE": "0"})
+
+    assert run.wait() == 1
+    assert "could not be reached" in run.events("error")[0]["message"]
+
+
+def test_an_observed_line_is_planned_untouched(sim, model):
+    sim.plug([L4.using(20), L4])
+    sim.install("0.10.1")
+    line = (model, "--up-allow=other-gpus", "--up-memory=20G")
+    assert plan(sim, *line)["changes"]
+
+    planned = plan(sim, *line, "--up-observe")
+
+    assert (planned["argv"][2:], planned["changes"], planned["env"]) == ([str(model)], [], {})
+    assert "untouched" in planned["forecast"]["notes"][-1]
+
+
 def test_a_hub_that_never_answers_is_given_up(sim, hub):
     hub.hangs = True
 
@@ -245,6 +265,31 @@ def test_the_saved_token_follows_a_redirect_only_within_the_hub(sim, hub, is_els
 
     assert planned["forecast"]["weights_bytes_per_gpu"] == 15 * GIB
     assert store.logins == ([None] if is_elsewhere else [])
+
+
+@pytest.mark.parametrize("is_elsewhere", [False, True])
+def test_a_login_in_the_endpoint_goes_to_that_origin_alone(sim, hub, is_elsewhere):
+    env = {"HF_ENDPOINT": hub.url.replace("//", "//me:hush%2F@1@"), "HF_TOKEN": TOKEN}
+    with running_hub() as store:
+        hub.redirects_to = store.url if is_elsewhere else hub.url
+
+        planned = plan_elsewhere(sim, "org/model", env=env)
+
+    assert planned["forecast"]["weights_bytes_per_gpu"] == 15 * GIB
+    assert set(hub.logins) == {f"Basic {base64.b64encode(b'me:hush/@1').decode()}"}
+    assert store.logins == ([None] if is_elsewhere else [])
+
+
+@pytest.mark.parametrize("password", ["hush", "hush[", "hush/1", "hush 1"])
+def test_the_endpoints_password_is_never_printed(sim, hub, password):
+    hub.token = TOKEN
+    env = {"HF_ENDPOINT": hub.url.replace("//", f"//me:{password}@")}
+
+    run = sim.launch("plan", "--machine=l4", "org/model", env=env)
+
+    assert run.wait() == 0
+    assert "no forecast" in run.stdout
+    assert "hush" not in run.output
 
 
 @pytest.mark.parametrize("kind", [pytest.param("wheel", marks=pytest.mark.install), "single file"])

@@ -11,16 +11,18 @@ from dataclasses import dataclass, replace
 from itertools import takewhile
 from pathlib import Path, PurePath
 
-from vllm_up._commands.container import container_env
+from vllm_up._commands.container import can_read_again, container_env
 from vllm_up._commands.plan.image import Inside, ask_image
+from vllm_up._containers.client import find_client
 from vllm_up._containers.daemon import DockerDaemon
-from vllm_up._containers.line import RunLine, UncertainError
-from vllm_up._containers.rewrite import SHM_SIZE, Image, command_of
+from vllm_up._containers.jetson import read_jetson_line
+from vllm_up._containers.line import RunLine, UncertainError, read_run_line
+from vllm_up._containers.rewrite import SHM_SIZE, Image, command_of, lacks_gpus
 from vllm_up._errors import UsageError
 from vllm_up._machine.checkpoint import Checkpoint, UnknownError
-from vllm_up._machine.model_files import read_local
+from vllm_up._machine.model_files import is_offline, read_local
 from vllm_up._machine.readings import Cgroup, Machine, Shm
-from vllm_up._memory.forecast.hub import OFFLINE_VARIABLES, find_token
+from vllm_up._memory.forecast.hub import OFFLINE_VARIABLES, find_endpoint, find_token
 from vllm_up._request.folders import hf_home, hub_cache, names_repository
 from vllm_up._request.grammar import flag_words, scan
 from vllm_up._request.invocation import find_server
@@ -29,6 +31,10 @@ from vllm_up._request.wrappers import starts_server
 from vllm_up._situation import Change
 
 _SHELL_OPERATORS = "();<>|&\n"
+_DOCKERS_SHM_SIZE = "64m"
+_TOKEN_FLAG = "--hf-token"
+# vLLM's own images set no HF_ENDPOINT.
+_OWN_IMAGE = r"(?:docker\.io/)?vllm/vllm-openai"
 
 
 @dataclass(frozen=True)
@@ -41,6 +47,10 @@ class Container:
     inside: Inside | None = None
     # Why the image could not be asked.
     problem: str | None = None
+    # Whether its engine gives GPUs to a container that asks for none.
+    gets_gpus_unasked: bool = False
+    # Whether the launcher adds nothing to the line but itself.
+    is_untouched: bool = False
 
     @property
     def env(self) -> dict[str, str]:
@@ -92,8 +102,10 @@ class Container:
         """The container, with what its image answers."""
         if self.image is None:
             return self
+        # By the image's variables, the launcher may move its cache of models.
+        image = replace(self.image, env={}) if self.is_untouched else self.image
         try:
-            inside = ask_image(self.line, self.image, request, self.variables, self.host_env)
+            inside = ask_image(self.line, image, request, self.variables, self.host_env)
         except (UncertainError, OSError) as error:
             return replace(self, problem=_why(error))
         return replace(self, inside=inside)
@@ -121,19 +133,32 @@ class Container:
         env = {**request.env, "HF_HUB_CACHE": str(cache)}
         return read_local(replace(request, env=env, uses=uses))
 
-    @property
-    def hub_env(self) -> dict[str, str]:
-        """The variables with which this host asks the Hub in the container's place."""
-        host, env = self.host_env, self.env
-        token = self.on_host(env.get("HF_TOKEN_PATH") or hf_home(env) / "token")
-        env["HF_TOKEN_PATH"] = str(token or os.devnull)
-        env |= {name: host[name] for name in OFFLINE_VARIABLES if host.get(name, "0") != "0"}
-        # The host's token is for the host's Hub alone.
-        if env.setdefault("HF_ENDPOINT", host.get("HF_ENDPOINT", "")) == host.get(
-            "HF_ENDPOINT", ""
-        ):
-            env["HF_TOKEN"] = find_token(env) or find_token(host)
-        return env
+    def for_hub(self, request: Request) -> Request:
+        """The request with which this host asks the Hub in the container's place.
+
+        A token stays with its Hub: the container's pair is used, or else the host's.
+        """
+        host, env = self.host_env, dict(request.env)
+        token_file = self.on_host(env.get("HF_TOKEN_PATH") or hf_home(env) / "token")
+        env["HF_TOKEN_PATH"] = str(token_file or os.devnull)
+        offline = {name: "1" for name in OFFLINE_VARIABLES if is_offline(host, name)}
+        offline |= {name: "1" for name in OFFLINE_VARIABLES if is_offline(env, name)}
+        has_token = request.text(_TOKEN_FLAG) or find_token(env)
+        names_other_hub = env.get("HF_ENDPOINT") and find_endpoint(env) != find_endpoint(host)
+        if (has_token or names_other_hub) and self._knows_hub(env):
+            return replace(request, env={**env, **offline})
+        uses = tuple(use for use in request.uses if use.flag != _TOKEN_FLAG)
+        return replace(request, env={**host, **offline}, uses=uses)
+
+    def _knows_hub(self, env: Mapping[str, str]) -> bool:
+        """Whether `env` tells which Hub the container asks. An unseen image may name its own."""
+        line = self.line
+        # Behind sudo or env, a variable that is passed on may have another value than here.
+        if line.has_prefix and "HF_ENDPOINT" in line.values("-e", "--env"):
+            return False
+        if not all(map(can_read_again, line.values("--env-file"))):
+            return False
+        return bool(self.image or "HF_ENDPOINT" in env or re.match(_OWN_IMAGE, line.image))
 
     def visible_gpus(self, env: Mapping[str, str]) -> str | None:
         """CUDA_VISIBLE_DEVICES for the host, to see what vLLM will under `env`. None for all."""
@@ -145,8 +170,12 @@ class Container:
         names = (name.strip() for name in inner.split(","))
         return ",".join(known.get(name, "-1") if name.isdecimal() else name for name in names)
 
+    @property
+    def gets_no_gpu(self) -> bool:
+        return self.is_untouched and not self.gets_gpus_unasked and lacks_gpus(self.line, self.env)
+
     def _given_gpus(self) -> list[str] | None:
-        """The GPUs that the line gives. None for all, which a line without any gets too."""
+        """The GPUs that the line gives. None for all, which the launcher adds where it has none."""
         devices = (value.partition("nvidia.com/gpu=") for value in self.line.values("--device"))
         names = [name for _, is_gpu, name in devices if is_gpu]
         for value in self.line.values("--gpus"):
@@ -167,7 +196,10 @@ class Container:
         elif mount or line.last("--ipc", "--pod") not in (None, "private", "shareable"):
             shm = None
         else:
-            if (size := line.last("--shm-size")) is None:
+            size = line.last("--shm-size")
+            if size is None and self.is_untouched:
+                size = _DOCKERS_SHM_SIZE
+            elif size is None:
                 size, reason = SHM_SIZE, "`vllm-up docker run` adds it to the line"
                 changes.append(Change("--shm-size", None, size, reason))
             shm_bytes = _size("--shm-size", size)
@@ -175,14 +207,35 @@ class Container:
         limit = _size("--memory", line.last("-m", "--memory") or "0")
         cgroup = Cgroup(limit, 0, 0, at_top=True) if limit else None
         machine = replace(machine, shm=shm, cgroup=cgroup, ptxas=None, nameless_uid=None)
+        # Another machine's engine may give it GPUs unasked.
+        if is_host and self.gets_no_gpu:
+            machine = replace(machine, gpus=())
         return machine, tuple(changes)
+
+
+def find_run_line(words: Sequence[str]) -> RunLine | None:
+    """The `docker run` line that these words amount to. None for a line of this host's own."""
+    if (client := find_client(words)) is None:
+        return None
+    if jetson := read_jetson_line(words):
+        return jetson[1]
+    if line := read_run_line(words):
+        return line
+    raise UsageError(
+        f"plan cannot read this line of {PurePath(words[client]).name}, only a `run` or `create` "
+        "of docker or podman, or `jetson-containers run`; for a running container use "
+        "`vllm-up docker exec CONTAINER vllm-up plan …`"
+    )
 
 
 def read_container(line: RunLine, env: Mapping[str, str]) -> Container:
     """The line with its image's description, if that is here. Nothing is pulled."""
     container = Container(line, env, container_env(line, env))
     try:
-        return replace(container, image=DockerDaemon(line, env).image(line, may_pull=False))
+        daemon = DockerDaemon(line, env)
+        unasked = daemon.info.get("DefaultRuntime") == "nvidia"
+        container = replace(container, gets_gpus_unasked=unasked)
+        return replace(container, image=daemon.image(line, may_pull=False))
     except (UncertainError, OSError, ValueError) as error:
         return replace(container, problem=_why(error))
 
