@@ -173,8 +173,8 @@ def test_a_line_that_cannot_be_read_is_one_error(launch, line, named):
     assert named in run.events("error")[0]["message"]
 
 
-@pytest.mark.parametrize("how", ["--up-observe", "-e VLLMUP_OBSERVE=1", "-e VLLMUP_DISABLE=1"])
-def test_an_untouched_container_is_planned_as_typed(launch, how):
+@pytest.mark.parametrize("how", ["--up-observe", "-e VLLMUP_OBSERVE=1"])
+def test_an_observed_container_is_planned_as_typed(launch, how):
     line = f"{how} -v ./models:/m {IMAGE} /m/llama -tp 2"
 
     planned, without = printed_json(launch(f"--gpus all {line}")), printed_json(launch(line))

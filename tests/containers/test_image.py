@@ -235,6 +235,7 @@ def jetson_built(daemon, jetson):
         (f"-v HERE:/root/.cache/huggingface -v HERE:{JETSONS}/models--org--model", JETSONS),
         ("-v HERE:/root/.cache/huggingface -e HUGGINGFACE_HUB_CACHE=/mine", "/mine"),
         ("-v HERE:/root/.cache/huggingface -e VLLMUP_DISABLE=1", JETSONS),
+        ("-v HERE:/root/.cache/huggingface -e VLLMUP_OBSERVE=1", JETSONS),
     ],
 )
 def test_where_a_jetson_image_keeps_models(docker, jetson_built, tmp_path, options, where):

@@ -211,11 +211,11 @@ def test_an_observed_container_gets_the_launcher_and_nothing_else(sim, lead, opt
     assert [each["setting"] for each in told["changes"]] == ["--shm-size", "--mount", "--gpus"]
 
 
-def test_a_disabled_container_gets_the_launcher_and_nothing_else(sim):
+def test_a_disabled_container_keeps_its_gpus_shm_and_volume(sim):
     line = printed(sim, "docker run --rm img M", env={**TOOLKIT, "VLLMUP_DISABLE": "1"})
 
     assert LAUNCHER in line
-    assert not [word for word in ("--shm-size", "type=volume", "--gpus") if word in line]
+    assert all(word in line for word in ("--shm-size", "type=volume", "--gpus"))
 
 
 @pytest.mark.parametrize("lead", ["--up-observe", "VLLMUP_OBSERVE=1", "VLLMUP_DISABLE=1"])

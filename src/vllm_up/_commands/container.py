@@ -40,6 +40,7 @@ from vllm_up._containers.rewrite import (
     Rewritten,
     additions_for,
     has_launcher,
+    is_observed,
     is_untouched,
     lacks_gpus,
     rewrite,
@@ -271,7 +272,7 @@ def _tried(
     """The new line, with those of our additions that work in a trial run."""
     additions, warning = additions_for(line, image, host, inside, ours), None
     variables = {**image.env, **inside, **ours}
-    if is_untouched(variables):
+    if is_observed(variables):
         daemon.try_launcher(line, inside, additions, host)
         return rewrite(line, image, host, inside, ours)
     if (options := host.gpu_options) and lacks_gpus(line, variables):

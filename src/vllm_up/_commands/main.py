@@ -58,7 +58,7 @@ def _dispatch(args: Sequence[str], env: dict[str, str]) -> int:
         termination_log=bool(line) or first == "run",
     )
     try:
-        env = _with_models_kept(env, reporter if line else None)
+        env = _with_models_kept(options, env, reporter if line else None)
         if line and line.args == tuple(words) and _may_interfere(options, env):
             answer_slip(rest, env, reporter)
         if line or is_container or first in ("plan", "run", "doctor"):
@@ -103,12 +103,14 @@ def _may_interfere(given: GivenOptions, env: Mapping[str, str]) -> bool:
     return True
 
 
-def _with_models_kept(env: Mapping[str, str], reporter: Reporter | None) -> dict[str, str]:
+def _with_models_kept(
+    given: GivenOptions, env: Mapping[str, str], reporter: Reporter | None
+) -> dict[str, str]:
     """`env`, with the models' cache on a volume.
 
     It is for every command, so that `plan` or a download sees the cache that the server will.
     """
-    if not env.get(IMAGE_CACHES):
+    if not (env.get(IMAGE_CACHES) and _may_interfere(given, env)):
         return dict(env)
     from vllm_up._commands.model_cache import drop_lost_caches
 

@@ -9,7 +9,6 @@ from pathlib import Path
 
 from vllm_up._machine.host import is_on_volume, read_disk
 from vllm_up._request.folders import IMAGE_CACHES, hf_home, hub_cache, set_by_image
-from vllm_up._request.options import is_disabled
 from vllm_up._serve.reporter import Reporter
 from vllm_up._situation import Change
 
@@ -21,7 +20,7 @@ def drop_lost_caches(env: Mapping[str, str], reporter: Reporter | None) -> dict[
     """`env` without the image's cache variables, if that moves an empty cache onto a volume."""
     dropped = set_by_image(env)
     without = {name: value for name, value in env.items() if name not in (*dropped, IMAGE_CACHES)}
-    if not dropped or is_disabled(env) or not _is_kept(hub_cache(without)):
+    if not dropped or not _is_kept(hub_cache(without)):
         return dict(env)
     left = {hub_cache(env), *(Path(env[name]) for name in dropped)}
     if any(is_on_volume(folder) or _holds_anything(folder) for folder in left):

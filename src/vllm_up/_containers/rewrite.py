@@ -100,7 +100,7 @@ def is_plain(env: Mapping[str, str]) -> bool:
 
 
 def is_untouched(env: Mapping[str, str]) -> bool:
-    """Whether these variables ask for vLLM, and so for its container, to run as typed."""
+    """Whether these variables ask for vLLM to run as typed."""
     return is_observed(env) or is_plain(env)
 
 
@@ -140,7 +140,7 @@ def additions_for(
     if covered := next((target for target in mounts if _is_mounted(target, line)), None):
         raise UncertainError(f"a mount of its own covers {covered}, where the launcher would go")
     added = {"PATH": path_with_shim(env, image.env)}
-    may_change = not is_untouched({**image.env, **env, **ours})
+    may_change = not is_observed({**image.env, **env, **ours})
     if may_change and (caches := caches_of_image(image.env, {*env, *line.named_variables})):
         added[IMAGE_CACHES] = caches
     needs_shm = may_change and not _chooses_shm(line)
@@ -168,16 +168,19 @@ def require_shim_catches(text: str) -> None:
 def rewrite(
     line: RunLine, image: Image, host: Host, env: Mapping[str, str], ours: Mapping[str, str]
 ) -> Rewritten:
-    """The line with the launcher, and with what it lacks unless it is to run untouched."""
+    """The line with the launcher, and with what it lacks unless it is observed.
+
+    A disabled one gets that too: it is the way back for a server that has come to depend on it.
+    """
     additions = additions_for(line, image, host, env, ours)
     env = {**image.env, **env, **ours}
     added = list(replace(additions, needs_shm=False).as_options(host))
     changes = [Change("--mount", None, FOLDER, "the launcher and a `vllm` shim, first on PATH")]
     lacking = _lacking(line, image, host, env)
-    if not is_untouched(env):
+    if not is_observed(env):
         added += lacking
         changes += lacking.values()
-    not_done = tuple(lacking.values()) if is_observed(env) and not is_plain(env) else ()
+    not_done = tuple(lacking.values()) if is_observed(env) else ()
     args, command, at = line.args, additions.command, additions.place
     if at is not None and at >= len(additions.entrypoint):
         args = (*command[len(additions.entrypoint) : at], LAUNCHER, *command[at:])

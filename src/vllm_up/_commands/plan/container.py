@@ -50,7 +50,7 @@ class Container:
     # Whether its engine gives GPUs to a container that asks for none.
     gets_gpus_unasked: bool = False
     # Whether the launcher adds nothing to the line but itself.
-    is_untouched: bool = False
+    is_observed: bool = False
 
     @property
     def env(self) -> dict[str, str]:
@@ -103,7 +103,7 @@ class Container:
         if self.image is None:
             return self
         # By the image's variables, the launcher may move its cache of models.
-        image = replace(self.image, env={}) if self.is_untouched else self.image
+        image = replace(self.image, env={}) if self.is_observed else self.image
         try:
             inside = ask_image(self.line, image, request, self.variables, self.host_env)
         except (UncertainError, OSError) as error:
@@ -172,7 +172,7 @@ class Container:
 
     @property
     def gets_no_gpu(self) -> bool:
-        return self.is_untouched and not self.gets_gpus_unasked and lacks_gpus(self.line, self.env)
+        return self.is_observed and not self.gets_gpus_unasked and lacks_gpus(self.line, self.env)
 
     def _given_gpus(self) -> list[str] | None:
         """The GPUs that the line gives. None for all, which the launcher adds where it has none."""
@@ -197,7 +197,7 @@ class Container:
             shm = None
         else:
             size = line.last("--shm-size")
-            if size is None and self.is_untouched:
+            if size is None and self.is_observed:
                 size = _DOCKERS_SHM_SIZE
             elif size is None:
                 size, reason = SHM_SIZE, "`vllm-up docker run` adds it to the line"

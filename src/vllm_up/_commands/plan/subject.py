@@ -85,11 +85,11 @@ def read_subject(words: Sequence[str], context: Context) -> Subject | None:
         return None
     options = read_options(context.given, env)
     untouched_by = "--up-observe" if options.observe else None
+    container = container and replace(container, is_observed=bool(options.observe))
     if is_disabled(env):
         untouched_by = f"{DISABLE}=1"
     if untouched_by:
         options = Options(keep=frozenset(KEEPABLE), reserve_bytes=0)
-        container = container and replace(container, is_untouched=True)
     args = container.with_config_on_host(line.args) if container else line.args
     request = read_line(replace(line, args=args), options, env, context.reporter)
     request = replace(request, args=line.args)
