@@ -225,9 +225,8 @@ def test_a_line_of_jetson_containers_is_planned_as_a_containers(sim, launch):
         "nice docker run img",
     ],
 )
-def test_no_containers_line_is_planned_as_one_of_this_host(sim, launch, lead):
+def test_a_containers_line_that_is_planned_for_the_host_says_so(sim, launch, lead):
     run = sim.launch("plan", *lead.split(), "vllm", "serve", "models/llama")
 
-    assert (run.wait(), run.stdout) == (2, "")
-    (error,) = run.events()
-    assert "cannot read this line" in error["message"]
+    assert run.wait() == 0
+    assert "not its container's" in run.events("warning")[0]["message"]

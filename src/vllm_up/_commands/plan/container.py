@@ -13,7 +13,6 @@ from pathlib import Path, PurePath
 
 from vllm_up._commands.container import can_read_again, container_env
 from vllm_up._commands.plan.image import Inside, ask_image
-from vllm_up._containers.client import find_client
 from vllm_up._containers.daemon import DockerDaemon
 from vllm_up._containers.jetson import read_jetson_line
 from vllm_up._containers.line import RunLine, UncertainError, read_run_line
@@ -214,18 +213,9 @@ class Container:
 
 
 def find_run_line(words: Sequence[str]) -> RunLine | None:
-    """The `docker run` line that these words amount to. None for a line of this host's own."""
-    if (client := find_client(words)) is None:
-        return None
-    if jetson := read_jetson_line(words):
-        return jetson[1]
-    if line := read_run_line(words):
-        return line
-    raise UsageError(
-        f"plan cannot read this line of {PurePath(words[client]).name}, only a `run` or `create` "
-        "of docker or podman, or `jetson-containers run`; for a running container use "
-        "`vllm-up docker exec CONTAINER vllm-up plan …`"
-    )
+    """The `docker run` line that these words amount to, if they do."""
+    jetson = read_jetson_line(words)
+    return jetson[1] if jetson else read_run_line(words)
 
 
 def read_container(line: RunLine, env: Mapping[str, str]) -> Container:

@@ -10,8 +10,6 @@ from pathlib import Path
 from vllm_up._commands.launcher import Context
 from vllm_up._commands.plan.container import Container, find_run_line, read_container
 from vllm_up._containers.client import find_client
-from vllm_up._containers.jetson import read_jetson_line
-from vllm_up._containers.line import read_run_line
 from vllm_up._engine.features import MAY_BE_MENDED, NEWEST_RELEASE
 from vllm_up._engine.locate import past_shim
 from vllm_up._engine.release import Engine, describe_engine
@@ -65,8 +63,7 @@ def wants_help(words: Sequence[str]) -> bool:
         return True
     _variables, words = split_variables(words)
     if find_client(words) is not None:
-        jetson = read_jetson_line(words)
-        if (line := jetson[1] if jetson else read_run_line(words)) is None:
+        if (line := find_run_line(words)) is None:
             return "--help" in words
         words = line.args
     return asks_for_help(words[find_server(words) :])
@@ -83,6 +80,11 @@ def read_subject(words: Sequence[str], context: Context) -> Subject | None:
         env |= dict(word.split("=", 1) for word in words[:at] if re.match(r"\w+=", word))
     if not words or (line := read_invocation(words[at:])) is None:
         return None
+    if container is None and find_client(words[:at]) is not None:
+        context.reporter.warn(
+            "this line is planned with this host's vLLM and files, not its container's; for a "
+            "running one use `vllm-up docker exec CONTAINER vllm-up plan …`"
+        )
     options = read_options(context.given, env)
     untouched_by = "--up-observe" if options.observe else None
     container = container and replace(container, is_observed=bool(options.observe))
