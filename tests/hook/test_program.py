@@ -81,3 +81,19 @@ with program.starting([configure()]):
 """
 
     assert run(code) == ["True", "False", "False"]
+
+
+def test_a_planner_that_has_ended_cannot_kill_the_program(sim):
+    # It ends at once for a release that cannot be mended.
+    sim.install("0.12.0")
+    code = """
+import signal, socket, time
+signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+socket.setdefaulttimeout(5)
+program.configure(lambda _: time.sleep(2), types.SimpleNamespace(model="org/model"))
+"""
+
+    run = sim.launch("run", "--", sys.executable, "-c", HEAD + code)
+
+    assert (run.wait(), run.events("warning")) == (0, [])
+    assert "does without" not in run.output

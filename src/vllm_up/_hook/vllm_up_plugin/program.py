@@ -8,7 +8,7 @@ import contextlib
 import inspect
 import json
 import os
-import select
+import socket
 import subprocess
 import sys
 from collections.abc import Iterable, Iterator
@@ -40,8 +40,14 @@ _TIMEOUT_S, _END_S = 60, 5
 
 class _Planner:
     def __init__(self) -> None:
-        command, pipe = json.loads(os.environ[VARIABLE]), subprocess.PIPE
-        self._process: Any = subprocess.Popen(command, stdin=pipe, stdout=pipe, bufsize=0)
+        # Not a pipe: a write to one that has ended kills a program that has restored SIGPIPE.
+        self._socket, theirs = socket.socketpair()
+        self._socket.settimeout(_TIMEOUT_S)
+        # A program's default timeout would leave it non-blocking.
+        theirs.settimeout(None)
+        with theirs:
+            command = json.loads(os.environ[VARIABLE])
+            self._process = subprocess.Popen(command, stdin=theirs.fileno(), stdout=theirs.fileno())
         # The configuration that it is for, and the variables that lead an engine to it.
         self.config: object = None
         self.variables: dict[str, str] = {}
@@ -49,22 +55,19 @@ class _Planner:
     def ask_for_cap(self, engine_args: Any) -> float | None:
         line = {"argv": [sys.executable, *_as_flags(engine_args)], "is_caught": callers.catch()}
         self.tell(json.dumps(line).encode() + b"\n")
-        answers = select.poll()
-        answers.register(self._process.stdout, select.POLLIN)
-        if not answers.poll(1000 * _TIMEOUT_S):
-            raise TimeoutError
-        first = json.loads(self._process.stdout.readline())
+        with self._socket.makefile("rb") as answers:
+            first = json.loads(answers.readline())
         self.variables = first["env"]
         return float(first["fraction"]) if first["fraction"] else None
 
     def tell(self, line: bytes) -> None:
-        with contextlib.suppress(OSError, ValueError):
-            self._process.stdin.write(line)
+        with contextlib.suppress(OSError):
+            self._socket.sendall(line, socket.MSG_NOSIGNAL)
 
     def end(self, last_line: bytes = ENDED) -> None:
         """Waits for its report, so that this stands before the program's own output."""
-        with stepping_aside("the report on LLM(...)"), self._process as process:
-            # A forked engine holds the pipe open too, so its end would not show.
+        with stepping_aside("the report on LLM(...)"), self._socket, self._process as process:
+            # A forked engine holds the socket open too, so its end would not show.
             self.tell(last_line)
             with contextlib.suppress(subprocess.TimeoutExpired):
                 process.wait(_END_S)
