@@ -6,7 +6,7 @@ import sys
 import pytest
 
 HEAD = """\
-import contextlib, threading
+import contextlib, sys, threading
 from vllm_up._hook.vllm_up_plugin.callers import catch
 def start():
     print(catch())
@@ -23,6 +23,7 @@ PASSED_ON = [
     "try:\n    import nothing\nexcept Exception:\n    start()",
     "try:\n    start()\nexcept KeyboardInterrupt:\n    pass",
     "try:\n    start()\nexcept Exception:\n    print()\n    raise",
+    "try:\n    start()\nexcept Exception:\n    print()\n    sys.exit(1)",
     "try:\n    start()\nfinally:\n    pass",
     "with contextlib.nullcontext():\n    start()",
     "threading.Thread(target=start).start()",
@@ -42,4 +43,5 @@ def test_only_a_handler_that_may_go_on_from_the_call_counts(tmp_path, code):
 
 def test_without_the_source_any_handler_counts():
     assert says_caught("-c", HEAD + CAUGHT[0])
-    assert not says_caught("-c", HEAD + "start()")
+    assert says_caught("-c", HEAD + CAUGHT[1])
+    assert not says_caught("-c", HEAD + "try:\n    start()\nfinally:\n    print(end='')")

@@ -16,6 +16,9 @@ from types import FrameType
 _NOT_THE_PROGRAM = {*sys.stdlib_module_names, "vllm", __name__.partition(".")[0]}
 # What a failed start raises is one of these.
 _FAILURES = ("BaseException", "Exception", "RuntimeError", "ValueError", "OutOfMemoryError")
+# The bytecode of an `except` with a class, of a bare one, and of a bare one in Python 3.10.
+_EXCEPT_STEPS = r"EXC_MATCH|PUSH_EXC_INFO POP_TOP|POP_TOP POP_TOP POP_TOP"
+_ENDS_PROGRAM = r"raise\b|(?:sys\.exit|os\._exit|exit|quit)\("
 
 
 def catch() -> bool:
@@ -33,8 +36,9 @@ def _catches(frame: FrameType, line: int) -> bool:
     except SyntaxError:
         nodes = []
     if not nodes:
-        # As with `python -c`. Any handler in that code counts.
-        return any(each.opname == "POP_EXCEPT" for each in dis.get_instructions(frame.f_code))
+        # As with `python -c`. Any `except` in that code counts.
+        steps = " ".join(each.opname for each in dis.get_instructions(frame.f_code))
+        return re.search(_EXCEPT_STEPS, steps) is not None
     return any(
         node.body[0].lineno <= line <= (node.body[-1].end_lineno or line) and _handles(node)
         for node in nodes
@@ -60,4 +64,4 @@ def _may_go_on(handler: ast.ExceptHandler) -> bool:
     has_way_out = any(
         isinstance(it, ast.Return | ast.Continue | ast.Break) for it in ast.walk(handler)
     )
-    return has_way_out or not isinstance(handler.body[-1], ast.Raise)
+    return has_way_out or not re.match(_ENDS_PROGRAM, ast.unparse(handler.body[-1]))
