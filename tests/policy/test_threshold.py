@@ -140,3 +140,15 @@ def test_the_length_that_a_program_is_advised_comes_with_the_warning(said):
 
     assert "max_model_len=" in fix
     assert ("answers differently at 32768" in fix) == bool(said)
+
+
+@pytest.mark.parametrize(
+    ("layers", "is_cut"), [([1, 1, 1, 1], True), ([1, 1, 1, 0], False), ([], False)]
+)
+def test_a_llama_4_is_cut_if_it_has_no_layer_to_tune(layers, is_cut):
+    config = {**LLAMA_4, "text_config": {"model_type": "llama4_text", "no_rope_layers": layers}}
+    engine = Engine(began=Began(checkpoint=Checkpoint(config, "a test")))
+
+    engine.end(f"{SAID_BY_VLLM[0]}\n{too_small(0.6)}")
+
+    assert (LEN in engine.flags) == is_cut

@@ -25,15 +25,15 @@ def with_threshold(situation: Situation, checkpoint: Checkpoint | None) -> Situa
 def threshold_under(
     situation: Situation, context: int | None, figures: Mapping[str, float]
 ) -> Threshold | None:
-    """The threshold that a cut of this context could cross. vLLM's log goes before the config."""
+    """The threshold that a cut of this context could cross. vLLM's log adds to the config."""
     threshold = situation.threshold
     if original := figures.get("long_rope_above"):
         threshold = long_rope(int(original))
     elif figures.get("llama_generation"):
-        threshold = LLAMA_4
+        threshold = threshold or LLAMA_4
     if threshold == LLAMA_4 and _fixes_temperature_tuning(situation):
         return None
-    return threshold if threshold and (context or 0) > threshold.tokens else None
+    return threshold if threshold and 0 < threshold.tokens < (context or 0) else None
 
 
 def least_with_same_answers(situation: Situation, threshold: Threshold | None) -> int:

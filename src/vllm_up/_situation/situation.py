@@ -60,6 +60,8 @@ class Threshold:
 
 # Above it, vLLM turns on the tuning of attention's temperature.
 LLAMA_4 = Threshold("Llama 4", 32768)
+# That tuning is only of layers without RoPE, and a model may have none.
+UNTUNED_LLAMA_4 = Threshold("Llama 4", 0)
 
 
 def long_rope(original_tokens: int) -> Threshold:

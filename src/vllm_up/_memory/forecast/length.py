@@ -11,7 +11,7 @@ from vllm_up._memory.forecast.settings import overridden
 from vllm_up._memory.forecast.shape import sliding_window
 from vllm_up._request.grammar import MAX_MODEL_LEN
 from vllm_up._situation import Situation
-from vllm_up._situation.situation import LLAMA_4, Threshold, long_rope
+from vllm_up._situation.situation import LLAMA_4, UNTUNED_LLAMA_4, Threshold, long_rope
 
 _LENGTH_NAMES = (
     "max_position_embeddings",
@@ -52,7 +52,9 @@ def read_threshold(situation: Situation, config: Mapping[str, Any]) -> Threshold
     whole = overridden(config, situation.request)
     text = text_part(whole)
     if whole.text("model_type") == "llama4" or text.text("model_type") == "llama4_text":
-        return LLAMA_4
+        has_rope = text.get("no_rope_layers")
+        is_untuned = isinstance(has_rope, list) and has_rope and all(has_rope)
+        return UNTUNED_LLAMA_4 if is_untuned else LLAMA_4
     rope = next(filter(_is_long_rope, _ropes(text)), None)
     # Older releases choose the factors by each request's own length.
     if rope is None or not situation.engine.has(features.LONG_ROPE_STAYS_SHORT):
