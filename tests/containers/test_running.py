@@ -206,12 +206,15 @@ def test_a_containers_own_variable_beats_the_shells_but_not_an_option(launch, id
     assert (run.wait(60), run.stdout.split()) == (0, ["2", "3", "5"])
 
 
-def test_a_disabled_launcher_is_not_copied_in(launch, idle):
-    show = "printenv VLLMUP_DISABLE; ls /opt"
+def test_a_disabled_launcher_is_copied_in_only_where_a_shell_may_need_it(docker, launch, idle):
+    container = idle()
+    lead = ("VLLMUP_DISABLE=1", "docker", "exec", container)
 
-    run = launch("VLLMUP_DISABLE=1", "docker", "exec", idle(), "sh", "-c", show)
+    launch(*lead, "vllm", "serve", "--help").wait(60)
+    assert docker("exec", container, "ls", "/opt") == ""
 
-    assert (run.wait(60), run.stdout, run.events("warning")) == (0, "1\n", [])
+    run = launch(*lead, "sh", "-c", "printenv VLLMUP_DISABLE; ls /opt")
+    assert (run.wait(60), run.stdout.split()) == (0, ["1", "vllm-up"])
 
 
 def test_a_line_is_planned_inside_a_running_container(sim, launch, idle):

@@ -87,8 +87,14 @@ def _with(line: RunLine, variables: Mapping[str, str], command: Sequence[str]) -
 
 
 def _needs_launcher(line: RunLine, variables: Mapping[str, str]) -> bool:
-    """Whether a disabled launcher is still needed: for its status port, or as the line names it."""
-    return bool(variables.get("VLLMUP_STATUS_PORT")) or "vllm-up" in " ".join(line.args)
+    """Whether a disabled launcher is still needed: for its status port, or by a script or shell.
+
+    Those may name it, or hold options of its own that vLLM would refuse.
+    """
+    is_bare_server = launchers_place(line.args, 0) is not None and "vllm-up" not in " ".join(
+        line.args
+    )
+    return bool(variables.get("VLLMUP_STATUS_PORT")) or not is_bare_server
 
 
 def _unknown_options(variables: Mapping[str, str], help_text: str) -> dict[str, str]:
