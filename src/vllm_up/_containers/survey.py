@@ -74,8 +74,10 @@ def _may_run_vllm(client: str, container: Mapping[str, Any], env: Mapping[str, s
 
     `vllm-up docker exec` leaves no mark on it, and a server may outlive the exec.
     """
+    # Docker's engine runs `ps`, which cuts each line at the COLUMNS that the engine was given.
+    whole_lines = ("-efww",) if client == "docker" else ()
     try:
-        done = ask((client, "top", container["Id"]), env, timeout_s=_LIST_S)
+        done = ask((client, "top", container["Id"], *whole_lines), env, timeout_s=_LIST_S)
     except (OSError, subprocess.TimeoutExpired):
         return True
     return done.returncode != 0 or "vllm" in done.stdout.lower()
