@@ -4,6 +4,7 @@ import contextlib
 import http.client
 import json
 import os
+import re
 import signal
 import subprocess
 import time
@@ -210,7 +211,7 @@ def with_request_in_flight(sim, version, timeout_s, **request):
     run = sim.serve(f"--up-hang-timeout={timeout_s}")
     run.ready()
     send_request(sim.port, **request)
-    wait_for(lambda: "running{" in (text := get(sim.port, "/metrics")[1]) and text[-4:] == "1.0\n")
+    wait_for(lambda: re.search(r"running{.*} 1\.0", get(sim.port, "/metrics")[1]))
     return run
 
 
