@@ -59,7 +59,7 @@ def test_the_rules_and_the_manual_name_the_metrics_that_there_are():
 
 @pytest.mark.parametrize("file", ["deployment.yaml", "stock-image.yaml", "two-nodes.yaml"])
 def test_the_pod_monitor_finds_the_status_port(file):
-    monitor = yaml.safe_load((MANIFESTS / "pod-monitor.yaml").read_text())["spec"]
+    monitor = yaml.safe_load(RULES.with_name("pod-monitor.yaml").read_text())["spec"]
     *_, workload = yaml.safe_load_all((MANIFESTS / file).read_text())
     pod = workload["spec"]["template"]
     (container,) = pod["spec"]["containers"]

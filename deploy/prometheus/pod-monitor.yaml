@@ -1,4 +1,5 @@
-# Has the Prometheus Operator scrape the status port of the pods in this folder, ready or not.
+# Has the Prometheus Operator scrape the status port of the pods in docker/kubernetes,
+# ready or not.
 apiVersion: monitoring.coreos.com/v1
 kind: PodMonitor
 metadata:
