@@ -30,7 +30,7 @@ def test_the_guide_can_be_followed(gpus, installed):
 
     run = follow(gpus, [own_line, *steps], [installed("wheel"), program("prometheus")], ROOT)
 
-    observed, (watched, acted) = printed(run, '{"state"'), run.events("ready")
+    observed, (watched, acted, *_) = printed(run, '{"state"'), run.events("ready")
     assert (observed["mode"], observed["context_tokens"]) == ("observe", 2048)
     assert (watched["saved"], bool(acted["saved"]["forks"])) == (None, True)
     sizes = re.findall(r"KV cache size: ([\d,]+)", run.output)
