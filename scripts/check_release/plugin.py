@@ -60,6 +60,11 @@ _USES = (
     (_ALL, _RUNNERS, ("def profile_run", r"self\.max_num_tokens = ", r"self\.max_num_reqs = ")),
     (_ALL, r"v1/kv_cache_interface\.py", ("def max_memory_usage_bytes",)),
     (_ALL, r"v1/core/kv_cache_utils\.py", ("def get_max_concurrency_for_kv_cache_config",)),
+    (
+        features.ADMITS_WITHOUT_WINDOWS,
+        r"v1/core/sched/scheduler\.py",
+        (r"kv_cache_manager\.can_fit_full_sequence", r"self\.kv_cache_config = "),
+    ),
     (_ALL, r"config/cache\.py", ("num_gpu_blocks_override",)),
     (Releases("0.18+"), _WORKER, (r"self\.cudagraph_memory_estimate = ",)),
     (

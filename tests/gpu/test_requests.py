@@ -7,13 +7,12 @@ import pytest
 
 from rigs.null_gpu.environments import JETSON, NEWEST
 from rigs.process import fetch, free_port, get
-from rigs.real import START_TIMEOUT_S
 from tests.gpu.releases import on
 from tests.gpu.servers import available_gib, causes, launch, served_context, use_newer_ptxas
 
 pytestmark = [pytest.mark.real, pytest.mark.gpu]
 
-EAGER, SHORT = "--enforce-eager", "--max-model-len=8192"
+EAGER, SHORT, LONG = "--enforce-eager", "--max-model-len=8192", "--max-model-len=65536"
 
 
 def cached_requests(run):
@@ -25,7 +24,7 @@ def preemptions(port, requests, tokens=8192, answer=40):
 
     def complete(token):
         body = {"prompt": [token] * (tokens - answer), "max_tokens": answer, "ignore_eos": True}
-        return fetch(port, "/v1/completions", body, START_TIMEOUT_S)["usage"]["completion_tokens"]
+        return fetch(port, "/v1/completions", body)["usage"]["completion_tokens"]
 
     with ThreadPoolExecutor(requests) as pool:
         assert set(pool.map(complete, range(5, 5 + requests))) == {answer}
@@ -65,3 +64,18 @@ def test_without_the_plugin_a_second_start_has_the_cache_of_the_requests(gpus):
 
     assert causes(run) == ["spare_cache"]
     assert 4 <= cached_requests(run) <= 4.4
+
+
+@on(JETSON)
+@pytest.mark.parametrize(
+    ("option", "env"),
+    [("--up-requests=1", {}), ("--up-requests=1", {"VLLM_PLUGINS": ""}), ("--up-memory=22G", {})],
+    ids=["requests", "no-plugin", "cut"],
+)
+def test_a_small_cache_admits_the_longest_prompt_of_a_model_with_windows(gpus, option, env):
+    gpus.env |= env
+
+    run = launch(gpus, ("--card", "h100"), gpus.line("windows", EAGER, LONG, option))
+
+    assert served_context(gpus, run, 65536) > 8192
+    assert cached_requests(run) < 6

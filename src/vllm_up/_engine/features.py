@@ -132,6 +132,9 @@ STALE_REQUEST_GAUGES = Releases("0.9.1-0.10.1")
 # prompt is accepted and never scheduled, and all others wait behind it. An installation's own
 # `v1/engine/core_client.py` overrules this.
 SHARES_FITTED_LENGTH = Releases("0.20+")
+# A prompt is admitted only if each layer could keep all of it, whatever its sliding window. The
+# first are builds from before 0.19.0.
+ADMITS_WITHOUT_WINDOWS = Releases("0.18.2-0.19")
 # The plugin finds the check of free memory and the sizing of the cache. Files overrule this.
 MAY_BE_MENDED = Releases("0.14+")
 # Plugins are loaded with the arguments of `LLM(...)`, and so can still change them.

@@ -28,7 +28,7 @@ def trim(vllm_config: Any, size_cache: Callable[[], Any], result: Any) -> Any:
         caches = result if isinstance(result, list) else result[:1]
         if not (caches := [cache for cache in caches if cache.kv_cache_groups]):
             return result
-        per_request = max(_blocks_per_request(vllm_config, cache) for cache in caches)
+        per_request = max(blocks_per_request(vllm_config, cache) for cache in caches)
         blocks = caches[0].num_blocks
         kept = min(blocks, max(_needed(per_request), _blocks_for_graphs(vllm_config, caches[0])))
         if kept < blocks:
@@ -50,7 +50,7 @@ def trim_measured(original: Any, vllm_config: Any, *args: Any, **kwargs: Any) ->
         cache, results = call.arguments["kv_cache_config"], call.arguments["compilation_times"]
         if not cache.kv_cache_groups or _has_own_size(vllm_config.cache_config):
             return
-        per_request = _blocks_per_request(vllm_config, cache)
+        per_request = blocks_per_request(vllm_config, cache)
         blocks = min(cache.num_blocks, *(each.num_kv_blocks for each in results))
         kept = min(blocks, _needed(per_request))
         results[:] = [each._replace(num_kv_blocks=kept) for each in results]
@@ -67,7 +67,7 @@ def _needed(per_request: int) -> int:
     return int(os.environ[VARIABLE]) * per_request + 1
 
 
-def _blocks_per_request(vllm_config: Any, cache: Any) -> int:
+def blocks_per_request(vllm_config: Any, cache: Any) -> int:
     concurrency = sys.modules["vllm.v1.core.kv_cache_utils"].get_max_concurrency_for_kv_cache_config
     return round(float(cache.num_blocks / concurrency(vllm_config, cache)))
 

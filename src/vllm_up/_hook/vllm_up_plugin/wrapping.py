@@ -11,7 +11,19 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from . import channel, collector, core, kernels, program, queues, server, tokenizer, uploads, worker
+from . import (
+    admission,
+    channel,
+    collector,
+    core,
+    kernels,
+    program,
+    queues,
+    server,
+    tokenizer,
+    uploads,
+    worker,
+)
 
 
 class Target(NamedTuple):
@@ -68,6 +80,7 @@ MENDING = (
         ("kv_cache_config", "compilation_times"),
     ),
     Target(_CLIENT, "MPClient.__init__", server.connect, ("self",)),
+    Target("vllm.v1.core.sched.scheduler", "Scheduler.__init__", admission.widen, ("self",)),
 )
 RING = Target(
     "vllm.distributed.device_communicators.shm_broadcast",

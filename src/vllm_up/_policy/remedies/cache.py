@@ -3,6 +3,7 @@
 import math
 from dataclasses import replace
 
+from vllm_up._engine import features
 from vllm_up._engine.release import Regime
 from vllm_up._memory.budget import (
     ENGINE_MARGIN_BYTES,
@@ -178,6 +179,10 @@ def keep_to_requests(failed: FailedAttempt) -> Plan | None:
     if not (wanted and held and have and total) or held <= wanted * SPARE_REQUESTS:
         return None
     needed = have * wanted / held
+    if failed.situation.engine.has(features.ADMITS_WITHOUT_WINDOWS):
+        # The size that it logs is the longest prompt that it admits.
+        tokens = failed.figure("kv_tokens")
+        needed = max(needed, have * failed.context / tokens) if failed.context and tokens else have
     spare = have - max(needed * _AIMED_REQUESTS, needed + JITTER_BYTES)
     if spare < _LEAST_STEP_BYTES or not _fraction_counts(failed):
         return None
