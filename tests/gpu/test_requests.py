@@ -79,3 +79,10 @@ def test_a_small_cache_admits_the_longest_prompt_of_a_model_with_windows(gpus, o
 
     assert served_context(gpus, run, 65536) > 8192
     assert cached_requests(run) < 6
+
+
+@on(NEWEST)
+def test_a_lone_request_of_a_recurrent_model_does_not_preempt_itself(gpus):
+    launch(gpus, ("--card", "h100"), gpus.line("hybrid", EAGER, LONG, "--up-requests=1"))
+
+    assert preemptions(gpus.port, 1, 65536) == 0

@@ -30,14 +30,24 @@ def trim(vllm_config: Any, size_cache: Callable[[], Any], result: Any) -> Any:
             return result
         per_request = max(blocks_per_request(vllm_config, cache) for cache in caches)
         blocks = caches[0].num_blocks
-        kept = min(blocks, max(_needed(per_request), _blocks_for_graphs(vllm_config, caches[0])))
+        needed = max(_needed(per_request, cache) for cache in caches)
+        kept = min(blocks, max(needed, _blocks_for_graphs(vllm_config, caches[0])))
         if kept < blocks:
-            vllm_config.cache_config.num_gpu_blocks_override = kept
-            try:
-                result = size_cache()
-            finally:
-                vllm_config.cache_config.num_gpu_blocks_override = None
+            result = _size_with(kept, vllm_config, size_cache)
         _tell(blocks, kept, per_request)
+    return result
+
+
+def _size_with(blocks: int, vllm_config: Any, size_cache: Callable[[], Any]) -> Any:
+    """Raises where the context does not fit after all, also if vLLM is left to shorten it."""
+    model, length = vllm_config.model_config, vllm_config.model_config.max_model_len
+    vllm_config.cache_config.num_gpu_blocks_override = blocks
+    try:
+        result = size_cache()
+        if model.max_model_len < length:
+            raise ValueError(f"{blocks} blocks do not hold {length} tokens")
+    finally:
+        vllm_config.cache_config.num_gpu_blocks_override, model.max_model_len = None, length
     return result
 
 
@@ -52,7 +62,7 @@ def trim_measured(original: Any, vllm_config: Any, *args: Any, **kwargs: Any) ->
             return
         per_request = blocks_per_request(vllm_config, cache)
         blocks = min(cache.num_blocks, *(each.num_kv_blocks for each in results))
-        kept = min(blocks, _needed(per_request))
+        kept = min(blocks, _needed(per_request, cache))
         results[:] = [each._replace(num_kv_blocks=kept) for each in results]
         _tell(blocks, kept, per_request)
 
@@ -62,9 +72,22 @@ def _has_own_size(cache_config: Any) -> bool:
     return bool(cache_config.num_gpu_blocks_override or cache_config.kv_cache_memory_bytes)
 
 
-def _needed(per_request: int) -> int:
+def _needed(per_request: int, cache: Any) -> int:
     # The scheduler holds one block back.
-    return int(os.environ[VARIABLE]) * per_request + 1
+    uncounted = 1 + sum(map(_uncounted_blocks, cache.kv_cache_groups))
+    return int(os.environ[VARIABLE]) * per_request + uncounted
+
+
+def _uncounted_blocks(group: Any) -> int:
+    """What a group of layers may take beyond vLLM's figure. Without it a lone request can stall.
+
+    One is the copy after a partial prefix hit, or the recurrent state of a step in flight.
+    """
+    # From 0.36 a group has no single spec, and nothing else is left out.
+    if (spec := getattr(group, "kv_cache_spec", None)) is None:
+        return 1
+    sinks = (getattr(spec, "sink_len", None) or 0) // spec.block_size
+    return int(1 + getattr(spec, "num_speculative_blocks", 0) + sinks)
 
 
 def blocks_per_request(vllm_config: Any, cache: Any) -> int:
