@@ -179,7 +179,7 @@ def test_a_programs_llm_keeps_to_its_budget(bench, installed):
     run = bench.start(installed("wheel"), "run", "--up-memory=4G", "python", "batch.py", env=env)
 
     assert run.wait(START_TIMEOUT_S) == 0, run.output[-6000:]
-    assert "vllm-up: gpu_memory_utilization: " in run.stderr
+    assert [each["setting"] for each in run.events("change")] == ["--gpu-memory-utilization"]
     tokens = int(re.search(r"KV cache size: ([\d,]+) tokens", run.output)[1].replace(",", ""))
     # Each takes 45 KiB.
     assert 0 < tokens * 45 * 1024 < 3 * GIB
