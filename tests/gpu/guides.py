@@ -2,7 +2,6 @@
 
 import re
 import shlex
-import tempfile
 from pathlib import Path
 
 from rigs.installs import ROOT
@@ -21,12 +20,12 @@ def follow(gpus, steps, programs, folder, machine=()):
         (tools / Path(program).name).symlink_to(program)
     before = ["ip link set lo up", f"PATH={shlex.quote(str(tools))}:$PATH"]
     script = "\n".join([*before, shlex.join(["cd", str(folder)]), *steps])
+    env = {**gpus.env, "TMPDIR": str(gpus.folder), "VLLMUP_STATE_DIR": str(gpus.folder / "state")}
+    # A socket's path has to be short.
+    env["VLLM_RPC_BASE_PATH"] = "/tmp"
     apart = unshare("--net", "--pid", "--mount-proc", "--kill-child")
     emulated = (*apart, ROOT / "scripts/null-gpu", "--release", gpus.release, *machine)
-    # vLLM's sockets go there, and the test's own folder can be too long for their paths.
-    with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as short:
-        env = {**gpus.env, "TMPDIR": short, "VLLMUP_STATE_DIR": str(gpus.folder / "state")}
-        run = Running([*emulated, "bash", "-c", script], env, gpus.folder / "guide")
-        gpus.running.append(run)
-        assert run.wait(2 * START_TIMEOUT_S) == 0, run.output[-6000:]
+    run = Running([*emulated, "bash", "-c", script], env, gpus.folder / "guide")
+    gpus.running.append(run)
+    assert run.wait(2 * START_TIMEOUT_S) == 0, run.output[-6000:]
     return run
