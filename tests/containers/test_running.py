@@ -215,6 +215,7 @@ def test_a_disabled_launcher_is_copied_in_only_where_a_shell_may_need_it(docker,
 
     run = launch(*lead, "sh", "-c", "printenv VLLMUP_DISABLE; ls /opt")
     assert (run.wait(60), run.stdout.split()) == (0, ["1", "vllm-up"])
+    assert run.events("warning") == []
 
 
 def test_a_line_is_planned_inside_a_running_container(sim, launch, idle):

@@ -91,10 +91,9 @@ def _needs_launcher(line: RunLine, variables: Mapping[str, str]) -> bool:
 
     Those may name it, or hold options of its own that vLLM would refuse.
     """
-    is_bare_server = launchers_place(line.args, 0) is not None and "vllm-up" not in " ".join(
-        line.args
-    )
-    return bool(variables.get("VLLMUP_STATUS_PORT")) or not is_bare_server
+    if variables.get("VLLMUP_STATUS_PORT") or "vllm-up" in " ".join(line.args):
+        return True
+    return launchers_place(line.args, 0) is None
 
 
 def _unknown_options(variables: Mapping[str, str], help_text: str) -> dict[str, str]:
